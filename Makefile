@@ -1,0 +1,50 @@
+PYTHON ?= $(shell for python in python3.12 python3.11 python3; do \
+	$$python -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
+	&& echo $$python && break; done)
+DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo cpu)
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed-$(DEVICE)
+PROTO := rollserve/proto/rollserve.proto
+LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
+	--python-version 3.11 --python-platform x86_64-manylinux_2_35 \
+	pyproject.toml --group dev --extra server
+
+.PHONY: install demo test lint bench lock proto
+
+install: $(INSTALLED)
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "rollserve needs Python 3.11 or 3.12; set PYTHON"; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+$(INSTALLED): pyproject.toml requirements/$(DEVICE).txt | $(BIN)/uv
+	rm -f .venv/.installed-*
+	$(BIN)/uv pip sync --quiet --python $(BIN)/python --compile-bytecode --require-hashes \
+		requirements/$(DEVICE).txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --editable .
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.agreement
+
+lock: | $(BIN)/uv
+	$(LOCK) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
+	$(LOCK) --extra gpu -o requirements/gpu.txt
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -Iservice --python_out=service --pyi_out=service service/$(PROTO)

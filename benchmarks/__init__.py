@@ -1,0 +1,1 @@
+"""Benchmarks against stock `vllm serve`. docs/performance.md has their method and figures."""

@@ -1,0 +1,49 @@
+"""Exact rollouts and LoRA pushes for reinforcement learning.
+
+The names exported here are the whole public Python interface. Every submodule is private.
+"""
+
+from rollserve.client.asynchronous import AsyncClient
+from rollserve.client.rollout import Groups
+from rollserve.client.synchronous import Client
+from rollserve.core.policies import PolicyInfo, VersionInfo
+from rollserve.core.results import Group, Sample, TopLogprobs, VersionSpan
+from rollserve.core.status import ReplicaStatus, Status
+from rollserve.errors import (
+    BadRequestError,
+    ConflictError,
+    ContextLengthError,
+    ExpiredError,
+    ForbiddenError,
+    NotFoundError,
+    OverloadedError,
+    RollserveError,
+    TooLargeError,
+    UnauthorizedError,
+    UnavailableError,
+)
+
+__all__ = [
+    "AsyncClient",
+    "BadRequestError",
+    "Client",
+    "ConflictError",
+    "ContextLengthError",
+    "ExpiredError",
+    "ForbiddenError",
+    "Group",
+    "Groups",
+    "NotFoundError",
+    "OverloadedError",
+    "PolicyInfo",
+    "ReplicaStatus",
+    "RollserveError",
+    "Sample",
+    "Status",
+    "TooLargeError",
+    "TopLogprobs",
+    "UnauthorizedError",
+    "UnavailableError",
+    "VersionInfo",
+    "VersionSpan",
+]

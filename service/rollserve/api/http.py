@@ -1,0 +1,139 @@
+"""What every REST route gets: keys, size limits, strict JSON and one error shape."""
+
+import json
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from rollserve.api.rollouts import for_caller
+from rollserve.api.service import Service
+from rollserve.core import limits
+from rollserve.core.results import ErrorInfo, ErrorReply, RolloutEvent
+from rollserve.core.schema import Output, parse_json
+from rollserve.errors import (
+    BadRequestError,
+    NotFoundError,
+    RollserveError,
+    TooLargeError,
+    describe,
+)
+
+_RETRY_AFTER = {"Retry-After": "1"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def reply(output: Output, status: int = 200) -> Response:
+    content = output.model_dump_json(exclude_none=True)
+    return Response(content, status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def error_reply(error: BaseException) -> Response:
+    known = _as_ours(error)
+    status = error.status_code if isinstance(error, HTTPException) and not error.__cause__ else None
+    return reply(ErrorReply(error=ErrorInfo.of(known)), status or known.status)
+
+
+def _as_ours(error: BaseException) -> RollserveError:
+    match error:
+        case HTTPException(__cause__=RollserveError() as cause):
+            return cause
+        case HTTPException(status_code=404):
+            return NotFoundError("there is no such route; see /docs")
+        case HTTPException():
+            return BadRequestError(error.detail)
+        case RequestValidationError(body=bytes()):
+            return BadRequestError("send the body with 'Content-Type: application/json'")
+        case RequestValidationError():
+            problems = [
+                {**problem, "loc": problem["loc"][1:] or ["body"]} for problem in error.errors()
+            ]
+            return BadRequestError(describe(problems))
+        case ClientDisconnect():
+            return BadRequestError("the caller disconnected")
+    return for_caller(error)
+
+
+class _BoundedRequest(Request):
+    def __init__(self, request: Request, limit: int) -> None:
+        received = 0
+
+        async def receive() -> Message:
+            nonlocal received
+            message = await request.receive()
+            received += len(message.get("body", b""))
+            _check_size(received, limit)
+            return message
+
+        declared = request.headers.get("content-length", "")
+        _check_size(int(declared) if declared.isdecimal() else 0, limit)
+        super().__init__(request.scope, receive)
+
+    async def json(self) -> Any:
+        return parse_json(await self.body(), "the body")
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLargeError(
+            f"the body is over this route's limit of {limit // limits.MIB} MiB; split a large "
+            "rollout, and send a large adapter in parts"
+        )
+
+
+class GuardedRoute(APIRoute):
+    """Checks the key before reading the body. The path decides which key, so none is forgotten."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        admin = not self.path.startswith("/v1/")
+        limit = limits.MULTIPART_BYTES if self.path.endswith("/versions") else limits.REQUEST_BYTES
+
+        async def guarded(request: Request) -> Response:
+            try:
+                service_of(request).gate.check(request.headers.get("authorization"), admin)
+                return await handle(_BoundedRequest(request, limit))
+            except Exception as error:
+                return error_reply(error)
+
+        return guarded
+
+
+class EventStream(StreamingResponse):
+    """A rollout as server-sent events. It ends with `done` or `error`, so a cut one shows."""
+
+    def __init__(self, first: RolloutEvent, rest: AsyncGenerator[RolloutEvent]) -> None:
+        self._rest = rest
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._lines(first), headers=headers, media_type="text/event-stream")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._rest):
+            await super().__call__(scope, receive, send)
+
+    async def _lines(self, first: RolloutEvent) -> AsyncGenerator[str]:
+        yield _event("start", first.start)
+        try:
+            async for event in self._rest:
+                yield _event("group", event.group) if event.group else ": heartbeat\n\n"
+        except Exception as error:
+            yield _event("error", ErrorReply(error=ErrorInfo.of(for_caller(error))))
+        else:
+            yield _event("done", None)
+
+
+def _event(name: str, output: Output | None) -> str:
+    data = output.model_dump_json(exclude_none=True) if output else json.dumps({})
+    return f"event: {name}\ndata: {data}\n\n"

@@ -1,0 +1,40 @@
+"""The `rollserve` command."""
+
+import logging
+import signal
+import sys
+from importlib import metadata
+
+import cyclopts
+
+from rollserve.cli import commands
+from rollserve.cli.serve import serve
+from rollserve.errors import RollserveError
+
+
+def _version() -> str:
+    try:
+        return metadata.version("rollserve")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+app = cyclopts.App(
+    name="rollserve",
+    help="Exact rollouts and LoRA pushes for reinforcement learning.",
+    version=_version,
+)
+app.command(serve, config=cyclopts.config.Env("ROLLSERVE_", command=False))
+for command in (commands.push, commands.generate, commands.status, commands.policies):
+    app.command(command)
+
+
+def main() -> None:
+    # The SDK's notice of a retry would only repeat the error that follows it.
+    logging.getLogger("rollserve").setLevel(logging.ERROR)
+    try:
+        app()
+    except RollserveError as error:
+        sys.exit(f"rollserve: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

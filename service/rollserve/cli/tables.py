@@ -1,0 +1,96 @@
+"""Replies as tables, for people."""
+
+import json
+from collections.abc import Iterable
+from datetime import datetime
+
+from rich import box
+from rich.console import Group as Lines
+from rich.console import RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from rollserve.core import limits
+from rollserve.core.policies import PolicyInfo
+from rollserve.core.results import Group
+from rollserve.core.status import Status
+
+
+def samples(groups: Iterable[Group]) -> Table:
+    rows: list[list[object]] = []
+    for group in groups:
+        if group.error is not None:
+            rows.append([group.index, "", "", "", "error", group.error.message])
+        for sample in group.samples:
+            versions = ", ".join(str(span.version) for span in sample.versions)
+            logprob = f"{sum(sample.logprobs):.2f}"
+            count, text = len(sample.token_ids), sample.text or ""
+            rows.append([group.index, versions, count, logprob, sample.finish_reason, text])
+    return _table(["Prompt", "Version", "Tokens", "Logprob", "Finish", "Text"], rows)
+
+
+def status(found: Status) -> RenderableType:
+    lines = [f"Model     {found.model}" + (f" ({found.dtype})" if found.dtype else "")]
+    if found.limits is not None:
+        lines.append(
+            f"Limits    {found.limits.max_model_len} tokens, rank {found.limits.max_lora_rank}, "
+            f"{found.limits.max_loras} versions at once"
+        )
+    lines.append(f"Rollouts  {found.running_rollouts} running\n")
+    rows = [
+        [
+            replica.id,
+            replica.state,
+            replica.node,
+            replica.pid,
+            replica.running_samples,
+            replica.generated_tokens,
+            replica.error or " ".join(replica.loaded_versions),
+        ]
+        for replica in found.replicas
+    ]
+    return Lines(
+        *lines, _table(["Replica", "State", "Node", "PID", "Samples", "Tokens", "Loaded"], rows)
+    )
+
+
+def policies(found: list[PolicyInfo]) -> RenderableType:
+    if not found:
+        return "No policies yet. Add one with: rollserve push NAME ADAPTER_DIR"
+    rows = [
+        [policy.name, policy.version, len(policy.versions)]
+        + [_time(newest.created_at) for newest in policy.versions[-1:]]
+        for policy in found
+    ]
+    return _table(["Policy", "Newest", "Versions kept", "Last push"], rows)
+
+
+def versions(policy: PolicyInfo) -> Table:
+    rows = [
+        [
+            info.version,
+            _time(info.created_at),
+            f"{info.size / limits.MIB:.1f} MiB",
+            info.digest.partition(":")[2][:12],
+            json.dumps(info.metadata, ensure_ascii=False),
+        ]
+        for info in policy.versions
+    ]
+    return _table(["Version", "Pushed", "Size", "Digest", "Metadata"], rows)
+
+
+def _table(headers: list[str], rows: Iterable[Iterable[object]]) -> Table:
+    columns = (Column(header, overflow="fold") for header in headers)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_printable(str(cell))) for cell in row))
+    return table
+
+
+def _printable(text: str) -> str:
+    """A model can draw escape sequences, and they must not reach the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

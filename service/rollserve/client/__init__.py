@@ -1,0 +1,1 @@
+"""The SDK. Private: import its public names from `rollserve`."""

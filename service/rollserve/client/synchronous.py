@@ -1,0 +1,136 @@
+"""The SDK for ordinary code: the asynchronous one, on an event loop of its own."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Generator, Iterable, Mapping
+from typing import Any, Self, TypeVar, Unpack
+
+from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
+from rollserve.client.push import Progress
+from rollserve.client.rollout import Groups, PromptLike, RolloutOptions
+from rollserve.core.policies import PolicyInfo
+from rollserve.core.results import Group
+from rollserve.core.status import Status
+from rollserve.errors import RollserveError
+
+T = TypeVar("T")
+
+
+class Client:
+    """A connection to rollserve. Threads may share one.
+
+    `url` defaults to ROLLSERVE_URL, and grpc:// or grpcs:// picks gRPC. With neither key given,
+    they come from ROLLSERVE_API_KEY and ROLLSERVE_ADMIN_KEY, or from a local `rollserve serve`.
+    A call that finds the service unreachable or overloaded is retried for `retry_seconds`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        self._client = AsyncClient(
+            url, api_key=api_key, admin_key=admin_key, retry_seconds=retry_seconds
+        )
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve_loop, name="rollserve", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Also cancels the calls that other threads have running."""
+        if self._thread.is_alive():
+            self._run(self._client.close())
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join()
+
+    def push(
+        self,
+        policy: str,
+        adapter: Any,
+        config: Any = None,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        expected_version: int | None = None,
+        progress: Progress | None = None,
+    ) -> int:
+        """Publishes a PEFT model's adapter, a folder, or a state dict with its `config`.
+
+        Returns the new version once it is durable. `progress` is called with the bytes sent and
+        their total; without it, a slow upload reports on standard error.
+        """
+        pushing = self._client.push(
+            policy,
+            adapter,
+            config,
+            metadata=metadata,
+            expected_version=expected_version,
+            progress=progress,
+        )
+        return self._run(pushing)
+
+    def rollout(self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]) -> Groups:
+        """One group for each prompt. A prompt that fails has an `error`; if all do, it raises."""
+        return self._run(self._client.rollout(prompts, **options))
+
+    def stream(
+        self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]
+    ) -> Generator[Group]:
+        """Yields groups as they finish. Closing it aborts the rest."""
+        groups = self._client.stream(prompts, **options)
+        reading = asyncio.Lock()
+
+        async def read() -> Group | None:
+            async with reading:
+                return await anext(groups, None)
+
+        async def finish() -> None:
+            async with reading:
+                await groups.aclose()
+
+        try:
+            while (group := self._run(read())) is not None:
+                yield group
+        finally:
+            if self._thread.is_alive():
+                self._run(finish())
+
+    def abort(self, request_id: str) -> bool:
+        """Ends a rollout, whose caller gets its partial samples. False if none was running."""
+        return self._run(self._client.abort(request_id))
+
+    def policies(self) -> list[PolicyInfo]:
+        return self._run(self._client.policies())
+
+    def policy(self, name: str) -> PolicyInfo:
+        return self._run(self._client.policy(name))
+
+    def delete_policy(self, name: str) -> None:
+        """Running rollouts finish, and a later push goes on with the policy's numbering."""
+        self._run(self._client.delete_policy(name))
+
+    def status(self) -> Status:
+        return self._run(self._client.status())
+
+    def _serve_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
+
+    def _run(self, call: Coroutine[Any, Any, T]) -> T:
+        if not self._thread.is_alive():
+            call.close()
+            raise RollserveError("the client is closed, or was made before this process forked")
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, this ends the call on the service too.

@@ -1,0 +1,1 @@
+"""Types and rules, free of Ray, vLLM and sockets. Private."""

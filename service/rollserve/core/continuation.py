@@ -1,0 +1,113 @@
+"""A group's tokens so far, kept by the ingress so that any replica can go on from them."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Top
+from rollserve.core.policies import VersionId
+from rollserve.core.requests import Sampling
+from rollserve.core.results import FinishReason, Group, Sample, TopLogprobs, VersionSpan
+
+
+def derive_seed(*parts: object) -> int:
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def can_continue(sampling: Sampling) -> bool:
+    """Whether drawn tokens can be replayed as a prompt without changing the next distribution.
+
+    A repetition penalty counts prompt and drawn tokens alike. The other two and a grammar do not.
+    """
+    return not (
+        sampling.presence_penalty or sampling.frequency_penalty or sampling.structured_outputs
+    )
+
+
+@dataclass
+class _Draft:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top: list[Top] = field(default_factory=list)
+    versions: list[VersionSpan] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+
+
+class GroupProgress:
+    def __init__(
+        self, index: int, prompt: list[int], n: int, sampling: Sampling, max_tokens: int
+    ) -> None:
+        self.index = index
+        self.prompt = prompt
+        self.sampling = sampling
+        self._max_tokens = max_tokens
+        self._drafts = [_Draft() for _ in range(n)]
+        self._prompt_scores: tuple[list[float], list[Top]] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return all(draft.finish_reason for draft in self._drafts)
+
+    def next_job(self, version: VersionId | None) -> GroupJob:
+        """The work that is left. Samples that cannot continue are started again."""
+        if not can_continue(self.sampling):
+            self._drafts = [draft if draft.finish_reason else _Draft() for draft in self._drafts]
+        unscored = self.sampling.prompt_logprobs is not None and self._prompt_scores is None
+        samples = [
+            SampleJob(
+                index=index,
+                drawn=list(draft.token_ids),
+                seed=self._seed(index, draft),
+                score_prompt=unscored and index == 0,
+            )
+            for index, draft in enumerate(self._drafts)
+            if draft.finish_reason is None
+        ]
+        return GroupJob(version, self.prompt, self.sampling, self._max_tokens, samples)
+
+    def add(self, chunk: Chunk, version: int) -> None:
+        draft = self._drafts[chunk.index]
+        start = len(draft.token_ids)
+        draft.token_ids += chunk.token_ids
+        draft.logprobs += chunk.logprobs
+        draft.top += chunk.top
+        draft.finish_reason, draft.stop_reason = chunk.finish_reason, chunk.stop_reason
+        if draft.versions and draft.versions[-1].version == version:
+            draft.versions[-1].end = len(draft.token_ids)
+        elif chunk.token_ids:
+            draft.versions.append(
+                VersionSpan(version=version, start=start, end=len(draft.token_ids))
+            )
+        if chunk.prompt_scores is not None:
+            self._prompt_scores = chunk.prompt_scores
+
+    def result(self, abort_cause: str | None = None) -> Group:
+        """The group as it stands. Samples that have not finished end with `abort`."""
+        group = Group(index=self.index, prompt_token_ids=self.prompt)
+        group.samples = [
+            Sample(
+                token_ids=draft.token_ids,
+                logprobs=draft.logprobs,
+                versions=draft.versions,
+                finish_reason=draft.finish_reason or "abort",
+                stop_reason=draft.stop_reason if draft.finish_reason else abort_cause,
+                top_logprobs=_tops(draft.top) if self.sampling.logprobs else None,
+            )
+            for draft in self._drafts
+        ]
+        if self._prompt_scores is not None:
+            logprobs, top = self._prompt_scores
+            group.prompt_logprobs = [None, *logprobs]
+            if self.sampling.prompt_logprobs:
+                group.prompt_top_logprobs = _tops([([], []), *top])
+        return group
+
+    def _seed(self, index: int, draft: _Draft) -> int | None:
+        if self.sampling.seed is None:
+            return None
+        return derive_seed(self.sampling.seed, self.index, index, draft.token_ids)
+
+
+def _tops(positions: list[Top]) -> list[TopLogprobs]:
+    return [TopLogprobs(token_ids=ids, logprobs=logprobs) for ids, logprobs in positions]

@@ -1,0 +1,24 @@
+"""The fixed limits on input. docs/api.md lists them for users."""
+
+MIB = 2**20
+
+REQUEST_BYTES = 64 * MIB
+MULTIPART_BYTES = 256 * MIB
+PROMPTS = 16_384
+SAMPLES_PER_PROMPT = 1_024
+SAMPLES = 131_072
+TOP_LOGPROBS = 20
+STOP_STRINGS = 64
+STOP_STRING_CHARACTERS = 1_024
+STOP_TOKEN_IDS = 1_024
+GRAMMAR_BYTES = 256 * 1024
+JSON_DEPTH = 64
+METADATA_BYTES = 64 * 1024
+CONFIG_BYTES = MIB
+
+PART_BYTES = 8 * MIB
+HEADER_BYTES = 16 * MIB
+UPLOADS = 16
+UPLOAD_IDLE_SECONDS = 600
+# The largest float16. A trained weight is far below it, and beyond it an engine overflows.
+WEIGHT_MAGNITUDE = 65_504.0

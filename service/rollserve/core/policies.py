@@ -1,0 +1,117 @@
+"""Policies, their versions, and the rule for keeping them."""
+
+import re
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, Field, StrictInt
+
+from rollserve.core import limits
+from rollserve.core.schema import Input, Metadata, Output, bounded_json
+from rollserve.errors import BadRequestError, quote
+
+_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_REFERENCE = re.compile(r"([^@]*)(?:@([0-9]{1,9}))?")
+_IDENTIFIER = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,127}")
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise BadRequestError(
+            f"{quote(name)} is not a policy name: use 1 to 128 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit and without '..'"
+        )
+    return name
+
+
+def check_identifier(identifier: str) -> str:
+    if not _IDENTIFIER.fullmatch(identifier):
+        raise BadRequestError(
+            f"{quote(identifier)} is not a valid id: use 1 to 128 letters, digits, '.', '_', ':' "
+            "and '-', starting with a letter or digit"
+        )
+    return identifier
+
+
+def split_reference(reference: str) -> tuple[str, int | None]:
+    match = _REFERENCE.fullmatch(reference)
+    if match is None:
+        raise BadRequestError(f"{quote(reference)} is neither a policy name nor name@version")
+    return check_name(match[1]), int(match[2]) if match[2] else None
+
+
+def check_reference(reference: str) -> str:
+    split_reference(reference)
+    return reference
+
+
+class VersionId(NamedTuple):
+    policy: str
+    version: int
+
+    def __str__(self) -> str:
+        return f"{self.policy}@{self.version}"
+
+
+class Push(Input):
+    """Everything about a push but its weights."""
+
+    policy: Annotated[str, AfterValidator(check_name)]
+    config: Annotated[dict[str, Any], bounded_json(limits.CONFIG_BYTES)]
+    """PEFT's adapter_config.json."""
+    metadata: Metadata = Field(default_factory=dict)
+    expected_version: Annotated[StrictInt, Field(ge=0, lt=2**31)] | None = None
+    """Publish only if this is the policy's newest version. 0 means that it has none."""
+    idempotency_key: Annotated[str, Field(min_length=1, max_length=256)] = Field(
+        default_factory=lambda: uuid.uuid4().hex
+    )
+    """Pushes with one key publish once."""
+
+
+class UploadRequest(Push):
+    size: Annotated[StrictInt, Field(ge=1, lt=2**63)]
+    """The size of the safetensors file, in bytes."""
+
+
+class Upload(Output):
+    upload_id: str
+    part_size: int
+
+
+class Published(Output):
+    policy: str
+    version: int
+    digest: str
+
+
+class VersionInfo(Output):
+    version: int
+    digest: str
+    size: int
+    created_at: float
+    """Seconds since the epoch."""
+    metadata: dict[str, Any]
+
+
+class PolicyInfo(Output):
+    name: str
+    version: int
+    """The newest version."""
+    versions: list[VersionInfo] = []
+    """The versions that still have their weights, oldest first."""
+
+
+class PolicyList(Output):
+    policies: list[PolicyInfo] = []
+
+
+def expirable(
+    versions: Sequence[VersionId],
+    keep: int,
+    idle_seconds: Callable[[VersionId], float],
+    keep_idle: float,
+) -> list[VersionId]:
+    """Of a policy's versions, oldest first, those whose weights retention may remove."""
+    older = versions[: max(0, len(versions) - keep)]
+    return [version for version in older if idle_seconds(version) > keep_idle]

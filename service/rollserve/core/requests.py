@@ -1,0 +1,136 @@
+"""What a caller asks for."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, StrictInt, field_validator, model_validator
+
+from rollserve.core import limits
+from rollserve.core.policies import check_identifier, check_reference
+from rollserve.core.schema import Input, bounded_json, check_json
+
+# vLLM raises a lower temperature to this one, and would sample from another distribution.
+_LOWEST_TEMPERATURE = 0.01
+
+_Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
+_TokenIds = Annotated[list[_Int32], Field(fail_fast=True)]
+_SampleCount = Annotated[StrictInt, Field(ge=1, le=limits.SAMPLES_PER_PROMPT)]
+_TopCount = Annotated[StrictInt, Field(ge=0, le=limits.TOP_LOGPROBS)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARACTERS)]
+_Objects = Annotated[list[dict[str, Any]], bounded_json(limits.REQUEST_BYTES)]
+
+
+class StructuredOutputs(Input):
+    """A grammar that samples must follow. Give exactly one field."""
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = Field(None, min_length=1)
+    json_object: Literal[True] | None = None
+
+    @model_validator(mode="after")
+    def _give_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give exactly one of json, regex, choice, grammar and json_object")
+        (field,) = self.model_fields_set
+        check_json(getattr(self, field), limits.GRAMMAR_BYTES)
+        if any("\0" in text for text in [self.regex, self.grammar, *(self.choice or [])] if text):
+            raise ValueError("a grammar cannot hold a NUL character")
+        return self
+
+
+class Sampling(Input):
+    """How to draw tokens, under vLLM's names. An omitted field is neutral."""
+
+    max_tokens: Annotated[_Int32, Field(ge=1)] | None = None
+    """Defaults to the room left in the context, and is cut to it."""
+    min_tokens: Annotated[_Int32, Field(ge=0)] = 0
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[_Int32, Field(ge=-1)] = 0
+    """0 and -1 keep every token."""
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    seed: Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)] | None = None
+    stop: Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS)] = []
+    stop_token_ids: Annotated[_TokenIds, Field(max_length=limits.STOP_TOKEN_IDS)] = []
+    ignore_eos: bool = False
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    logit_bias: dict[
+        Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]
+    ] = {}
+    allowed_token_ids: Annotated[_TokenIds, Field(min_length=1)] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    logprobs: _TopCount = 0
+    """How many of the likeliest tokens to report at each position, beside the sampled one."""
+    prompt_logprobs: _TopCount | None = None
+    """Report the prompt's logprobs, with this many of the likeliest tokens."""
+    detokenize: bool | None = None
+    """Return text. Defaults to true for text and chat prompts."""
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _accept_one_string(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("temperature")
+    @classmethod
+    def _refuse_what_would_be_clamped(cls, temperature: float) -> float:
+        if 0 < temperature < _LOWEST_TEMPERATURE:
+            raise ValueError(f"must be 0 or at least {_LOWEST_TEMPERATURE}")
+        return temperature
+
+
+class Prompt(Input):
+    """One of `token_ids`, `text` and `messages`."""
+
+    token_ids: _TokenIds | None = None
+    text: str | None = None
+    messages: Annotated[_Objects, Field(min_length=1)] | None = None
+    tools: _Objects | None = None
+    """Tool definitions for the chat template."""
+    chat_template_kwargs: Annotated[dict[str, Any], bounded_json(limits.METADATA_BYTES)] = {}
+    """Further variables for the chat template, such as `enable_thinking`."""
+    session: Annotated[str, Field(max_length=256)] | None = None
+    """Names the conversation that the prompt belongs to. It never changes a result."""
+    n: _SampleCount | None = None
+    sampling: Sampling | None = None
+    """Laid over the request's, field by field."""
+
+    @model_validator(mode="after")
+    def _give_one(self) -> Self:
+        if len(self.model_fields_set & {"token_ids", "text", "messages"}) != 1:
+            raise ValueError("give exactly one of token_ids, text and messages")
+        if self.messages is None and (self.tools or self.chat_template_kwargs):
+            raise ValueError("tools and chat_template_kwargs go with messages")
+        if any(not isinstance(message.get("role"), str) for message in self.messages or []):
+            raise ValueError("every message needs a role")
+        return self
+
+
+class RolloutRequest(Input):
+    prompts: Annotated[list[Prompt], Field(min_length=1, max_length=limits.PROMPTS)]
+    policy: Annotated[str, AfterValidator(check_reference)] | None = None
+    """`name` for the newest version, `name@7` for one version, or absent for the base model."""
+    n: _SampleCount = 1
+    sampling: Sampling = Sampling()
+    on_update: Literal["finish"] = "finish"
+    """What a running rollout does when its policy gets a new version."""
+    request_id: Annotated[str, AfterValidator(check_identifier)] | None = None
+    stream: bool = False
+
+    @model_validator(mode="after")
+    def _bound_samples(self) -> Self:
+        if sum(prompt.n or self.n for prompt in self.prompts) > limits.SAMPLES:
+            raise ValueError(f"a request can ask for at most {limits.SAMPLES} samples")
+        return self
+
+    def sampling_for(self, prompt: Prompt) -> Sampling:
+        if prompt.sampling is None:
+            return self.sampling
+        own = {field: getattr(prompt.sampling, field) for field in prompt.sampling.model_fields_set}
+        return self.sampling.model_copy(update=own)

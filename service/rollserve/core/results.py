@@ -1,0 +1,85 @@
+"""What a rollout gives back."""
+
+from typing import Any, Literal
+
+from rollserve.core.schema import Output
+from rollserve.errors import RollserveError, from_wire
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class VersionSpan(Output):
+    """Tokens `start` to `end - 1` of a sample were drawn by `version`. The base model is 0."""
+
+    version: int
+    start: int
+    end: int
+
+
+class TopLogprobs(Output):
+    """The likeliest tokens at one position, likeliest first, without those of probability zero."""
+
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+
+
+class Sample(Output):
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    """For each token, its logprob in the distribution that it was drawn from."""
+    versions: list[VersionSpan] = []
+    finish_reason: FinishReason
+    stop_reason: int | str | None = None
+    """The token id or string that stopped the sample, or the cause of an abort."""
+    text: str | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+
+
+class ErrorInfo(Output):
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: RollserveError) -> "ErrorInfo":
+        return cls(code=error.code, message=str(error))
+
+    def exception(self) -> RollserveError:
+        return from_wire(self.message, self.code)
+
+
+class ErrorReply(Output):
+    error: ErrorInfo
+
+
+class Group(Output):
+    """One prompt's samples, or its error."""
+
+    index: int
+    prompt_token_ids: list[int] = []
+    samples: list[Sample] = []
+    prompt_logprobs: list[float | None] | None = None
+    """For each prompt token, the model's unscaled logprob. The first token has none."""
+    prompt_top_logprobs: list[TopLogprobs] | None = None
+    error: ErrorInfo | None = None
+
+
+class RolloutStart(Output):
+    request_id: str
+    policy: str | None = None
+    metadata: dict[str, dict[str, Any]]
+    """By version, the metadata that it was pushed with."""
+
+
+class RolloutResult(RolloutStart):
+    groups: list[Group]
+
+
+class RolloutEvent(Output):
+    """A message of a stream: the start, a finished group, or neither for a heartbeat."""
+
+    start: RolloutStart | None = None
+    group: Group | None = None
+
+
+class Aborted(Output):
+    request_id: str

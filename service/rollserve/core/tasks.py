@@ -1,0 +1,26 @@
+"""Work that outlives the call that started it."""
+
+import asyncio
+import contextvars
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_running: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Starts a task that belongs to no request.
+
+    When Ray cancels a request, it also cancels the remote calls made in that request's context.
+    """
+    task = asyncio.create_task(work, context=contextvars.Context())
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """Awaits work that runs to its end even if the caller is cancelled."""
+    return await asyncio.shield(spawn(work))

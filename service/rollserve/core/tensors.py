@@ -1,0 +1,107 @@
+"""The safetensors format, piece by piece.
+
+The safetensors package wants a whole file, on disk or in one buffer. Adapters here are written
+from a trainer's memory as they upload, and are read from the parts that they arrived in.
+"""
+
+import json
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from rollserve.core import limits
+from rollserve.core.schema import parse_json
+from rollserve.errors import BadRequestError, quote
+
+ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+DTYPE_NAMES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+
+_LENGTH_BYTES = 8
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+def encode_header(specs: Iterable[TensorSpec]) -> bytes:
+    """The start of a file whose tensors follow in this order."""
+    entries, offset = {}, 0
+    for spec in specs:
+        span = [offset, offset + spec.size]
+        entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": span}
+        offset += spec.size
+    header = json.dumps(entries).encode()
+    header += b" " * (-(_LENGTH_BYTES + len(header)) % _ALIGNMENT)
+    return len(header).to_bytes(_LENGTH_BYTES, "little") + header
+
+
+class TensorFile:
+    """A safetensors file held as consecutive buffers. Its layout is checked on opening."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = [memoryview(part) for part in parts]
+        self._starts = [0, *accumulate(len(part) for part in self.parts)]
+        self.size = self._starts[-1]
+        self.specs: dict[str, TensorSpec] = {}
+        self.offsets: dict[str, int] = {}
+        self._read_header()
+
+    def read(self, name: str) -> memoryview:
+        return self._read(self.offsets[name], self.specs[name].size)
+
+    def _read(self, offset: int, size: int) -> memoryview:
+        pieces = []
+        index = bisect_right(self._starts, offset) - 1
+        while size > 0:
+            piece = self.parts[index][offset - self._starts[index] :][:size]
+            pieces.append(piece)
+            offset, size, index = offset + len(piece), size - len(piece), index + 1
+        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+
+    def _read_header(self) -> None:
+        length = int.from_bytes(self._read(0, min(self.size, _LENGTH_BYTES)), "little")
+        position = data = _LENGTH_BYTES + length
+        if length > limits.HEADER_BYTES or data > self.size:
+            raise BadRequestError("the weights are not a safetensors file, or it is cut short")
+        header = parse_json(bytes(self._read(_LENGTH_BYTES, length)), "the safetensors header")
+        if not isinstance(header, dict):
+            raise BadRequestError("the safetensors header is not a JSON object")
+        header.pop("__metadata__", None)
+        entries = [_parse_entry(name, entry) for name, entry in header.items()]
+        for begin, end, spec in sorted(entries, key=lambda entry: entry[:2]):
+            if data + begin != position or end - begin != spec.size:
+                raise BadRequestError(f"the offsets of {quote(spec.name)} do not fit the file")
+            self.specs[spec.name], self.offsets[spec.name] = spec, position
+            position += spec.size
+        if position != self.size:
+            raise BadRequestError(
+                f"the weights have {self.size} bytes, but their header describes {position}"
+            )
+
+
+def _parse_entry(name: str, entry: Any) -> tuple[int, int, TensorSpec]:
+    match entry:
+        case {
+            "dtype": str(dtype),
+            "shape": list(shape),
+            "data_offsets": [int(begin), int(end)],
+        } if len(shape) <= 8 and all(
+            type(length) is int and 0 <= length < 2**63 for length in shape
+        ):
+            if dtype not in ITEM_BYTES:
+                raise BadRequestError(
+                    f"{quote(name)} has the dtype {quote(dtype)}; use {', '.join(DTYPE_NAMES)}"
+                )
+            return begin, end, TensorSpec(name, dtype, tuple(shape))
+    raise BadRequestError(f"the safetensors header's entry for {quote(name)} is malformed")

@@ -1,0 +1,101 @@
+"""Settings, turned into vLLM's configuration."""
+
+import dataclasses
+import difflib
+import logging
+import os
+import secrets
+from pathlib import Path
+from typing import Any, get_args
+
+from vllm.config import VllmConfig
+from vllm.config.lora import MaxLoRARanks
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.model_executor.models.interfaces import supports_lora
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from rollserve.core import limits
+from rollserve.errors import StartError
+from rollserve.settings import Settings
+
+_CPU_KV_CACHE_BYTES = 2 * 2**30
+
+_log = logging.getLogger(__name__)
+
+
+def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str, Any]:
+    ranks = settings.tensor_parallel_size
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "served_model_name": settings.model,
+        "trust_remote_code": settings.trust_remote_code,
+        "runner": "generate",
+        "dtype": settings.dtype,
+        "max_model_len": -1 if settings.max_model_len == "auto" else settings.max_model_len,
+        "tensor_parallel_size": ranks,
+        # Left to itself inside an actor, vLLM would start its workers as Ray actors.
+        "distributed_executor_backend": "mp" if ranks > 1 else "uni",
+        "async_scheduling": None if settings.async_scheduling else False,
+        "logprobs_mode": "processed_logprobs",
+        "max_logprobs": limits.TOP_LOGPROBS,
+        "generation_config": "vllm",
+        "seed": secrets.randbits(31),
+        "worker_extension_cls": "rollserve.engine.worker.WorkerExtension",
+        "enable_lora": settings.max_loras > 0,
+        "max_loras": max(1, settings.max_loras),
+        "max_lora_rank": min(
+            rank for rank in get_args(MaxLoRARanks) if rank >= max(settings.max_lora_rank, ranks)
+        ),
+    }
+    if on_cpu:
+        arguments |= {
+            "dtype": "float32" if settings.dtype == "auto" else settings.dtype,
+            "enforce_eager": True,
+            "kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES,
+            # A seeded request whose prefill is split kills the CPU engine.
+            "enable_chunked_prefill": False,
+            # The CPU back end has no other LoRA kernel for several ranks.
+            "fully_sharded_loras": ranks > 1,
+        }
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for key in settings.engine_args.keys() - set(known):
+        hint = "".join(
+            f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1)
+        )
+        raise StartError(f"engine_args: vLLM has no argument {key!r}{hint}")
+    return arguments | settings.engine_args
+
+
+def cpu_binding(cores: list[int], replica: int, replicas: int, ranks: int) -> str:
+    """Shares this machine's cores among its workers, as VLLM_CPU_OMP_THREADS_BIND wants it."""
+    share = max(1, len(cores) // (replicas * ranks))
+    starts = ((replica * ranks + rank) * share for rank in range(ranks))
+    return "|".join(
+        ",".join(str(cores[core % len(cores)]) for core in range(start, start + share))
+        for start in starts
+    )
+
+
+def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
+    # A fork after torch has run threads can hang.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    on_cpu = current_platform.is_cpu()
+    if on_cpu:
+        cores = sorted(os.sched_getaffinity(0))
+        binding = cpu_binding(cores, replica, settings.replicas, settings.tensor_parallel_size)
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", binding)
+        # The sampler's compiled helpers would need a C++ compiler, and gain little.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+
+    arguments = AsyncEngineArgs(**engine_arguments(settings, folder, on_cpu))
+    if arguments.enable_lora and not supports_lora(get_model_cls(arguments.create_model_config())):
+        _log.warning("vLLM has no LoRA for %s, so only the base model is served", settings.model)
+        arguments.enable_lora = False
+    # The context picks default batch sizes. This one gives those of `vllm serve`.
+    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if settings.tuned:
+        name = "AsyncChunking" if config.scheduler_config.async_scheduling else "Chunking"
+        config.scheduler_config.scheduler_cls = f"rollserve.engine.scheduler.{name}Scheduler"
+    return config

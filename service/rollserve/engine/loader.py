@@ -1,0 +1,103 @@
+"""Takes a version from the registry into the engine, and out again."""
+
+import asyncio
+import itertools
+import json
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from rollserve.core import adapters
+from rollserve.core.model import ModelRecord
+from rollserve.core.policies import VersionId
+from rollserve.core.tensors import DTYPE_NAMES, TensorFile, TensorSpec, encode_header
+from rollserve.engine.worker import WEIGHTS_FILE
+from rollserve.errors import RollserveError
+
+Fetch = Callable[[VersionId], Awaitable[tuple[dict[str, Any], list[Any]]]]
+
+_STAGE_POLL_SECONDS = 0.02
+_TORCH_DTYPES = {code: getattr(torch, name) for name, code in DTYPE_NAMES.items()}
+_DTYPE_CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
+
+
+def write_plain_adapter(
+    folder: Path, config: dict[str, Any], parts: list[Any], record: ModelRecord, dtype: torch.dtype
+) -> None:
+    """Writes the adapter with plain keys, in the engine's dtype, and with its scales folded in.
+
+    No option is left for vLLM to overlook, and both ways of loading get the same numbers.
+    """
+    weights = TensorFile(parts)
+    layers = adapters.plan(config, weights, record)
+    sources = {
+        f"base_model.model.{layer.module}.lora_{matrix}.weight": (weights.specs[name], scale)
+        for layer in layers
+        for matrix, name, scale in (("A", layer.a, 1.0), ("B", layer.b, layer.scale))
+    }
+    specs = (TensorSpec(key, _DTYPE_CODES[dtype], spec.shape) for key, (spec, _) in sources.items())
+    with (folder / WEIGHTS_FILE).open("wb") as file:
+        file.write(encode_header(specs))
+        for spec, scale in sources.values():
+            data = bytearray(weights.read(spec.name))
+            tensor = torch.frombuffer(data, dtype=_TORCH_DTYPES[spec.dtype])
+            if scale != 1:
+                tensor = tensor.float() * scale
+            file.write(tensor.to(dtype).view(torch.uint8).numpy())
+    rank = max(weights.specs[layer.a].shape[0] for layer in layers)
+    plain = {"r": rank, "lora_alpha": rank, "target_modules": []}
+    (folder / "adapter_config.json").write_text(json.dumps(plain))
+
+
+class Loader:
+    def __init__(self, llm: AsyncLLM, record: ModelRecord, fetch: Fetch, tuned: bool) -> None:
+        self._llm = llm
+        self._record = record
+        self._fetch = fetch
+        self._tuned = tuned
+        self._ids = itertools.count(1)
+        self._stage = asyncio.Lock()
+
+    async def prepare(self) -> None:
+        if self._tuned and self._record.modules:
+            size = adapters.max_adapter_bytes(self._record, self._dtype.itemsize)
+            await self._llm.collective_rpc("rollserve_reserve_stage", args=(size,))
+
+    async def load(self, version: VersionId) -> LoRARequest:
+        config, parts = await self._fetch(version)
+        with tempfile.TemporaryDirectory(prefix="rollserve-adapter-") as folder:
+            await asyncio.to_thread(
+                write_plain_adapter, Path(folder), config, parts, self._record, self._dtype
+            )
+            # The prefix cache is keyed by the name, which never means other weights. vLLM
+            # would reread the folder only after evicting the adapter, which it never has to.
+            adapter = LoRARequest(str(version), next(self._ids), folder)
+            if self._tuned:
+                await self._load_staged(adapter)
+            else:
+                await self._llm.add_lora(adapter)
+        return adapter
+
+    async def unload(self, adapter: LoRARequest) -> None:
+        await self._llm.remove_lora(adapter.lora_int_id)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self._llm.vllm_config.lora_config.lora_dtype
+
+    async def _load_staged(self, adapter: LoRARequest) -> None:
+        call = self._llm.collective_rpc
+        async with self._stage:
+            await call("rollserve_stage", args=(adapter.lora_int_id, adapter.lora_path))
+            # One call commits on all ranks, so they must all be ready first.
+            while not all(await call("rollserve_staged")):  # noqa: ASYNC110
+                await asyncio.sleep(_STAGE_POLL_SECONDS)
+            failure = next(filter(None, await call("rollserve_commit")), None)
+        if failure is not None:
+            await self.unload(adapter)
+            raise RollserveError(f"the engine could not load {adapter.lora_name}: {failure}")

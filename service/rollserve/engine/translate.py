@@ -1,0 +1,95 @@
+"""One sample's sampling into vLLM's parameters, and vLLM's outputs into chunks."""
+
+import math
+import secrets
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.logprobs import FlatLogprobs
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Top
+from rollserve.engine.scheduler import CHUNK_TOKENS_ARGUMENT
+from rollserve.errors import ReplicaLostError, RollserveError
+
+# Stop strings are found outside the engine core, and what it drew past one is wasted.
+_CHUNK_TOKENS_WITH_STOP_STRINGS = 8
+
+
+def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> SamplingParams:
+    sampling = job.sampling
+    max_tokens = min(job.max_tokens, max_model_len - len(job.prompt)) - len(sample.drawn)
+    seed = sample.seed
+    if seed is None and current_platform.is_cpu():
+        # The CPU sampler ignores every seed in a batch unless all of its requests have one.
+        seed = secrets.randbits(63)
+    grammar = sampling.structured_outputs
+    return SamplingParams(
+        max_tokens=max_tokens,
+        min_tokens=max(0, min(max_tokens, sampling.min_tokens - len(sample.drawn))),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        seed=seed,
+        stop_token_ids=sampling.stop_token_ids,
+        ignore_eos=sampling.ignore_eos,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=sampling.logit_bias or None,
+        allowed_token_ids=sampling.allowed_token_ids,
+        structured_outputs=grammar
+        and StructuredOutputsParams(**grammar.model_dump(by_alias=True, exclude_none=True)),
+        logprobs=sampling.logprobs,
+        prompt_logprobs=sampling.prompt_logprobs if sample.score_prompt else None,
+        detokenize=False,
+        flat_logprobs=True,
+        output_kind=RequestOutputKind.DELTA,
+        skip_clone=True,
+        extra_args={CHUNK_TOKENS_ARGUMENT: _CHUNK_TOKENS_WITH_STOP_STRINGS}
+        if sampling.stop
+        else None,
+    )
+
+
+def read_chunk(output: Any, job: GroupJob, sample: SampleJob) -> Chunk:
+    (completion,) = output.outputs
+    if completion.finish_reason == "abort":
+        raise ReplicaLostError("the engine dropped a sample")
+    if completion.finish_reason not in (None, "stop", "length"):
+        raise RollserveError(f"the engine ended a sample with {completion.finish_reason!r}")
+    token_ids = list(completion.token_ids)
+    logprobs, top = _read_logprobs(completion.logprobs, job.sampling.logprobs, first=0)
+    if len(logprobs) != len(token_ids):
+        raise RollserveError(
+            f"the engine gave {len(logprobs)} logprobs for {len(token_ids)} tokens"
+        )
+    chunk = Chunk(sample.index, token_ids, logprobs, top, completion.finish_reason)
+    if chunk.finish_reason == "stop":
+        chunk.stop_reason = token_ids[-1]
+    if output.prompt_logprobs:
+        count = job.sampling.prompt_logprobs or 0
+        chunk.prompt_scores = _read_logprobs(output.prompt_logprobs, count, first=1)
+    return chunk
+
+
+def _read_logprobs(flat: FlatLogprobs, count: int, first: int) -> tuple[list[float], list[Top]]:
+    """Each position lists its own token, and then the likeliest."""
+    starts = flat.start_indices[first:]
+    logprobs = [flat.logprobs[start] for start in starts]
+    if not math.isfinite(sum(logprobs)):
+        raise RollserveError(
+            "the model's logits overflowed or are NaN; check the adapter and dtype"
+        )
+    top = []
+    for end in flat.end_indices[first:] if count else []:
+        # When vLLM merges outputs, it drops the second mention of a token that is among the
+        # likeliest. Either way the last `count` entries are the likeliest, in some order.
+        entries = zip(
+            flat.logprobs[end - count : end], flat.token_ids[end - count : end], strict=True
+        )
+        ranked = sorted((-logprob, token) for logprob, token in entries if logprob > -math.inf)
+        top.append(([token for _, token in ranked], [-cost for cost, _ in ranked]))
+    return logprobs, top

@@ -1,0 +1,1 @@
+"""Ray: the deployments, the registry actor and the local cluster. Private."""

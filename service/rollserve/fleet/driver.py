@@ -1,0 +1,108 @@
+"""The process that runs a private Ray with the application on it, for `LocalCluster`.
+
+It reads its orders from standard input, writes events to a pipe, and ends when its input closes.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+import httpx
+import ray
+from ray import serve
+
+from rollserve.core import addresses
+from rollserve.errors import RollserveError, StartError
+from rollserve.fleet import app, registry
+from rollserve.settings import Settings
+
+_POLL_SECONDS = 0.5
+# Longer than clients keep an idle connection, so that it is never closed under a new request.
+_KEEP_ALIVE_SECONDS = 75
+
+Tell = Callable[[str, str], None]
+
+
+def _start(settings: Settings, folder: str, home: str, tell: Tell) -> None:
+    needed = app.gpus_per_replica(settings) * settings.replicas
+    tell("progress", "Starting Ray")
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        # Nothing reserves a CPU, and Ray would start an idle worker for each.
+        num_cpus=1,
+        num_gpus=None if needed else 0,
+        _temp_dir=folder,
+        runtime_env={"env_vars": {"HOME": home}},
+    )
+    if (present := int(ray.cluster_resources().get("GPU", 0))) < needed:
+        raise StartError(
+            f"replicas times tensor_parallel_size is {needed} GPUs, and this machine shows "
+            f"{present}. Without a GPU, install the cpu extra instead of the gpu one."
+        )
+    tell("progress", "Starting the ingress")
+    serve.start(
+        http_options={
+            "host": settings.host,
+            "port": settings.port,
+            "keep_alive_timeout_s": _KEEP_ALIVE_SECONDS,
+        },
+        grpc_options={"port": settings.grpc_port, "grpc_servicer_functions": app.GRPC_SERVICES},
+        logging_config=app.LOGGING,
+    )
+    target = serve.RunTarget(app.build(settings), name="rollserve")
+    serve.run_many([target], wait_for_applications_running=False)
+    asyncio.run(_wait_until_ready(settings, tell))
+
+
+async def _wait_until_ready(settings: Settings, tell: Tell) -> None:
+    link = registry.connect(settings)
+    url = f"http://{addresses.join(addresses.reachable(settings.host), settings.port)}/readyz"
+    async with httpx.AsyncClient(trust_env=False, timeout=None) as http:
+        while True:
+            replicas = (await link.status()).replicas
+            for replica in replicas:
+                if replica.error is not None:
+                    raise StartError(replica.error)
+            application = (await asyncio.to_thread(serve.status)).applications["rollserve"]
+            if application.status == "DEPLOY_FAILED":
+                messages = [part.message for part in application.deployments.values()]
+                raise StartError(max(messages, key=len).strip().rpartition("\n")[2])
+            ready = sum(replica.state == "ready" for replica in replicas)
+            serving = application.status == "RUNNING" and ready >= settings.replicas
+            if serving and (await http.get(url)).is_success:
+                return
+            tell("progress", f"Loading the model: {ready} of {settings.replicas} replicas ready")
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _exit_when_input_closes() -> None:
+    sys.stdin.read()
+    os._exit(0)
+
+
+def main() -> None:
+    orders = json.loads(sys.stdin.readline())
+    os.set_inheritable(orders["events"], False)
+    events = os.fdopen(orders["events"], "w", buffering=1)
+    watcher = threading.Thread(target=_exit_when_input_closes)
+    watcher.start()
+
+    def tell(kind: str, message: str) -> None:
+        print(json.dumps([kind, message]), file=events)
+
+    try:
+        _start(Settings(**orders["settings"]), orders["folder"], orders["home"], tell)
+    except Exception as error:
+        tell("failed", str(error) if isinstance(error, RollserveError) else repr(error))
+        sys.excepthook(type(error), error, error.__traceback__)
+    else:
+        tell("ready", "")
+    watcher.join()
+
+
+if __name__ == "__main__":
+    main()

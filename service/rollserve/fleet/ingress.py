@@ -1,0 +1,33 @@
+"""The Serve deployment that takes REST and gRPC calls."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from rollserve.api.grpc import GrpcMethods
+from rollserve.api.rest import create_app
+from rollserve.api.service import Service
+from rollserve.core.tasks import spawn
+from rollserve.fleet import registry
+from rollserve.fleet.links import ReplicaLink
+from rollserve.settings import Settings
+
+# Serve builds the app right after the constructor, and hands its builder nothing.
+_constructed: list[Service] = []
+
+
+def _build_app() -> FastAPI:
+    return create_app(_constructed.pop())
+
+
+class Ingress(GrpcMethods):
+    def __init__(self, settings: Settings, replicas: DeploymentHandle) -> None:
+        self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas).generate)
+        _constructed.append(self.service)
+        spawn(self.service.rollouts.follow_registry())
+
+
+def ingress_class() -> Any:
+    return serve.ingress(_build_app)(Ingress)

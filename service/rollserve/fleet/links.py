@@ -1,0 +1,63 @@
+"""Ray calls behind plain async functions that raise our own errors."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError, TaskCancelledError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from rollserve.core.jobs import Chunk, GroupJob
+from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
+
+# Ray retries a call while the registry restarts. This bounds a restart that never succeeds.
+_REGISTRY_SECONDS = 600.0
+
+
+@contextmanager
+def own_errors(lost: RollserveError) -> Iterator[None]:
+    """Ray wraps a remote error together with its traceback, which no reply may hold."""
+    try:
+        yield
+    except RayTaskError as error:
+        if isinstance(error.cause, RollserveError):
+            raise error.cause from None
+        if isinstance(error.cause, TaskCancelledError):
+            raise lost from error
+        raise
+    except (RayError, RayServeException, TimeoutError) as error:
+        raise lost from error
+
+
+class RegistryLink:
+    """Has the methods of `Registry`, and calls them on the actor."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._actor, name)
+
+        async def call(*arguments: Any) -> Any:
+            with own_errors(UnavailableError("the registry cannot be reached")):
+                async with asyncio.timeout(_REGISTRY_SECONDS):
+                    return await method.remote(*arguments)
+
+        return call
+
+
+class ReplicaLink:
+    def __init__(self, replicas: DeploymentHandle) -> None:
+        self._generate = replicas.options(stream=True, method_name="generate")
+
+    async def generate(self, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
+        replies = self._generate.remote(job)
+        try:
+            with own_errors(ReplicaLostError("the replica died")):
+                async for chunks in replies:
+                    yield chunks
+        except (asyncio.CancelledError, GeneratorExit):
+            replies.cancel()
+            raise

@@ -1,0 +1,146 @@
+"""A private Ray on this machine: it talks to loopback only, and leaves nothing behind.
+
+Ray runs under a child process, so that this one stays free to report and to clean up.
+"""
+
+import ctypes
+import json
+import os
+import re
+import secrets
+import shutil
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+from pydantic import SecretStr
+
+from rollserve.core import addresses, limits
+from rollserve.errors import StartError
+from rollserve.settings import Settings
+
+_PR_SET_CHILD_SUBREAPER = 36
+_EXIT_SECONDS = 10.0
+_LOG_DELAY_SECONDS = 2.0
+# Ray's sockets lie some 80 characters below the folder, and a socket's path has at most 107.
+_LONGEST_TEMP_FOLDER = 12
+_ENGINE_ERROR = re.compile(r"\((?:EngineCore|Worker)\w* pid=.*?\b([\w.]*(?:Error|Exception): .+)")
+
+
+def check_ports(settings: Settings) -> None:
+    """Serve would notice a taken port only after minutes, and gRPC binds every address."""
+    everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    for host, port in ((settings.host, settings.port), (everywhere, settings.grpc_port)):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            socket.create_server((host, port), family=family, dualstack_ipv6=host == "::").close()
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+            raise StartError(f"cannot listen on {addresses.join(host, port)}: {reason}") from None
+
+
+class LocalCluster:
+    """Ends every child of this process when it closes, so use it in a process of its own."""
+
+    def __init__(self, settings: Settings, log: Path) -> None:
+        self._settings = settings
+        self._log = log
+
+    def __enter__(self) -> Self:
+        # Orphans then become children of this process instead of init's, and can be found.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
+        self._folder = Path(tempfile.mkdtemp(prefix="rollserve-", dir=None if short else "/tmp"))
+        # Without this file in its home, Ray asks cloud metadata addresses where it runs.
+        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
+        reader, writer = os.pipe()
+        self._events = os.fdopen(reader)
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        with self._log.open("w") as log:
+            self._driver = subprocess.Popen(
+                [sys.executable, "-P", "-m", "rollserve.fleet.driver"],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self._environment(),
+                pass_fds=[writer],
+                start_new_session=True,
+                text=True,
+            )
+        os.close(writer)
+        settings = {
+            name: value.get_secret_value() if isinstance(value, SecretStr) else value
+            for name, value in self._settings
+        }
+        orders = {"settings": settings, "folder": str(self._folder), "home": str(Path.home())}
+        print(json.dumps(orders | {"events": writer}), file=self._driver.stdin, flush=True)
+        return self
+
+    def wait_until_ready(self, on_progress: Callable[[str], None]) -> None:
+        for line in self._events:
+            kind, message = json.loads(line)
+            if kind == "ready":
+                return
+            if kind == "failed":
+                raise StartError(f"{self._root_cause(message)}\nThe full log is {self._log}")
+            on_progress(message)
+        raise StartError(f"Ray stopped while starting. The full log is {self._log}")
+
+    def wait(self) -> None:
+        """Returns only if Ray stops. Meanwhile it reaps the orphans that this process adopts."""
+        while os.wait()[0] != self._driver.pid:
+            pass
+
+    def __exit__(self, *_: object) -> None:
+        # Nothing here has state to save. Python's resource trackers get time to end by
+        # themselves, since they free the shared memory of the processes that were killed.
+        spare_trackers = True
+        while children := psutil.Process().children(recursive=True):
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    if not (spare_trackers and "resource_tracker" in " ".join(child.cmdline())):
+                        child.kill()
+            psutil.wait_procs(children, _EXIT_SECONDS)
+            spare_trackers = False
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _environment(self) -> dict[str, str]:
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.upper().startswith("ROLLSERVE_") and name != "RAY_ADDRESS"
+        }
+        return inherited | {
+            "HOME": str(self._folder),
+            "TMPDIR": str(self._folder),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "PYTHONUNBUFFERED": "1",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_COLOR_PREFIX": "0",
+            "RAY_DEDUP_LOGS": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(limits.MULTIPART_BYTES),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+
+    def _root_cause(self, message: str) -> str:
+        """When its core fails to start, vLLM only points at the log."""
+        if "root cause" not in message:
+            return message
+        time.sleep(_LOG_DELAY_SECONDS)
+        cause = _ENGINE_ERROR.search(self._log.read_text(errors="replace"))
+        return f"vLLM could not start: {cause[1]}" if cause else message

@@ -1,0 +1,1 @@
+"""The published gRPC schema, and its translation to core types. Private."""

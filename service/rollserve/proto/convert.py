@@ -1,0 +1,95 @@
+"""Between protobuf messages and the plain data that the REST API carries.
+
+The two use the same field names, with three exceptions: `x_json` holds `x` as JSON text, a oneof
+stands for a value of several types, and NaN stands for the null that starts `prompt_logprobs`.
+"""
+
+import json
+import math
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from rollserve.core.schema import parse_json
+from rollserve.proto import rollserve_pb2
+
+M = TypeVar("M", bound=Message)
+
+SERVICES = list(rollserve_pb2.DESCRIPTOR.services_by_name.values())
+METHODS = {method.name: method for service in SERVICES for method in service.methods}
+ERROR_CODE_KEY = "rollserve-code"
+STATUS_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
+    409: grpc.StatusCode.ABORTED,
+    410: grpc.StatusCode.FAILED_PRECONDITION,
+    413: grpc.StatusCode.OUT_OF_RANGE,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    500: grpc.StatusCode.INTERNAL,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+_JSON_SUFFIX = "_json"
+_PROMPT_LOGPROBS = "rollserve.v1.Group.prompt_logprobs"
+
+
+def is_admin(method: str) -> bool:
+    return bool(METHODS[method].containing_service.name != "Rollouts")
+
+
+def to_message(kind: type[M], data: dict[str, Any]) -> M:
+    return kind(**_arguments(kind.DESCRIPTOR, data))
+
+
+def _arguments(descriptor: Any, data: dict[str, Any]) -> dict[str, Any]:
+    arguments = {}
+    for name, value in data.items():
+        if name + _JSON_SUFFIX in descriptor.fields_by_name:
+            name, value = name + _JSON_SUFFIX, json.dumps(value)
+        elif name in descriptor.oneofs_by_name:
+            as_number, as_text = descriptor.oneofs_by_name[name].fields
+            name = (as_text if isinstance(value, str) else as_number).name
+        field = descriptor.fields_by_name[name]
+        if field.full_name == _PROMPT_LOGPROBS:
+            value = [math.nan, *value[1:]]
+        elif field.type == field.TYPE_STRING and isinstance(value, dict):
+            value = json.dumps(value)
+        elif field.message_type and not _is_map(field):
+            nested = field.message_type
+            if field.is_repeated:
+                value = [_arguments(nested, item) for item in value]
+            else:
+                value = _arguments(nested, value)
+        arguments[name] = value
+    return arguments
+
+
+def from_message(message: Message) -> dict[str, Any]:
+    """Absent fields are left out, and so are empty lists: the wire cannot tell them apart."""
+    data = {}
+    fields: Any = message.DESCRIPTOR.fields
+    for field in fields:
+        name, value = field.name, getattr(message, field.name)
+        if (field.is_repeated and not value) or (field.has_presence and not message.HasField(name)):
+            continue
+        if name.endswith(_JSON_SUFFIX):
+            name, value = name.removesuffix(_JSON_SUFFIX), parse_json(value, name)
+        elif field.containing_oneof and len(field.containing_oneof.fields) > 1:
+            name = field.containing_oneof.name
+        elif field.full_name == _PROMPT_LOGPROBS:
+            value = [None, *value[1:]]
+        elif _is_map(field):
+            value = dict(value)
+        elif field.is_repeated:
+            value = list(map(from_message, value) if field.message_type else value)
+        elif field.message_type:
+            value = from_message(value)
+        data[name] = value
+    return data
+
+
+def _is_map(field: Any) -> bool:
+    return bool(field.message_type and field.message_type.GetOptions().map_entry)

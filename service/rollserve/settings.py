@@ -1,0 +1,113 @@
+"""The service's settings. Each is a flag of `rollserve serve` and a `ROLLSERVE_*` variable."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+_Port = Annotated[int, Field(ge=1, le=65535)]
+_Count = Annotated[int, Field(ge=1)]
+_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+# vLLM arguments that a promise rests on, or that would contradict a setting.
+_OWNED_ENGINE_ARGS = {
+    "data_parallel_size": "use the replicas setting",
+    "distributed_executor_backend": "a replica runs on one node",
+    "enable_lora": "use the max_loras setting",
+    "logprobs_mode": "logprobs are always those of the distribution sampled from",
+    "max_cpu_loras": "use the max_loras setting",
+    "max_logprobs": "the limit is fixed",
+    "pipeline_parallel_size": "a replica is tensor-parallel only",
+    "scheduler_cls": "use the tuned setting",
+    "seed": "replicas with one seed draw the same samples; seed the request instead",
+    "skip_tokenizer_init": "the service needs the tokenizer",
+    "tokenizer": "put the tokenizer in the model's folder",
+    "worker_extension_cls": "the service has its own",
+}
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="ROLLSERVE_", env_ignore_empty=True, use_attribute_docstrings=True
+    )
+
+    model: Annotated[str, Field(min_length=1)]
+    """The base model: a Hugging Face name or a folder."""
+    revision: str | None = None
+    """The model's branch, tag or commit. Default: the one that the store records, else main."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model."""
+    replicas: _Count = 1
+    """How many engines to run."""
+    tensor_parallel_size: _Count = 1
+    """GPUs per replica."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The engine's number format. auto is the model's own on a GPU and float32 on a CPU."""
+    max_model_len: Annotated[int, Field(ge=2)] | Literal["auto"] | None = None
+    """The context length. auto is the longest that fits in memory. Default: the model's own."""
+    max_lora_rank: Annotated[int, Field(ge=1, le=512)] = 32
+    """The highest adapter rank to accept, rounded up to one that vLLM takes."""
+    max_loras: Annotated[int, Field(ge=0)] = 8
+    """Versions that a replica holds at once. 0 serves the base model only."""
+    async_scheduling: bool = True
+    """Let vLLM schedule a step while the last one runs, where it can."""
+    tuned: bool = True
+    """Prepare adapters off the engine's loop, and send tokens out of it in chunks."""
+    engine_args: dict[str, Any] = {}
+    """Further vLLM engine arguments, as a JSON object. An unknown key fails the start."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 is every IPv4 address, and :: every address."""
+    port: _Port = 8000
+    """The REST port."""
+    grpc_port: _Port = 9000
+    """The gRPC port."""
+    auth: bool = True
+    """Check keys."""
+    api_key: SecretStr | None = None
+    """The key that opens sampling. Default: one made and kept for the local CLI and SDK."""
+    admin_key: SecretStr | None = None
+    """The key that opens everything. Default: as for the API key."""
+    capacity_timeout_seconds: _Seconds = 600
+    """How long a rollout waits while no replica is ready, before it fails with 503."""
+
+    store: str | None = None
+    """The folder that keeps policies. Default: one per model under ~/.local/share/rollserve."""
+    keep_versions: _Count = 8
+    """How many of a policy's newest versions always keep their weights."""
+    keep_idle_seconds: _Seconds = 120
+    """How long an older version keeps its weights after its last use."""
+
+    @field_validator("host")
+    @classmethod
+    def _bind_without_brackets(cls, host: str) -> str:
+        return host.removeprefix("[").removesuffix("]")
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _fit_in_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is None:
+            return None
+        text = key.get_secret_value().strip()
+        if not text or not all("!" <= character <= "~" for character in text):
+            raise ValueError("a key must be printable ASCII without spaces")
+        return SecretStr(text)
+
+    @field_validator("engine_args")
+    @classmethod
+    def _leave_owned_arguments(cls, given: dict[str, Any]) -> dict[str, Any]:
+        arguments = {key.replace("-", "_"): value for key, value in given.items()}
+        for key in arguments:
+            if key in cls.model_fields:
+                raise ValueError(f"{key} is a setting of its own")
+            if key in _OWNED_ENGINE_ARGS:
+                raise ValueError(f"{key} cannot be set: {_OWNED_ENGINE_ARGS[key]}")
+        return arguments
+
+    @model_validator(mode="after")
+    def _refuse_clashes(self) -> Self:
+        if self.port == self.grpc_port:
+            raise ValueError("port and grpc_port must differ")
+        if self.api_key is not None and self.api_key == self.admin_key:
+            raise ValueError("api_key and admin_key must differ")
+        return self

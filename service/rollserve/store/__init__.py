@@ -1,0 +1,1 @@
+"""Durable policies. Private."""
