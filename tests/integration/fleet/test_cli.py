@@ -1,0 +1,113 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+from rollserve import Group, keys
+from tests.support import wheel
+from tests.support.models import assert_exact, with_adapter
+from tests.support.service import COMMAND, free_port
+
+
+@pytest.fixture
+def model(base):
+    return with_adapter(base, seed=1)
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+@pytest.fixture
+def run(service, tmp_path):
+    def run(*arguments, command=COMMAND, fails=False, **variables):
+        done = subprocess.run(
+            [command, *map(str, arguments)],
+            cwd=tmp_path,
+            env=os.environ | {"ROLLSERVE_URL": service.url, "COLUMNS": "200"} | variables,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == int(fails), done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stderr if fails else done.stdout
+
+    return run
+
+
+def groups_in(output):
+    return [Group(**group) for group in json.loads(output)["groups"]]
+
+
+def test_commands_print_json_for_scripts(run, model, folder, name):
+    pushed = run("push", name, folder, "--metadata", '{"step": 4}', "--json")
+    assert json.loads(pushed) == {"policy": name, "version": 1}
+    groups = groups_in(
+        run("generate", "The", "quick", "--policy", name, "-n", 2, "--max-tokens", 5, "--json")
+    )
+    assert [len(group.samples) for group in groups] == [2, 2]
+    assert_exact(model, groups, 1)
+    assert json.loads(run("policies", name, "--json"))["versions"][0]["metadata"] == {"step": 4}
+    status = json.loads(run("status", "--json"))
+    assert (status["limits"]["max_lora_rank"], status["logprobs_mode"]) == (
+        16,
+        "processed_logprobs",
+    )
+    assert [replica["state"] for replica in status["replicas"]] == ["ready", "ready"]
+    run("policies", name, "--delete")
+    assert name not in run("policies", "--json")
+
+
+def test_commands_print_tables_for_people(run, service, folder, name):
+    assert (
+        run("push", name, folder, "--metadata", '{"note": "[/bold] :smile:"}')
+        == f"Published {name}@1\n"
+    )
+    assert "[/bold] :smile:" in run("policies", name)
+    assert name in run("policies", "--url", f"grpc://{service.grpc_address}")
+    assert run("status").count(" ready ") == 2
+    assert "lazy dog" in run(
+        "generate", "Hi", "--chat", "--sampling", '{"structured_outputs": {"choice": ["lazy dog"]}}'
+    )
+
+
+def test_a_failure_is_one_plain_line(run, tmp_path):
+    assert (
+        run("generate", "Hi", "--policy", "nobody", fails=True)
+        == "rollserve: there is no policy 'nobody'\n"
+    )
+    assert "adapter_model.safetensors" in run("push", "a", tmp_path, fails=True)
+    assert "cannot reach" in run("status", "--url", f"127.0.0.1:{free_port()}", fails=True)
+    assert "admin key" in run("status", fails=True, ROLLSERVE_ADMIN_KEY=keys.find("api_key"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_base_install_is_light_and_can_push_and_sample(
+    run, service, model, folder, name, tmp_path, source
+):
+    if source == "wheel":
+        requirement = wheel.build_wheel(tmp_path / "dist")
+    else:
+        repository = wheel.copy_project(tmp_path / "repository")
+        git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+            subprocess.run([*git, *arguments], check=True)
+        requirement = f"git+file://{repository}"
+    installed = wheel.install(tmp_path / "venv", requirement)
+
+    heavy = (
+        "from importlib.util import find_spec; print(*filter(find_spec, ['ray', 'vllm', 'torch']))"
+    )
+    assert run("-c", heavy, command=installed / "python") == "\n"
+    for version, url in enumerate([service.url, f"grpc://{service.grpc_address}"], start=1):
+        options = {"command": installed / "rollserve", "ROLLSERVE_URL": url}
+        run("push", name, folder, **options)
+        assert_exact(
+            model, groups_in(run("generate", "Hi", "--policy", name, "--json", **options)), version
+        )
+    assert "server extra" in run(
+        "serve", "--model", "any", command=installed / "rollserve", fails=True
+    )

@@ -1,0 +1,59 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from tests.support.models import assert_exact, with_adapter
+from tests.support.service import START_SECONDS, wait_for
+from tests.support.stops import first_stop, plain_tokens
+
+
+def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
+    service, client, base, tokenizer, name
+):
+    model = with_adapter(base, seed=1)
+    client.push(name, model)
+    greedy = {"temperature": 0, "max_tokens": 260, "allowed_token_ids": plain_tokens(tokenizer)}
+    (whole,) = client.rollout([[5, 6]], policy=name, **greedy)[0].samples
+    # The replica dies in the middle of this string.
+    stop = tokenizer.decode(whole.token_ids[2:])[:900]
+    stops_at = first_stop(tokenizer, whole.token_ids, stop)
+    prompts = [{"token_ids": [5, 6], "sampling": greedy | {"stop": [stop]}}] * 12
+    prompts += [[7 + index] for index in range(12)]
+    prompts += [{"token_ids": [9], "sampling": {"presence_penalty": 1e-6}}] * 8
+    victim = service.wait_until_idle().replicas[0]
+    engine = psutil.Process(victim.pid).children(recursive=True)
+
+    def drawn_per_sample():
+        (now,) = [each for each in service.status().replicas if each.id == victim.id]
+        return (now.generated_tokens - victim.generated_tokens) / max(1, now.running_samples)
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(client.rollout, prompts, policy=name, max_tokens=200, ignore_eos=True)
+        assert wait_for(lambda: (drawn := drawn_per_sample()) > 8 and drawn) < stops_at / 2
+        psutil.Process(victim.pid).kill()
+        groups = running.result(300)
+
+    for group in groups[:12]:
+        assert (group.samples[0].token_ids, group.samples[0].stop_reason) == (
+            whole.token_ids[:stops_at],
+            stop,
+        )
+    assert_exact(model, groups[12:], 1)
+    assert [len(group.samples[0].token_ids) for group in groups[12:]] == [200] * 20
+    wait_for(lambda: not set(engine) & set(service.processes()))
+
+    def both_serve():
+        assert_exact(model, client.rollout([[5]] * 8, policy=name, max_tokens=2), 1)
+        replicas = [each for each in service.status().replicas if each.id != victim.id]
+        return len(replicas) == 2 and all(each.generated_tokens for each in replicas)
+
+    wait_for(
+        lambda: (
+            sum(
+                each.state == "ready" and each.id != victim.id for each in service.status().replicas
+            )
+            == 2
+        ),
+        START_SECONDS,
+    )
+    wait_for(both_serve)

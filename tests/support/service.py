@@ -1,0 +1,122 @@
+"""A real `rollserve serve`, started as a user would."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+import rollserve
+from rollserve import keys
+from rollserve.core import addresses
+
+COMMAND = Path(sys.executable).with_name("rollserve")
+START_SECONDS = 420
+
+
+def free_port():
+    with socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return result
+
+
+class Service:
+    def __init__(self, model, store, *flags, host="127.0.0.1", command=COMMAND):
+        self.store = Path(store)
+        self.port, self.grpc_port = free_port(), free_port()
+        self.host = addresses.reachable(host.strip("[]"))
+        self.url = f"http://{addresses.join(self.host, self.port)}"
+        self.grpc_address = addresses.join(self.host, self.grpc_port)
+        self._mark = uuid.uuid4().hex
+        self._output = self.store.with_name(f"output-{self._mark}")
+        own = ["--host", host, "--port", self.port, "--grpc-port", self.grpc_port, "--store", store]
+        # Every process that it starts inherits this folder, and is found by it.
+        self._folder = self.store.with_name(f"cwd-{self._mark}")
+        self._folder.mkdir()
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [command, "serve", "--model", *map(str, [model, *own, *flags])],
+                cwd=self._folder,
+                env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def output(self):
+        return self._output.read_text()
+
+    def wait_until_ready(self):
+        wait_for(
+            lambda: "keys  " in self.output() or self.process.poll() is not None, START_SECONDS
+        )
+        assert self.process.poll() is None, self.output()
+        return self
+
+    def failure(self):
+        assert self.process.wait(START_SECONDS) == 1, self.output()
+        assert "Traceback" not in self.output()
+        assert self.processes() == []
+        return self.output()
+
+    def stop(self, number=signal.SIGTERM):
+        """Ctrl-C goes to the whole process group, and other signals to one process."""
+        if self.process.poll() is None:
+            (os.killpg if number == signal.SIGINT else os.kill)(self.process.pid, number)
+        return self.process.wait(60)
+
+    def processes(self):
+        """All that it started, orphans too."""
+        return [
+            process
+            for process in psutil.process_iter(["cwd"])
+            if process.info["cwd"] == str(self._folder)
+        ]
+
+    def client(self, protocol="rest", **options):
+        url = self.url if protocol == "rest" else f"grpc://{self.grpc_address}"
+        return rollserve.Client(url, **{"retry_seconds": 0} | options)
+
+    def http(self, key="admin_key"):
+        headers = {"Authorization": f"Bearer {keys.find(key)}"} if key else {}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+
+    def status(self):
+        with self.client() as client:
+            return client.status()
+
+    def wait_until_idle(self):
+        """Replicas report once a second, so idle must last longer than that."""
+        quiet_since = time.monotonic()
+
+        def idle():
+            nonlocal quiet_since
+            status = self.status()
+            if status.running_rollouts or any(each.running_samples for each in status.replicas):
+                quiet_since = time.monotonic()
+            return time.monotonic() - quiet_since > 2.5 and status
+
+        return wait_for(idle, 30)

@@ -1,0 +1,43 @@
+"""Installs the project outside the checkout, from packages that `make install` has cached."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def uv(*arguments):
+    command = [sys.executable, "-m", "uv", "--quiet", "--offline", *map(str, arguments)]
+    subprocess.run(command, check=True)
+
+
+def copy_project(folder):
+    shutil.copytree(
+        ROOT / "service", folder / "service", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def build_wheel(folder):
+    uv(
+        "build",
+        "--wheel",
+        "--python",
+        sys.executable,
+        "--out-dir",
+        folder,
+        copy_project(folder / "source"),
+    )
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def install(venv, requirement, *options):
+    """Returns the new environment's bin folder."""
+    uv("venv", "--python", sys.executable, venv)
+    uv("pip", "install", "--python", venv / "bin/python", *options, requirement)
+    return venv / "bin"
