@@ -109,9 +109,7 @@ def main(
         spread = f"99% {gap.quantile(0.99):.4f}  max {gap.max():.4f}"
         print(f"  {name:28} {len(gap):6} tokens  mean {gap.mean():.5f}  {spread}")
     same = [a == b for a, b in zip(results["tuned"][1], results["untuned"][1], strict=True)]
-    print(
-        f"Seeded requests that are identical with the tuned path on and off: {sum(same)} of {len(same)}"
-    )
+    print(f"Seeded requests identical with the tuned path on and off: {sum(same)} of {len(same)}")
     if not all(same) or any(
         joined[arm].mean() > joined["vllm serve"].mean() * NOISE for arm in ARMS
     ):

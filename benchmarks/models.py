@@ -28,6 +28,7 @@ def save_config(folder: Path, shape: tuple[int, ...], tokenizer: str) -> Qwen2Co
         max_position_embeddings=4096,
         initializer_range=0.05,
         eos_token_id=2,
+        tie_word_embeddings=shape == SMALL,
         dtype="bfloat16",
     )
     config.save_pretrained(folder)

@@ -81,10 +81,8 @@ def train(client: rollserve.Client) -> list[float]:
         optimizer.step()
         optimizer.zero_grad()
         history.append(mean(rewards))
-        print(
-            f"step {step:2}  version {version:2}  reward {history[-1]:.3f}  logprob gap {max(gaps):.1e}",
-            flush=True,
-        )
+        figures = f"reward {history[-1]:.3f}  logprob gap {max(gaps):.1e}"
+        print(f"step {step:2}  version {version:2}  {figures}", flush=True)
     return history
 
 

@@ -52,17 +52,14 @@ def test_a_store_is_served_again_with_identical_results_off_the_tuned_path(
         model_folder, store, *sizes, host="::", command=installed / "rollserve"
     ) as service:
         assert "Loading the model: 0 of 1 replicas ready" in service.wait_until_ready().output()
-        for version, url in enumerate(
-            [f"127.0.0.1:{service.port}", f"grpc://{service.grpc_address}"], 1
-        ):
+        urls = [f"127.0.0.1:{service.port}", f"grpc://{service.grpc_address}"]
+        sent, config = [], model.peft_config["default"]
+        for version, url in enumerate(urls, 1):
             with rollserve.Client(url) as client:
-                sent = []
-                config = model.peft_config["default"]
-                assert (
-                    client.push("kept", tensors, config, progress=lambda *now: sent.append(now))
-                    == version
-                )  # noqa: B023
-                assert len(sent) == 2
+                pushed = client.push(
+                    "kept", tensors, config, progress=lambda *now: sent.append(now)
+                )
+                assert (pushed, len(sent)) == (version, 2 * version)
                 assert sent[-1][0] == sent[-1][1] > limits.PART_BYTES
                 assert_exact(model, client.rollout([[5, 6]], policy="kept", max_tokens=4), version)
         with service.client() as client:

@@ -119,4 +119,4 @@ class Service:
                 quiet_since = time.monotonic()
             return time.monotonic() - quiet_since > 2.5 and status
 
-        return wait_for(idle, 30)
+        return wait_for(idle, 15)

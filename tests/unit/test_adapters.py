@@ -107,7 +107,7 @@ def test_values_are_checked_in_every_dtype(dtype):
 
     assert push(-32_000)
     for value in (torch.nan, torch.inf, -torch.inf):
-        with pytest.raises(BadRequestError, match="lora_B.weight' holds NaN or infinity"):
+        with pytest.raises(BadRequestError, match=r"lora_B\.weight' holds NaN or infinity"):
             push(value)
     with pytest.raises(BadRequestError, match="at a scale of 2"):
         push(-40_000)

@@ -19,7 +19,7 @@ def open_request(chunker, name, top):
 
 
 def run_step(chunker, counts, width, first, finishing=()):
-    """Gives each request its count of tokens. Returns what stock vLLM would send, and what is sent."""
+    """Gives each request its count of tokens. Returns what stock vLLM sends, and what we do."""
     ids = np.arange(first, first + sum(counts.values()) * width, dtype=np.int32).reshape(-1, width)
     starts = np.cumsum([0, *counts.values()]).tolist()
     arrays = LogprobsLists(

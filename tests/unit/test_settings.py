@@ -113,4 +113,7 @@ def test_a_model_is_known_by_its_files_and_not_its_path(tmp_path):
     weights = bytes(range(251)) * 100_000
     assert fingerprint("a", weights) == fingerprint("b", weights) != fingerprint("c", weights[::-1])
     # Stores hold this value, so it must never change.
-    assert fingerprint("d", weights) == "PINNED"
+    assert (
+        fingerprint("d", weights)
+        == "013bb04f492abedacbb84681f7024852a0b77a52ceb40365ee1d6604cc5eb22a"
+    )

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 
@@ -47,6 +48,14 @@ def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
+class _Anything(PathConvertor):
+    """Lets a name with a slash or a newline reach the check that refuses it."""
+
+    regex = "(?s:.*)"
+
+
+register_url_convertor("anything", _Anything())
+
 _open = APIRouter()
 _guarded = APIRouter(
     route_class=GuardedRoute,
@@ -70,9 +79,8 @@ async def abort(request_id: str, service: _Service) -> Response:
     return reply(await service.rollouts.abort(request_id))
 
 
-# Names match as paths, so that one with a slash is refused by name instead of missing the route.
 @_guarded.post(
-    "/admin/policies/{name:path}/versions",
+    "/admin/policies/{name:anything}/versions",
     response_model=Published,
     openapi_extra=_body(
         "multipart/form-data",
@@ -142,12 +150,12 @@ async def list_policies(service: _Service) -> Response:
     return reply(await service.registry.policies())
 
 
-@_guarded.get("/admin/policies/{name:path}", response_model=PolicyInfo)
+@_guarded.get("/admin/policies/{name:anything}", response_model=PolicyInfo)
 async def get_policy(name: str, service: _Service) -> Response:
     return reply(await service.registry.policy(name))
 
 
-@_guarded.delete("/admin/policies/{name:path}", response_model=PolicyInfo)
+@_guarded.delete("/admin/policies/{name:anything}", response_model=PolicyInfo)
 async def delete_policy(name: str, service: _Service) -> Response:
     """Removes a policy. Running rollouts finish, and a later push continues its numbering."""
     return reply(await service.registry.delete_policy(name))

@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 
 from rollserve.api.tokenizer import Tokenizer
@@ -83,8 +83,9 @@ class Rollouts:
         if request_id in self._running:
             raise ConflictError(f"the rollout {request_id!r} is still running")
         running = self._running[request_id] = _Running()
+        granting = spawn(self._registry.begin_rollout(self._id, request_id, request.policy))
         try:
-            grant = await self._registry.begin_rollout(self._id, request_id, request.policy)
+            grant = await asyncio.shield(granting)
             running.version = grant.version
             admitted, failed = await self._admit(request, grant)
             _raise_if_all_failed(failed, request)
@@ -107,7 +108,7 @@ class Rollouts:
         finally:
             running.interrupt("disconnected")
             del self._running[request_id]
-            spawn(self._registry.end_rollout(self._id, request_id))
+            spawn(self._release(request_id, granting))
 
     async def run(self, request: RolloutRequest) -> RolloutResult:
         async with aclosing(self.stream(request)) as events:
@@ -143,6 +144,12 @@ class Rollouts:
                 served_at = time.monotonic()
             else:
                 self._give_up_waiting(served_at)
+
+    async def _release(self, request_id: str, granting: asyncio.Task[Grant]) -> None:
+        # A caller can leave before its lease is granted, and the end must not overtake that.
+        with suppress(RollserveError):
+            await granting
+            await self._registry.end_rollout(self._id, request_id)
 
     def _give_up_waiting(self, served_at: float) -> None:
         timeout = self._settings.capacity_timeout_seconds

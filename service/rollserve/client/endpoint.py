@@ -29,7 +29,7 @@ class Endpoint:
 
 
 def find_endpoint(url: str | None, api_key: str | None, admin_key: str | None) -> Endpoint:
-    url = (url or os.environ.get("ROLLSERVE_URL") or DEFAULT_URL).strip().rstrip("/")
+    url = (url or os.environ.get("ROLLSERVE_URL") or DEFAULT_URL).strip()
     url = url if "://" in url else f"http://{url}"
     try:
         parts = urlsplit(url)

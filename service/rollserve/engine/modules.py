@@ -1,19 +1,33 @@
-"""Reads off the running model which linear layers an adapter can change, and their shapes."""
+"""Which of the running model's layers an adapter can change, and their shapes."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from vllm.lora.layers import BaseLayerWithLoRA, LogitsProcessorWithLoRA
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from rollserve.core.model import Module
 
 
+def unwrap_head(manager: Any) -> None:
+    """Takes vLLM's LoRA layer off the output head, since no adapter may use it.
+
+    That layer knows only the sampled positions. Given a prompt's, for prompt logprobs, it applies
+    the wrong adapters on a GPU and kills the engine on a CPU.
+    """
+    for name, layer in list(manager.modules.items()):
+        if isinstance(layer, LogitsProcessorWithLoRA):
+            del manager.modules[name]
+            for part in (name, name.removesuffix("lm_head") + "logits_processor"):
+                while isinstance(wrapper := manager.model.get_submodule(part), BaseLayerWithLoRA):
+                    manager.model.set_submodule(part, wrapper.base_layer)
+
+
 def adaptable_modules(manager: Any) -> dict[str, Module]:
     """By the names that transformers gives them, with their sizes before sharding.
 
-    Embeddings, the output head and fused experts are left out. vLLM applies a head's adapter to
-    sampled positions only, so prompt logprobs would be silently wrong.
+    Embeddings, the output head and fused experts are left out.
     """
     mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
     modules: dict[str, Module] = {}

@@ -19,7 +19,7 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.utils.platform_utils import is_pin_memory_available
 
 from rollserve.core.tensors import TensorFile
-from rollserve.engine.modules import adaptable_modules
+from rollserve.engine.modules import adaptable_modules, unwrap_head
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 
@@ -100,6 +100,7 @@ class WorkerExtension:
         if self.model_runner.lora_config is None:
             return {}
         self._rollserve_manager = self.model_runner.lora_manager._adapter_manager
+        unwrap_head(self._rollserve_manager)
         modules = adaptable_modules(self._rollserve_manager)
         return {name: module.model_dump() for name, module in modules.items()}
 

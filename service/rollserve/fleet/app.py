@@ -36,6 +36,7 @@ def build(settings: Settings) -> Any:
     replicas = serve.deployment(
         Replica,
         num_replicas=settings.replicas,
+        request_router_config={"request_router_class": "rollserve.fleet.router:RoundRobinRouter"},
         ray_actor_options={"num_cpus": 0, "num_gpus": gpus_per_replica(settings)},
         **common,
     )

@@ -13,6 +13,14 @@ def service(base, model_folder, tmp_path_factory):
         yield started.wait_until_ready()
 
 
+@pytest.fixture(scope="package", autouse=True)
+def first_draw(service):
+    """The first thing that the replicas ever sample, and their status afterwards."""
+    with service.client() as client:
+        groups = client.rollout([[7, 8, 9]] * 2, max_tokens=12, ignore_eos=True)
+    return groups, service.wait_until_idle().replicas
+
+
 @pytest.fixture
 def client(service):
     with service.client() as opened:

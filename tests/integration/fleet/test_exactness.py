@@ -16,10 +16,10 @@ def tokens_by_replica(service):
     return [replica.generated_tokens for replica in service.wait_until_idle().replicas]
 
 
-def test_unseeded_samples_differ_on_fresh_replicas(service, client):
-    groups = client.rollout([[7, 8, 9]] * 16, max_tokens=12, ignore_eos=True)
-    assert all(tokens_by_replica(service))
-    assert len({tuple(group.samples[0].token_ids) for group in groups}) == 16
+def test_one_unseeded_prompt_draws_different_samples_on_fresh_replicas(first_draw):
+    (one, other), replicas = first_draw
+    assert [replica.generated_tokens for replica in replicas] == [12, 12]
+    assert one.samples[0].token_ids != other.samples[0].token_ids
 
 
 def test_the_base_model_and_three_pushes_match_peft_on_both_replicas(
@@ -33,7 +33,7 @@ def test_the_base_model_and_three_pushes_match_peft_on_both_replicas(
         counts = tokens_by_replica(service)
         groups = each_client.rollout(PROMPTS * 2, policy=name if version else None, **LONG)
         assert_exact(model, groups, version)
-        assert all(now > then for now, then in zip(tokens_by_replica(service), counts, strict=True))
+        assert tokens_by_replica(service) == [count + 8 * LONG["max_tokens"] for count in counts]
         if version:
             assert groups.metadata == {version: {"step": version * 10}}
             assert gap(before, groups[0]) > 100 * TOLERANCE
