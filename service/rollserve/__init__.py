@@ -6,6 +6,7 @@ The names exported here are the whole public Python interface. Every submodule i
 from rollserve.client.asynchronous import AsyncClient
 from rollserve.client.rollout import Groups
 from rollserve.client.synchronous import Client
+from rollserve.core.holds import Pin, Reservation
 from rollserve.core.policies import PolicyInfo, VersionInfo
 from rollserve.core.results import Group, Sample, TopLogprobs, VersionSpan
 from rollserve.core.status import ReplicaStatus, Status
@@ -35,8 +36,10 @@ __all__ = [
     "Groups",
     "NotFoundError",
     "OverloadedError",
+    "Pin",
     "PolicyInfo",
     "ReplicaStatus",
+    "Reservation",
     "RollserveError",
     "Sample",
     "Status",

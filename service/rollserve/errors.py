@@ -91,6 +91,10 @@ class ReplicaLostError(UnavailableError):
     """A replica or its engine died while it held a group."""
 
 
+class EngineDiedError(ReplicaLostError):
+    """The engine died while it ran the group, which may be the cause."""
+
+
 _WIRE_ERRORS = (
     BadRequestError,
     ContextLengthError,

@@ -1,5 +1,7 @@
-"""The service's settings. Each is a flag of `rollserve serve` and a `ROLLSERVE_*` variable."""
+"""The service's settings. Each is a flag, a `ROLLSERVE_*` variable and a Helm value."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
@@ -8,6 +10,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 _Port = Annotated[int, Field(ge=1, le=65535)]
 _Count = Annotated[int, Field(ge=1)]
 _Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/[^/]+/?$")
 
 # vLLM arguments that a promise rests on, or that would contradict a setting.
 _OWNED_ENGINE_ARGS = {
@@ -28,17 +32,20 @@ _OWNED_ENGINE_ARGS = {
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="ROLLSERVE_", env_ignore_empty=True, use_attribute_docstrings=True
+        env_prefix="ROLLSERVE_",
+        env_ignore_empty=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
     )
 
     model: Annotated[str, Field(min_length=1)]
     """The base model: a Hugging Face name or a folder."""
+    served_model_name: str | None = None
+    """The model's name in replies and metrics. Default: its own, also if given as a folder."""
     revision: str | None = None
     """The model's branch, tag or commit. Default: the one that the store records, else main."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
-    replicas: _Count = 1
-    """How many engines to run."""
     tensor_parallel_size: _Count = 1
     """GPUs per replica."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -56,6 +63,27 @@ class Settings(BaseSettings):
     engine_args: dict[str, Any] = {}
     """Further vLLM engine arguments, as a JSON object. An unknown key fails the start."""
 
+    replicas: Annotated[int, Field(ge=0)] | None = None
+    """How many engines to start with. Default: min_replicas, and at least 1."""
+    min_replicas: Annotated[int, Field(ge=0)] | None = None
+    """The fewest engines. With 0, an idle fleet frees every GPU. Default: replicas."""
+    max_replicas: _Count | None = None
+    """The most engines. Default: replicas."""
+    sequences_per_replica: _Count = 256
+    """One replica is wanted for each this many running and waiting samples."""
+    scale_down_idle_seconds: _Seconds = 900
+    """How long a replica must be spare before it goes. Make it longer than a training step."""
+    ingress_replicas: _Count = 1
+    """How many processes take calls."""
+    longest_rollout_seconds: Annotated[_Seconds, Field(ge=1)] = 1800
+    """How long a replica or ingress that is told to leave may take to finish its work."""
+    hang_timeout_seconds: Annotated[_Seconds, Field(ge=3)] = 180
+    """How long a replica or its engine may fail to answer before it is replaced."""
+    capacity_timeout_seconds: _Seconds = 1800
+    """How long a rollout waits while no replica is ready, before it fails with 503."""
+    max_queued_samples: _Count = 262_144
+    """The most samples running and waiting in the whole fleet. Further requests get 429."""
+
     host: str = "127.0.0.1"
     """The address to listen on. 0.0.0.0 is every IPv4 address, and :: every address."""
     port: _Port = 8000
@@ -68,15 +96,36 @@ class Settings(BaseSettings):
     """The key that opens sampling. Default: one made and kept for the local CLI and SDK."""
     admin_key: SecretStr | None = None
     """The key that opens everything. Default: as for the API key."""
-    capacity_timeout_seconds: _Seconds = 600
-    """How long a rollout waits while no replica is ready, before it fails with 503."""
+    log_file: str | None = None
+    """Where the JSON log goes. Default: a file under ~/.local/state/rollserve."""
 
     store: str | None = None
-    """The folder that keeps policies. Default: one per model under ~/.local/share/rollserve."""
+    """The folder or s3:// URL that keeps policies. Default: under ~/.local/share/rollserve."""
     keep_versions: _Count = 8
     """How many of a policy's newest versions always keep their weights."""
     keep_idle_seconds: _Seconds = 120
     """How long an older version keeps its weights after its last use."""
+
+    @property
+    def model_name(self) -> str:
+        if self.served_model_name:
+            return self.served_model_name
+        if cached := _HUB_CACHE.search(self.model):
+            return cached[1].replace("--", "/")
+        folder = Path(self.model).expanduser()
+        return folder.absolute().name if folder.is_absolute() or folder.is_dir() else self.model
+
+    @property
+    def first_replicas(self) -> int:
+        return max(1, self.min_replicas or 0) if self.replicas is None else self.replicas
+
+    @property
+    def fewest_replicas(self) -> int:
+        return self.first_replicas if self.min_replicas is None else self.min_replicas
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(1, self.first_replicas)
 
     @field_validator("host")
     @classmethod
@@ -106,6 +155,8 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> Self:
+        if not self.fewest_replicas <= self.first_replicas <= self.most_replicas:
+            raise ValueError("min_replicas, replicas and max_replicas must be in that order")
         if self.port == self.grpc_port:
             raise ValueError("port and grpc_port must differ")
         if self.api_key is not None and self.api_key == self.admin_key:

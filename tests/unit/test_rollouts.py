@@ -1,189 +1,188 @@
-"""The rollout function and the SDK's retries, over a real registry and a scripted engine."""
+"""The rollout function through faults, updates and overload, with scripted engines."""
 
 import asyncio
-import random
 from contextlib import aclosing
 
 import pytest
 
-from rollserve.api import rollouts
-from rollserve.api.rollouts import Rollouts
-from rollserve.client import push as sdk_push
-from rollserve.client import retry
-from rollserve.client import rollout as sdk_rollout
-from rollserve.client.adapter import open_adapter
-from rollserve.client.retry import Patience
-from rollserve.core.continuation import derive_seed
-from rollserve.core.jobs import Chunk
-from rollserve.core.policies import Push
-from rollserve.core.requests import RolloutRequest
-from rollserve.core.schema import parse
-from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
-from rollserve.settings import Settings
-from rollserve.store.registry import Registry
-from tests.support.adapters import CONFIG, RECORD, tensors, weights
+from rollserve.api.drawing import Delta
+from rollserve.errors import (
+    BadRequestError,
+    ConflictError,
+    OverloadedError,
+    RollserveError,
+    TooLargeError,
+    UnavailableError,
+)
+from tests.support.in_process import cluster, request, samples, start, until
+from tests.support.scripted import POISON, SCRIPTED, assert_scripted
+
+ENDLESS = 10_000
 
 
-def next_token(prefix, version):
-    return derive_seed(prefix, version) % 100
-
-
-def expected_tokens(prompt, version, count):
-    tokens = []
-    for _ in range(count):
-        tokens.append(next_token(prompt + tokens, version))
-    return tokens
-
-
-class ScriptedEngine:
-    """Its tokens depend on prefix and version. It dies after each of the given numbers of steps."""
-
-    def __init__(self, deaths=(), step_seconds=0):
-        self.deaths, self.step_seconds, self.jobs = list(deaths), step_seconds, []
-
-    async def generate(self, job):
-        self.jobs.append(job)
-        dies_at = self.deaths.pop(0) if self.deaths else None
-        drawn = {sample.index: list(sample.drawn) for sample in job.samples}
-        for step in range(job.max_tokens):
-            await asyncio.sleep(self.step_seconds)
-            if step == dies_at:
-                raise ReplicaLostError
-            chunks = []
-            for index, tokens in drawn.items():
-                if len(tokens) < job.max_tokens:
-                    tokens.append(
-                        next_token(job.prompt + tokens, job.version and job.version.version)
-                    )
-                    finish = "length" if len(tokens) == job.max_tokens else None
-                    chunks.append(Chunk(index, tokens[-1:], [-1.0], finish_reason=finish))
-            yield chunks
-
-
-@pytest.fixture(autouse=True)
-def no_waiting(monkeypatch):
-    monkeypatch.setattr(rollouts, "_RETRY_SECONDS", 0)
-    monkeypatch.setattr(retry, "_FIRST_WAIT_SECONDS", 0)
-
-
-@pytest.fixture
-def settings(tmp_path):
-    return Settings(model="tiny", store=str(tmp_path), capacity_timeout_seconds=0)
-
-
-@pytest.fixture
-def registry(settings):
-    opened = Registry(settings, list)
-    asyncio.run(opened.record_model(RECORD))
-    return opened
-
-
-def request(prompts=([1, 2],), **options):
-    return sdk_rollout.build_request(prompts, {"max_tokens": 10} | options)
-
-
-@pytest.mark.parametrize("deaths", [[0], [4], [3, 5], [9, 0]])
-def test_a_lost_replica_repeats_and_loses_no_token(settings, registry, deaths):
-    engine = ScriptedEngine(deaths)
-    result = asyncio.run(Rollouts(settings, registry, engine.generate).run(request(n=2, seed=1)))
-    assert [sample.token_ids for sample in result.groups[0].samples] == [
-        expected_tokens([1, 2], None, 10)
-    ] * 2
-    assert len(engine.jobs[-1].samples[0].drawn) == sum(deaths)
-    seeds = {
-        (sample.index, len(sample.drawn)): sample.seed
-        for job in engine.jobs
-        for sample in job.samples
-    }
-    assert len(set(seeds.values())) == len(seeds)
+async def test_a_lost_replica_repeats_and_loses_no_token(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        await fleet.publish(5)
+        running = await start(fleet, ingress, policy="p", n=2, seed=1, max_tokens=300)
+        await fleet.publish(6)
+        fleet.replace_replica("replica-0")
+        result = await running
+    assert_scripted(result.groups[0], {1: 5})
+    assert [len(sample.token_ids) for sample in samples(result)] == [300, 300]
+    assert all(sample.drawn for sample in fleet.jobs[1].samples)
+    assert len({sample.seed for job in fleet.jobs for sample in job.samples}) == 4
 
 
 @pytest.mark.parametrize(
     "options",
     [{"presence_penalty": 1}, {"frequency_penalty": 1}, {"structured_outputs": {"regex": "a"}}],
 )
-def test_a_sample_whose_state_cannot_be_rebuilt_starts_again(settings, registry, options):
-    engine = ScriptedEngine([4])
-    result = asyncio.run(Rollouts(settings, registry, engine.generate).run(request(**options)))
-    assert [job.samples[0].drawn for job in engine.jobs] == [[], []]
-    assert result.groups[0].samples[0].token_ids == expected_tokens([1, 2], None, 10)
+async def test_a_sample_whose_state_cannot_be_rebuilt_starts_again(tmp_path, options):
+    async with cluster(tmp_path) as (fleet, ingress):
+        running = await start(fleet, ingress, max_tokens=150, **options)
+        fleet.replace_replica("replica-0")
+        assert_scripted((await running).groups[0], fleet.marks)
+    assert [job.samples[0].drawn for job in fleet.jobs] == [[], []]
+    with pytest.raises(BadRequestError, match="switch cannot be exact"):
+        request(policy="p", on_update="switch", **options)
 
 
-def test_a_prompt_that_kills_engines_gets_three_tries(settings, registry):
-    engine = ScriptedEngine([1] * 9)
-    with pytest.raises(RollserveError, match="3 replicas in a row died"):
-        asyncio.run(Rollouts(settings, registry, engine.generate).run(request()))
-    assert len(engine.jobs) == 3
+async def test_such_a_sample_fails_if_its_caller_has_seen_tokens(tmp_path):
+    async def read_and_kill():
+        asked = request(max_tokens=ENDLESS, presence_penalty=1)
+        async for event in ingress.events(asked, live=True):
+            if isinstance(event, Delta):
+                fleet.replace_replica("replica-0")
+
+    async with cluster(tmp_path) as (fleet, ingress):
+        with pytest.raises(UnavailableError, match="cannot go on exactly"):
+            await read_and_kill()
 
 
-def test_a_rollout_without_any_replica_fails_in_time(settings, registry):
-    async def run():
-        service = Rollouts(settings, registry, ScriptedEngine(step_seconds=60).generate)
-        following = asyncio.create_task(service.follow_registry())
-        with pytest.raises(UnavailableError, match="no replica was ready"):
-            await service.run(request())
-        following.cancel()
-
-    asyncio.run(run())
+async def test_a_prompt_that_kills_engines_gets_three_tries_and_sinks_no_other(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        result = await ingress.run(request([[1], [2], [POISON], [3], [4]], max_tokens=40))
+    assert "3 engines in a row died" in result.groups.pop(2).error.message
+    assert sum(job.prompt == [POISON] for job in fleet.jobs) == 3
+    for group in result.groups:
+        assert_scripted(group, fleet.marks)
 
 
-class FlakyTransport:
-    """Calls the service directly, and loses the connection at random."""
-
-    def __init__(self, service, registry, seed):
-        self.service, self.registry, self.random = service, registry, random.Random(seed)
-        self.faults = 0
-
-    def maybe_fail(self, chance):
-        if self.random.random() < chance:
-            self.faults += 1
-            raise UnavailableError
-
-    async def stream(self, body):
-        async with aclosing(self.service.stream(parse(RolloutRequest, body))) as events:
-            async for event in events:
-                yield event
-                await self.registry.push(Push(policy="p", config=CONFIG), [weights()])
-                self.maybe_fail(0.4)
-
-    async def call(self, name, body):
-        data = body.pop("weights")
-        published = await self.registry.push(parse(Push, body), [data])
-        self.maybe_fail(0.8)
-        return published.wire()
+async def test_a_group_cannot_lose_replicas_for_good(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        running = asyncio.create_task(ingress.run(request(max_tokens=ENDLESS)))
+        while not running.done():
+            await asyncio.sleep(0.03)
+            fleet.replace_replica(fleet.replicas()[0])
+        with pytest.raises(RollserveError, match="8 replicas were lost"):
+            await running
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_sdk_asks_again_for_what_it_lacks_on_the_same_version(settings, registry, seed):
-    prompts = [[index] for index in range(8)] + [[-1]]
-    engine = ScriptedEngine()
-    transport = FlakyTransport(Rollouts(settings, registry, engine.generate), registry, seed)
-
-    async def run():
-        await registry.push(Push(policy="p", config=CONFIG), [weights()])
-        asked = request(prompts, policy="p", seed=1, request_id="mine")
-        return [
-            event.group
-            async for event in sdk_rollout.stream(transport, asked, Patience(9))
-            if event.group
-        ]
-
-    *groups, failed = sorted(asyncio.run(run()), key=lambda group: group.index)
-    assert transport.faults > 0
-    assert [group.samples[0].token_ids for group in groups] == [
-        expected_tokens(p, 1, 10) for p in prompts[:8]
-    ]
-    assert (failed.index, failed.error.code) == (8, "bad_request")
-    streams = {(job.samples[0].seed, job.prompt[0]) for job in engine.jobs}
-    assert len({seed for seed, _ in streams}) == len(streams)
+async def test_switch_gives_true_spans_and_each_versions_metadata(tmp_path):
+    async with cluster(tmp_path, replicas=2) as (fleet, ingress):
+        await fleet.publish(5)
+        options = {"policy": "p", "n": 2, "on_update": "switch", "max_tokens": 500}
+        running = await start(fleet, ingress, [[1], [2], [3]], **options)
+        for mark in (6, 7):
+            version = await fleet.publish(mark)
+            await until(lambda version=version: fleet.jobs[-1].terms.version.version == version)
+            await asyncio.sleep(0.1)
+        result = await running
+    assert list(result.metadata) == ["1", "2", "3"]
+    for group in result.groups:
+        assert_scripted(group, fleet.marks)
+    for sample in samples(result):
+        assert ([span.version for span in sample.versions], len(sample.token_ids)) == (
+            [1, 2, 3],
+            500,
+        )
 
 
-def test_a_push_whose_reply_is_lost_publishes_once(registry):
-    transport = FlakyTransport(None, registry, seed=1)
-    push, adapter = (
-        Push(policy="p", config=CONFIG, expected_version=0),
-        open_adapter(tensors(), CONFIG),
-    )
-    published = asyncio.run(sdk_push.send(transport, push, adapter, lambda *_: None, Patience(9)))
-    assert transport.faults > 0
-    assert published.version == asyncio.run(registry.policy("p")).version == 1
+async def test_switch_goes_on_when_pushes_outrun_the_first_token(tmp_path):
+    async with cluster(tmp_path, replicas=0) as (fleet, ingress):
+        fleet.add_replica(step_seconds=0.1)
+        await fleet.publish(1)
+        running = asyncio.create_task(ingress.run(request(policy="p", on_update="switch")))
+        while not running.done():
+            await fleet.publish(len(fleet.marks))
+        assert_scripted(running.result().groups[0], fleet.marks)
+
+
+async def test_on_update_abort_returns_every_token_that_was_drawn(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        await fleet.publish(5)
+        running = await start(
+            fleet, ingress, policy="p", n=3, on_update="abort", max_tokens=ENDLESS
+        )
+        await fleet.publish(9, "other")
+        await asyncio.sleep(0.1)
+        assert not running.done()
+        await fleet.publish(6)
+        result = await running
+    assert_scripted(result.groups[0], {1: 5})
+    assert {(each.finish_reason, each.stop_reason) for each in samples(result)} == {
+        ("abort", "update")
+    }
+    assert sum(len(sample.token_ids) for sample in samples(result)) == fleet.drawn()
+
+
+async def test_any_ingress_aborts_also_after_the_registry_restarts(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        other = fleet.add_ingress()
+        running = await start(fleet, ingress, request_id="mine", max_tokens=ENDLESS)
+        with pytest.raises(ConflictError):
+            await other.run(request(request_id="mine"))
+        fleet.restart_registry()
+        await other.abort("mine")
+        assert samples(await running)[0].stop_reason == "aborted"
+
+
+async def test_a_deadline_returns_what_there_is(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        result = await ingress.run(request(max_tokens=ENDLESS, timeout_seconds=0.3))
+    assert_scripted(result.groups[0], fleet.marks)
+    assert samples(result)[0].token_ids
+    assert samples(result)[0].stop_reason == "deadline"
+
+
+async def test_a_full_queue_refuses_before_any_work_and_frees_as_samples_end(tmp_path):
+    async with cluster(tmp_path, max_queued_samples=10) as (fleet, ingress):
+        other = fleet.add_ingress()
+        running = await start(fleet, ingress, n=8, request_id="big", max_tokens=ENDLESS)
+        with pytest.raises(OverloadedError, match="max_queued_samples is 10"):
+            await other.run(request(n=3))
+        with pytest.raises(TooLargeError):
+            await other.run(request(n=11))
+        assert len(fleet.jobs) == 1
+        await other.run(request(n=2))
+        await ingress.abort("big")
+        await running
+        await asyncio.sleep(0.05)
+        await other.run(request(n=10))
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+async def test_a_rollout_waits_for_a_cold_start_but_not_for_good(tmp_path, recorded):
+    options = {"replicas": 0, "recorded": recorded, "capacity_timeout_seconds": 0.5}
+    async with cluster(tmp_path, **options) as (fleet, ingress):
+        with pytest.raises(UnavailableError, match=r"no replica was ready within 0\.5 s"):
+            await ingress.run(request())
+        assert (
+            samples(await ingress.run(request(timeout_seconds=0.05)))[0].stop_reason == "deadline"
+        )
+        running = asyncio.create_task(ingress.run(request()))
+        await asyncio.sleep(0.1)
+        await fleet.record_model(SCRIPTED)
+        fleet.add_replica()
+        assert_scripted((await running).groups[0], fleet.marks)
+
+
+async def test_a_newcomer_gets_groups_that_were_waiting(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        asked = request([[1]] * 4, n=2 * SCRIPTED.card.max_sequences, max_tokens=ENDLESS)
+        async with aclosing(ingress.stream(asked)) as events:
+            await anext(events)
+            await until(lambda: fleet.jobs)
+            newcomer = fleet.groups[fleet.add_replica()]
+            await until(lambda: newcomer.running_samples)
+            assert len(fleet.jobs) == 2

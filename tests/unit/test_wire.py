@@ -17,7 +17,7 @@ import rollserve
 from rollserve.api.grpc import GrpcMethods
 from rollserve.client.rest import _read_events
 from rollserve.client.rollout import RolloutOptions, build_request
-from rollserve.core import policies, requests, results, status
+from rollserve.core import holds, policies, requests, results, status
 from rollserve.core.schema import Input, Output
 from rollserve.proto import rollserve_pb2 as pb
 from rollserve.proto.convert import from_message, to_message
@@ -26,7 +26,7 @@ from rollserve.settings import Settings
 SERVICE = Path(__file__).parents[2] / "service"
 MODELS = {
     name: kind
-    for module in (policies, requests, results, status)
+    for module in (holds, policies, requests, results, status)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Input | Output) and hasattr(pb, name)
 }

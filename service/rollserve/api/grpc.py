@@ -16,13 +16,13 @@ from google.protobuf.message_factory import GetMessageClass
 from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from rollserve.api.rollouts import for_caller
 from rollserve.api.service import Service
-from rollserve.core import addresses, limits
-from rollserve.core.policies import Push, UploadRequest
+from rollserve.core import addresses, holds, limits
+from rollserve.core.policies import Push, Rollback, UploadRequest
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.schema import Output, parse
 from rollserve.errors import BadRequestError, ForbiddenError, NotFoundError, TooLargeError
+from rollserve.logs import for_caller
 from rollserve.proto import rollserve_pb2 as pb
 from rollserve.proto.convert import (
     ERROR_CODE_KEY,
@@ -120,7 +120,7 @@ class GrpcMethods:
     async def Push(self, request: pb.PushRequest) -> Output:
         given = from_message(request)
         weights = given.pop("weights")
-        return await self.service.registry.push(parse(Push, given), [weights])
+        return await self.service.registry.push(parse(Push, given), weights)
 
     @_unary
     async def BeginUpload(self, request: pb.UploadRequest) -> Output:
@@ -140,7 +140,7 @@ class GrpcMethods:
 
     @_unary
     async def ListPolicies(self, request: pb.Empty) -> Output:
-        return await self.service.registry.policies()
+        return await self.service.registry.list_policies()
 
     @_unary
     async def GetPolicy(self, request: pb.PolicyName) -> Output:
@@ -149,6 +149,44 @@ class GrpcMethods:
     @_unary
     async def DeletePolicy(self, request: pb.PolicyName) -> Output:
         return await self.service.registry.delete_policy(request.name)
+
+    @_unary
+    async def Rollback(self, request: pb.RollbackRequest) -> Output:
+        given = from_message(request)
+        return await self.service.registry.rollback(given.pop("name"), parse(Rollback, given))
+
+    @_unary
+    async def PauseFleet(self, request: pb.PauseRequest) -> Output:
+        return await self.service.registry.pause(parse(holds.PauseRequest, from_message(request)))
+
+    @_unary
+    async def ResumeFleet(self, request: pb.Empty) -> Output:
+        return await self.service.registry.pause(None)
+
+    @_unary
+    async def AddPin(self, request: pb.PinRequest) -> Output:
+        return await self.service.registry.pin(parse(holds.PinRequest, from_message(request)))
+
+    @_unary
+    async def ListPins(self, request: pb.Empty) -> Output:
+        return await self.service.registry.list_pins()
+
+    @_unary
+    async def DeletePin(self, request: pb.PinId) -> Output:
+        return await self.service.registry.unpin(request.pin_id)
+
+    @_unary
+    async def AddReservation(self, request: pb.ReservationRequest) -> Output:
+        asked = parse(holds.ReservationRequest, from_message(request))
+        return await self.service.registry.reserve(asked)
+
+    @_unary
+    async def ListReservations(self, request: pb.Empty) -> Output:
+        return await self.service.registry.list_reservations()
+
+    @_unary
+    async def DeleteReservation(self, request: pb.ReservationId) -> Output:
+        return await self.service.registry.unreserve(request.reservation_id)
 
     @_unary
     async def GetStatus(self, request: pb.Empty) -> Output:

@@ -1,9 +1,8 @@
 """What every REST route gets: keys, size limits, strict JSON and one error shape."""
 
-import json
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Self
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -13,10 +12,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from rollserve.api.rollouts import for_caller
 from rollserve.api.service import Service
 from rollserve.core import limits
-from rollserve.core.results import ErrorInfo, ErrorReply, RolloutEvent
+from rollserve.core.results import ErrorInfo, ErrorReply
 from rollserve.core.schema import Output, parse_json
 from rollserve.errors import (
     BadRequestError,
@@ -25,6 +23,9 @@ from rollserve.errors import (
     TooLargeError,
     describe,
 )
+from rollserve.logs import for_caller
+
+HEARTBEAT = ": heartbeat\n\n"
 
 _RETRY_AFTER = {"Retry-After": "1"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
@@ -112,28 +113,33 @@ class GuardedRoute(APIRoute):
 
 
 class EventStream(StreamingResponse):
-    """A rollout as server-sent events. It ends with `done` or `error`, so a cut one shows."""
+    """Server-sent events. It closes their source however the reply ends."""
 
-    def __init__(self, first: RolloutEvent, rest: AsyncGenerator[RolloutEvent]) -> None:
+    def __init__(self, first: str, rest: AsyncGenerator[str]) -> None:
+        async def lines() -> AsyncGenerator[str]:
+            yield first
+            async for line in rest:
+                yield line
+
         self._rest = rest
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(self._lines(first), headers=headers, media_type="text/event-stream")
+        super().__init__(lines(), headers=headers, media_type="text/event-stream")
+
+    @classmethod
+    async def open(cls, events: AsyncGenerator[str], on_error: Callable[[Exception], str]) -> Self:
+        """An error before the first event is raised, and so gets its own status."""
+
+        async def guarded() -> AsyncGenerator[str]:
+            async with aclosing(events):
+                yield await anext(events)
+                try:
+                    async for event in events:
+                        yield event
+                except Exception as error:
+                    yield on_error(error)
+
+        return cls(await anext(rest := guarded()), rest)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._rest):
             await super().__call__(scope, receive, send)
-
-    async def _lines(self, first: RolloutEvent) -> AsyncGenerator[str]:
-        yield _event("start", first.start)
-        try:
-            async for event in self._rest:
-                yield _event("group", event.group) if event.group else ": heartbeat\n\n"
-        except Exception as error:
-            yield _event("error", ErrorReply(error=ErrorInfo.of(for_caller(error))))
-        else:
-            yield _event("done", None)
-
-
-def _event(name: str, output: Output | None) -> str:
-    data = output.model_dump_json(exclude_none=True) if output else json.dumps({})
-    return f"event: {name}\ndata: {data}\n\n"

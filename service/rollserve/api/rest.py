@@ -1,32 +1,37 @@
 """The REST routes."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic_core import to_json
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 
 from rollserve.api import metrics
-from rollserve.api.http import EventStream, GuardedRoute, error_reply, reply, service_of
+from rollserve.api.http import HEARTBEAT, EventStream, GuardedRoute, error_reply, reply, service_of
 from rollserve.api.service import Service
-from rollserve.core import limits
+from rollserve.core import holds, limits
 from rollserve.core.policies import (
     PolicyInfo,
     PolicyList,
     Published,
     Push,
+    Rollback,
     Upload,
     UploadRequest,
     check_name,
 )
 from rollserve.core.requests import RolloutRequest
-from rollserve.core.results import Aborted, ErrorReply, RolloutResult
-from rollserve.core.schema import parse, parse_json
+from rollserve.core.results import Aborted, ErrorInfo, ErrorReply, RolloutResult
+from rollserve.core.schema import Output, parse, parse_json
 from rollserve.core.status import Status
 from rollserve.errors import BadRequestError, RollserveError, UnavailableError, quote
+from rollserve.logs import for_caller
 
 
 async def _service(request: Request) -> Service:
@@ -69,8 +74,25 @@ async def rollout(request: RolloutRequest, service: _Service) -> Response:
     """Draws `n` samples for each prompt. With `stream`, sends each group as it finishes."""
     if not request.stream:
         return reply(await service.rollouts.run(request))
-    events = service.rollouts.stream(request)
-    return EventStream(await anext(events), events)
+    return await EventStream.open(_events(service, request), _error_event)
+
+
+async def _events(service: Service, request: RolloutRequest) -> AsyncGenerator[str]:
+    """They end with `done` or `error`, so a stream that was cut shows."""
+    async with aclosing(service.rollouts.stream(request)) as events:
+        async for event in events:
+            yield next((_event(name, data) for name, data in event if data), HEARTBEAT)
+    yield _event("done", {})
+
+
+def _error_event(error: Exception) -> str:
+    return _event("error", ErrorReply(error=ErrorInfo.of(for_caller(error))))
+
+
+def _event(name: str, data: object) -> str:
+    return (
+        f"event: {name}\ndata: {to_json(data, exclude_none=isinstance(data, Output)).decode()}\n\n"
+    )
 
 
 @_guarded.delete("/v1/rollouts/{request_id}", response_model=Aborted)
@@ -102,7 +124,7 @@ async def push(
         fields = await _read_form(form)
     weights = fields.pop("weights")
     given |= {field: parse_json(text, field) for field, text in fields.items()}
-    return reply(await service.registry.push(parse(Push, given), [weights]))
+    return reply(await service.registry.push(parse(Push, given), weights))
 
 
 async def _read_form(form: FormData) -> dict[str, bytes]:
@@ -145,9 +167,15 @@ async def cancel_upload(upload_id: str, service: _Service) -> None:
     await service.registry.cancel_upload(upload_id)
 
 
+@_guarded.post("/admin/policies/{name:anything}/rollback", response_model=Published)
+async def rollback(name: str, request: Rollback, service: _Service) -> Response:
+    """Publishes an earlier version's weights as the policy's next version."""
+    return reply(await service.registry.rollback(name, request))
+
+
 @_guarded.get("/admin/policies", response_model=PolicyList)
 async def list_policies(service: _Service) -> Response:
-    return reply(await service.registry.policies())
+    return reply(await service.registry.list_policies())
 
 
 @_guarded.get("/admin/policies/{name:anything}", response_model=PolicyInfo)
@@ -159,6 +187,49 @@ async def get_policy(name: str, service: _Service) -> Response:
 async def delete_policy(name: str, service: _Service) -> Response:
     """Removes a policy. Running rollouts finish, and a later push continues its numbering."""
     return reply(await service.registry.delete_policy(name))
+
+
+@_guarded.post("/admin/pause", response_model=holds.Pause)
+async def pause(service: _Service, request: holds.PauseRequest | None = None) -> Response:
+    """Holds new rollouts in the whole fleet. Waits up to 50 s for running ones to come to rest."""
+    return reply(await service.registry.pause(request or holds.PauseRequest()))
+
+
+@_guarded.post("/admin/resume", response_model=holds.Pause)
+async def resume(service: _Service) -> Response:
+    return reply(await service.registry.pause(None))
+
+
+@_guarded.post("/admin/pins", response_model=holds.Pin)
+async def pin(request: holds.PinRequest, service: _Service) -> Response:
+    """Keeps retention off a version for a time."""
+    return reply(await service.registry.pin(request))
+
+
+@_guarded.get("/admin/pins", response_model=holds.PinList)
+async def list_pins(service: _Service) -> Response:
+    return reply(await service.registry.list_pins())
+
+
+@_guarded.delete("/admin/pins/{pin_id}", response_model=holds.Pin)
+async def unpin(pin_id: str, service: _Service) -> Response:
+    return reply(await service.registry.unpin(pin_id))
+
+
+@_guarded.post("/admin/reservations", response_model=holds.Reservation)
+async def reserve(request: holds.ReservationRequest, service: _Service) -> Response:
+    """Keeps replicas up for a time, with or without load. Reservations add up."""
+    return reply(await service.registry.reserve(request))
+
+
+@_guarded.get("/admin/reservations", response_model=holds.ReservationList)
+async def list_reservations(service: _Service) -> Response:
+    return reply(await service.registry.list_reservations())
+
+
+@_guarded.delete("/admin/reservations/{reservation_id}", response_model=holds.Reservation)
+async def unreserve(reservation_id: str, service: _Service) -> Response:
+    return reply(await service.registry.unreserve(reservation_id))
 
 
 @_guarded.get("/admin/status", response_model=Status)
@@ -174,7 +245,7 @@ async def healthz() -> dict[str, str]:
 
 @_open.get("/readyz", responses={503: {"model": ErrorReply}})
 async def readyz(service: _Service) -> dict[str, str]:
-    """A rollout can start now."""
+    """A rollout can start now, or would wake a fleet that has scaled to zero."""
     if not service.rollouts.ready:
         raise UnavailableError("no replica is ready")
     return {"status": "ok"}
@@ -183,7 +254,9 @@ async def readyz(service: _Service) -> dict[str, str]:
 @_open.get("/metrics", response_class=Response)
 async def get_metrics(service: _Service) -> Response:
     """The whole fleet's metrics, for Prometheus."""
-    return Response(metrics.render(await service.registry.status()), media_type=CONTENT_TYPE_LATEST)
+    return Response(
+        metrics.render(*await service.registry.metrics()), media_type=CONTENT_TYPE_LATEST
+    )
 
 
 def create_app(service: Service) -> FastAPI:

@@ -1,18 +1,21 @@
 """The one rollout function. Every protocol translates to it."""
 
 import asyncio
-import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from contextlib import aclosing
 
+from rollserve import logs
+from rollserve.api.drawing import Delta, Drawing, Fleet, Shared
+from rollserve.api.liaison import Liaison
+from rollserve.api.metrics import RolloutMeters
 from rollserve.api.tokenizer import Tokenizer
+from rollserve.core import limits
 from rollserve.core.admission import admit
 from rollserve.core.continuation import GroupProgress
-from rollserve.core.jobs import Chunk, GroupJob
-from rollserve.core.policies import VersionId, check_identifier
+from rollserve.core.messages import Grant, IngressReport
+from rollserve.core.policies import check_identifier
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.results import (
     Aborted,
@@ -22,98 +25,82 @@ from rollserve.core.results import (
     RolloutResult,
     RolloutStart,
 )
+from rollserve.core.routing import Router
 from rollserve.core.tasks import spawn
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
-    ReplicaLostError,
+    OverloadedError,
     RollserveError,
     UnavailableError,
 )
+from rollserve.logs import for_caller
+from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
-from rollserve.store.registry import Grant, Registry
-
-Generate = Callable[[GroupJob], AsyncGenerator[list[Chunk]]]
-"""Runs a job on some replica. Raises ReplicaLostError if that replica dies."""
 
 _HEARTBEAT_SECONDS = 10.0
-# A group that has lost this many replicas may be what kills them.
-_TRIES = 3
-# Long enough for a replica with a dead engine to leave the fleet.
-_RETRY_SECONDS = 1.5
-
-_log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Running:
-    started_at: float = field(default_factory=time.monotonic)
-    version: VersionId | None = None
-    tasks: dict[asyncio.Task[None], GroupProgress] = field(default_factory=dict)
-    interruption: str | RollserveError | None = None
-    """An abort's cause, or the error for the groups that are left."""
-
-    def interrupt(self, interruption: str | RollserveError) -> None:
-        if self.interruption is None:
-            self.interruption = interruption
-            for task in self.tasks:
-                task.cancel()
+_GLANCE_SECONDS = 0.5
+# Replicas hand samples back sooner than this, with every token that they drew.
+_PAUSE_GRACE_SECONDS = 5.0
 
 
 class Rollouts:
-    def __init__(self, settings: Settings, registry: Registry, generate: Generate) -> None:
+    def __init__(
+        self, settings: Settings, registry: Registry, fleet: Fleet, tokenizer: Tokenizer
+    ) -> None:
+        self.liaison = Liaison(registry, self._report)
         self._settings = settings
         self._registry = registry
-        self._generate = generate
-        self._tokenizer = Tokenizer(settings)
-        self._id = uuid.uuid4().hex
-        self._running: dict[str, _Running] = {}
-        self._ready_replicas = 0
+        self._tokenizer = tokenizer
+        self._shared = Shared(self.liaison, fleet, Router(fleet.replicas), RolloutMeters())
+        self._running: dict[str, Drawing] = {}
 
     @property
     def ready(self) -> bool:
-        return self._ready_replicas > 0 and self._tokenizer.loaded
+        serving = self._shared.fleet.replicas() or self.liaison.news.may_sleep
+        return bool(serving) and self._tokenizer.loaded
 
     async def stream(self, request: RolloutRequest) -> AsyncGenerator[RolloutEvent]:
         """The start, then groups as they finish. Closing it aborts the rollout.
 
         If every prompt fails it raises the first one's error, where possible before the start.
         """
-        request_id = request.request_id or uuid.uuid4().hex
-        if request_id in self._running:
-            raise ConflictError(f"the rollout {request_id!r} is still running")
-        running = self._running[request_id] = _Running()
-        granting = spawn(self._registry.begin_rollout(self._id, request_id, request.policy))
+        async with aclosing(self.events(request, live=False)) as events:
+            async for event in events:
+                assert isinstance(event, RolloutEvent)
+                yield event
+
+    async def events(
+        self, request: RolloutRequest, live: bool
+    ) -> AsyncGenerator[RolloutEvent | Delta]:
+        """As `stream`. With `live`, tokens also come as they are drawn."""
+        drawing = self._open(request, live)
+        outcome, deadline = "disconnected", None
+        if request.timeout_seconds is not None:
+            loop = asyncio.get_running_loop()
+            deadline = loop.call_later(request.timeout_seconds, drawing.interrupt, "deadline")
         try:
-            grant = await asyncio.shield(granting)
-            running.version = grant.version
-            admitted, failed = await self._admit(request, grant)
-            _raise_if_all_failed(failed, request)
-            finished = self._launch(running, admitted)
-            yield RolloutEvent(start=_start(request_id, grant))
-            for group in failed:
-                yield RolloutEvent(group=group)
-            while running.tasks:
-                try:
-                    async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                        task = await finished.get()
-                except TimeoutError:
-                    yield RolloutEvent()
-                    continue
-                group = await self._conclude(task, running, request, grant)
-                if group.error is not None:
-                    failed.append(group)
-                    _raise_if_all_failed(failed, request)
-                yield RolloutEvent(group=group)
+            async with aclosing(self._events(request, drawing)) as events:
+                async for event in events:
+                    yield event
+            outcome = drawing.interruption if isinstance(drawing.interruption, str) else "finished"
+        except Exception as error:
+            outcome = error.code if isinstance(error, RollserveError) else RollserveError.code
+            raise
         finally:
-            running.interrupt("disconnected")
-            del self._running[request_id]
-            spawn(self._release(request_id, granting))
+            if deadline is not None:
+                deadline.cancel()
+            self._close(request, drawing, outcome)
 
     async def run(self, request: RolloutRequest) -> RolloutResult:
+        start, groups = None, []
         async with aclosing(self.stream(request)) as events:
-            start = (await anext(events)).start
-            groups = [event.group async for event in events if event.group]
+            async for event in events:
+                start = start or event.start
+                if start is not None and event.metadata:
+                    start.metadata |= event.metadata
+                if event.group is not None:
+                    groups.append(event.group)
         assert start is not None
         return RolloutResult(**dict(start), groups=sorted(groups, key=lambda group: group.index))
 
@@ -126,109 +113,158 @@ class Rollouts:
 
     async def follow_registry(self) -> None:
         """Renews this ingress's leases, and acts on what the registry knows. Never returns."""
-        served_at = time.monotonic()
-        loading: asyncio.Task[None] | None = None
-        while True:
-            versions = {key: running.version for key, running in self._running.items()}
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.liaison.report_for_good())
+            tasks.create_task(self._end_the_overdue())
+            while True:
+                for request_id in await self.liaison.next_aborts() & self._running.keys():
+                    self._running[request_id].interrupt("aborted")
+
+    def _open(self, request: RolloutRequest, live: bool) -> Drawing:
+        request_id = request.request_id or uuid.uuid4().hex
+        if request_id in self._running:
+            raise ConflictError(f"the rollout {request_id!r} is still running")
+        if len(self._running) >= limits.ROLLOUTS_PER_INGRESS:
+            raise OverloadedError(f"this ingress has {len(self._running)} rollouts open")
+        self._running[request_id] = Drawing(request_id, request, self._shared, live)
+        return self._running[request_id]
+
+    def _close(self, request: RolloutRequest, drawing: Drawing, outcome: str) -> None:
+        drawing.interrupt("disconnected")
+        del self._running[drawing.id]
+        self.liaison.release(drawing.id)
+        seconds = time.monotonic() - drawing.started_at
+        self._shared.meters.note_ended(outcome, seconds)
+        version = drawing.grant and drawing.grant.version
+        logs.tell(
+            "rollout",
+            request_id=drawing.id,
+            policy=str(version) if version else request.policy,
+            outcome=outcome,
+            samples=request.samples,
+            tokens=drawing.tokens,
+            seconds=round(seconds, 3),
+        )
+
+    async def _events(
+        self, request: RolloutRequest, drawing: Drawing
+    ) -> AsyncGenerator[RolloutEvent | Delta]:
+        await drawing.ask()
+        async for heartbeat in self._hold(drawing, lambda: self.liaison.news.card is None):
+            yield heartbeat
+        admitted, failed = await self._admit(request)
+        _raise_if_all_failed(failed, request)
+        while self.liaison.news.pause.mode and drawing.interruption is None:
+            async for heartbeat in self._hold(drawing, lambda: self.liaison.news.pause.mode):
+                yield heartbeat
+            await drawing.ask()  # It starts on what was pushed during the pause.
+        drawing.launch(admitted)
+        assert drawing.grant is not None
+        policy = drawing.grant.version.policy if drawing.grant.version else None
+        start = RolloutStart(
+            request_id=drawing.id, policy=policy, metadata=_metadata(drawing.grant)
+        )
+        yield RolloutEvent(start=start)
+        for group in failed:
+            yield RolloutEvent(group=group)
+        while drawing.tasks:
             try:
-                news = await self._registry.poll_news(self._id, versions)
-            except UnavailableError:
-                await asyncio.sleep(_RETRY_SECONDS)
+                async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                    event = await drawing.events.get()
+            except TimeoutError:
+                yield RolloutEvent()
                 continue
-            for request_id in self._running.keys() & news.aborts:
-                self._running[request_id].interrupt("aborted")
-            if news.identity and not self._tokenizer.loaded and (not loading or loading.done()):
-                loading = spawn(self._tokenizer.load(news.identity))
-            self._ready_replicas = news.ready_replicas
-            if news.ready_replicas:
-                served_at = time.monotonic()
+            if isinstance(event, Delta):
+                yield event
+            elif isinstance(event, Grant):
+                yield RolloutEvent(metadata=_metadata(event))
             else:
-                self._give_up_waiting(served_at)
+                group = await self._conclude(event, drawing, request)
+                if group.error is not None:
+                    failed.append(group)
+                    _raise_if_all_failed(failed, request)
+                yield RolloutEvent(group=group)
 
-    async def _release(self, request_id: str, granting: asyncio.Task[Grant]) -> None:
-        # A caller can leave before its lease is granted, and the end must not overtake that.
-        with suppress(RollserveError):
-            await granting
-            await self._registry.end_rollout(self._id, request_id)
+    async def _hold(
+        self, drawing: Drawing, holding: Callable[[], object]
+    ) -> AsyncGenerator[RolloutEvent]:
+        beat_at = time.monotonic()
+        while holding() and drawing.interruption is None:
+            drawing.held = True
+            await self.liaison.heard.wait(_GLANCE_SECONDS)
+            if time.monotonic() - beat_at > _HEARTBEAT_SECONDS:
+                beat_at = time.monotonic()
+                yield RolloutEvent()
+        drawing.held = False
 
-    def _give_up_waiting(self, served_at: float) -> None:
-        timeout = self._settings.capacity_timeout_seconds
-        for running in self._running.values():
-            if time.monotonic() - max(served_at, running.started_at) > timeout:
-                running.interrupt(UnavailableError(f"no replica was ready within {timeout:g} s"))
-
-    async def _admit(
-        self, request: RolloutRequest, grant: Grant
-    ) -> tuple[list[GroupProgress], list[Group]]:
+    async def _admit(self, request: RolloutRequest) -> tuple[list[GroupProgress], list[Group]]:
+        card = self.liaison.news.card
         admitted, failed = [], []
         for index, prompt in enumerate(request.prompts):
-            sampling = request.sampling_for(prompt)
+            sampling, n = request.sampling_for(prompt), prompt.n or request.n
+            if card is None:  # It was interrupted before the first replica had started.
+                admitted.append(GroupProgress(index, prompt.token_ids or [], n, sampling, 0))
+                continue
             try:
-                tokens = await self._tokenizer.encode(prompt, grant.card)
-                max_tokens = admit(tokens, sampling, grant.card)
+                tokens = await self._tokenizer.encode(prompt, card)
+                max_tokens = admit(tokens, sampling, card)
             except BadRequestError as error:
                 failed.append(Group(index=index, error=ErrorInfo.of(error)))
             else:
-                n = prompt.n or request.n
                 admitted.append(GroupProgress(index, tokens, n, sampling, max_tokens))
         return admitted, failed
 
-    def _launch(
-        self, running: _Running, groups: list[GroupProgress]
-    ) -> asyncio.Queue[asyncio.Task[None]]:
-        finished: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
-        for progress in groups:
-            task = spawn(self._draw(progress, running.version))
-            task.add_done_callback(finished.put_nowait)
-            running.tasks[task] = progress
-            if running.interruption is not None:
-                task.cancel()
-        return finished
-
-    async def _draw(self, progress: GroupProgress, version: VersionId | None) -> None:
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                async with aclosing(self._generate(progress.next_job(version))) as replies:
-                    async for chunks in replies:
-                        for chunk in chunks:
-                            progress.add(chunk, version.version if version else 0)
-            except ReplicaLostError as error:
-                _log.warning("a group lost its replica: %s", error)
-            if progress.finished:
-                return
-            if tries_left:
-                await asyncio.sleep(_RETRY_SECONDS)
-        raise RollserveError(f"{_TRIES} replicas in a row died while running this prompt")
-
     async def _conclude(
-        self, task: asyncio.Task[None], running: _Running, request: RolloutRequest, grant: Grant
+        self, task: asyncio.Task[None], drawing: Drawing, request: RolloutRequest
     ) -> Group:
-        progress = running.tasks.pop(task)
-        outcome = running.interruption or "aborted" if task.cancelled() else task.exception()
+        progress, card = drawing.tasks.pop(task), self.liaison.news.card
+        outcome = drawing.interruption or "aborted" if task.cancelled() else task.exception()
         if isinstance(outcome, BaseException):
-            return Group(index=progress.index, error=ErrorInfo.of(for_caller(outcome)))
-        group = progress.result(abort_cause=outcome)
-        wants_text = progress.sampling.detokenize
-        if wants_text or (wants_text is None and request.prompts[group.index].token_ids is None):
-            await self._tokenizer.add_text(group, progress.sampling, grant.card)
+            error = for_caller(outcome)
+            logs.warn("group failed", request_id=drawing.id, prompt=progress.index, code=error.code)
+            return Group(index=progress.index, error=ErrorInfo.of(error))
+        if outcome is not None:
+            progress.abort(outcome)
+        group, wants_text = progress.result(), progress.sampling.detokenize
+        if wants_text is None:
+            wants_text = request.prompts[group.index].token_ids is None
+        if wants_text and card is not None:
+            await self._tokenizer.add_text(group, progress.sampling, card)
         return group
 
+    def _report(self) -> IngressReport:
+        running = self._running.values()
+        return IngressReport(
+            claims={each.id: each.claim() for each in running if each.grant is not None},
+            drawing=any(each.drawing for each in running),
+            pause=self.liaison.news.pause,
+            waiting_samples=self._shared.router.waiting_samples,
+            metrics=list(self._shared.meters.registry.collect()),
+        )
 
-def for_caller(error: BaseException) -> RollserveError:
-    """Our own errors are written for callers. Any other goes to the log, not into a reply."""
-    if isinstance(error, RollserveError):
-        return error
-    _log.error("unexpected error", exc_info=error)
-    return RollserveError("internal error; the service's log has the details")
+    async def _end_the_overdue(self) -> None:
+        """Ends rollouts that no replica came for, or that outlast a pause which aborts."""
+        timeout = self._settings.capacity_timeout_seconds
+        served_at = unpaused_at = time.monotonic()
+        loading: asyncio.Task[None] | None = None
+        while True:
+            await asyncio.sleep(_GLANCE_SECONDS)
+            now, news = time.monotonic(), self.liaison.news
+            if news.card and not self._tokenizer.loaded and (not loading or loading.done()):
+                loading = spawn(self._tokenizer.load(news.card.identity))
+            served_at = now if self._shared.fleet.replicas() else served_at
+            unpaused_at = unpaused_at if news.pause.mode == "abort" else now
+            for drawing in self._running.values():
+                if now - max(served_at, drawing.started_at) > timeout:
+                    drawing.interrupt(
+                        UnavailableError(f"no replica was ready within {timeout:g} s")
+                    )
+                elif drawing.tasks and now - unpaused_at > _PAUSE_GRACE_SECONDS:
+                    drawing.interrupt("paused")
 
 
-def _start(request_id: str, grant: Grant) -> RolloutStart:
-    if grant.version is None:
-        return RolloutStart(request_id=request_id, metadata={})
-    policy, version = grant.version
-    return RolloutStart(
-        request_id=request_id, policy=policy, metadata={str(version): grant.metadata}
-    )
+def _metadata(grant: Grant) -> dict[str, dict[str, object]]:
+    return {str(grant.version.version): grant.metadata} if grant.version else {}
 
 
 def _raise_if_all_failed(failed: list[Group], request: RolloutRequest) -> None:

@@ -1,14 +1,17 @@
 """What the protocols share."""
 
+from rollserve.api.drawing import Fleet
 from rollserve.api.gate import Gate
-from rollserve.api.rollouts import Generate, Rollouts
+from rollserve.api.rollouts import Rollouts
+from rollserve.api.tokenizer import Tokenizer
+from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
-from rollserve.store.registry import Registry
 
 
 class Service:
-    def __init__(self, settings: Settings, registry: Registry, generate: Generate) -> None:
+    def __init__(self, settings: Settings, registry: Registry, fleet: Fleet) -> None:
         self.settings = settings
         self.registry = registry
         self.gate = Gate(settings)
-        self.rollouts = Rollouts(settings, registry, generate)
+        self.tokenizer = Tokenizer(settings)
+        self.rollouts = Rollouts(settings, registry, fleet, self.tokenizer)

@@ -1,20 +1,28 @@
 """The commands that call a running service."""
 
 import json
+import sys
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.live import Live
 from rich.progress import DownloadColumn, Progress
 
 from rollserve.cli import tables
 from rollserve.client.synchronous import Client
+from rollserve.core.holds import PauseMode
+from rollserve.core.results import ErrorInfo, ErrorReply
 from rollserve.core.schema import parse_json
-from rollserve.errors import BadRequestError
+from rollserve.core.status import Status
+from rollserve.errors import BadRequestError, UnavailableError
 
 _RETRY_SECONDS = 2.0
+_WATCH_SECONDS = 1.0
 
 _Flag = Annotated[bool, Parameter(negative="")]
 
@@ -32,9 +40,13 @@ class Common:
 
     def show(self, data: Any, view: Any) -> None:
         if self.json:
-            print(json.dumps(data))
+            print(json.dumps(data), flush=True)
         else:
-            Console(markup=False, highlight=False, emoji=False).print(view)
+            _console().print(view)
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
 
 
 _DEFAULTS = Common()
@@ -108,11 +120,62 @@ def generate(
     common.show(data, tables.samples(groups))
 
 
-def status(*, common: Common = _DEFAULTS) -> None:
-    """Show the model, its limits and the replicas."""
+def status(*, watch: _Flag = False, common: Common = _DEFAULTS) -> None:
+    """Show the model, its limits and the replicas.
+
+    Args:
+        watch: Show it again every second until Ctrl-C, also through an outage.
+    """
     with common.client() as client:
         found = client.status()
-    common.show(found.wire(), tables.status(found))
+        if not watch:
+            common.show(found.wire(), tables.status(found))
+        elif common.json or not sys.stdout.isatty():
+            for data, view in _watch(client, found):
+                common.show(data, view)
+        else:
+            with Live(console=_console(), auto_refresh=False) as live:
+                for _, view in _watch(client, found):
+                    live.update(view, refresh=True)
+
+
+def _watch(client: Client, found: Status) -> Iterator[tuple[Any, RenderableType]]:
+    yield found.wire(), tables.status(found)
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        try:
+            found = client.status()
+        except UnavailableError as error:
+            yield ErrorReply(error=ErrorInfo.of(error)).wire(), str(error)
+        else:
+            yield found.wire(), tables.status(found)
+
+
+def pause(*, mode: PauseMode = "wait", seconds: float = 600, common: Common = _DEFAULTS) -> None:
+    """Hold new rollouts in the whole fleet.
+
+    Args:
+        mode: Whether running rollouts finish, stand still, or end with what they have.
+        seconds: The fleet resumes by itself after this long.
+    """
+    with common.client() as client:
+        client.pause(mode, seconds=seconds)
+    common.show({"paused": True}, f"Paused for {seconds:g} s")
+
+
+def resume(*, common: Common = _DEFAULTS) -> None:
+    """End a pause."""
+    with common.client() as client:
+        client.resume()
+    common.show({"paused": False}, "Resumed")
+
+
+def rollback(name: str, version: int, /, *, common: Common = _DEFAULTS) -> None:
+    """Publish an earlier version's weights as a policy's next version."""
+    with common.client() as client:
+        published = client.rollback(name, version)
+    message = f"Published {name}@{published}, with the weights of version {version}"
+    common.show({"policy": name, "version": published}, message)
 
 
 def policies(

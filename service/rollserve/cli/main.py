@@ -25,7 +25,15 @@ app = cyclopts.App(
     version=_version,
 )
 app.command(serve, config=cyclopts.config.Env("ROLLSERVE_", command=False))
-for command in (commands.push, commands.generate, commands.status, commands.policies):
+for command in (
+    commands.push,
+    commands.generate,
+    commands.status,
+    commands.policies,
+    commands.rollback,
+    commands.pause,
+    commands.resume,
+):
     app.command(command)
 
 

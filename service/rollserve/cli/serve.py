@@ -59,7 +59,10 @@ def serve(*, settings: Annotated[Settings, Parameter(name="*")]) -> None:
 
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     log = state / "rollserve" / f"serve-{settings.port}.log"
-    progress(f"Logging to {log}")
+    if settings.log_file is None:
+        settings.log_file = str(log.with_suffix(".jsonl"))
+        Path(settings.log_file).unlink(missing_ok=True)
+    progress(f"Logging to {settings.log_file}, and Ray and vLLM to {log}")
     with LocalCluster(settings, log) as cluster:
         try:
             cluster.wait_until_ready(progress)

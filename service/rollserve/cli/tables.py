@@ -36,7 +36,17 @@ def status(found: Status) -> RenderableType:
             f"Limits    {found.limits.max_model_len} tokens, rank {found.limits.max_lora_rank}, "
             f"{found.limits.max_loras} versions at once"
         )
-    lines.append(f"Rollouts  {found.running_rollouts} running\n")
+    if (scale := found.scale) is not None:
+        lines.append(
+            f"Replicas  {scale.wanted_replicas} wanted, of {scale.min_replicas} to "
+            f"{scale.max_replicas}; {scale.reserved_replicas} reserved"
+        )
+    if found.pause is not None:
+        lines.append(f"Paused    {found.pause.mode}, until {_time(found.pause.expires_at or 0)}")
+    lines.append(
+        f"Rollouts  {found.running_rollouts} running, with {found.open_samples} samples; "
+        f"{found.waiting_samples} wait for a replica\n"
+    )
     rows = [
         [
             replica.id,
@@ -45,12 +55,14 @@ def status(found: Status) -> RenderableType:
             replica.pid,
             replica.running_samples,
             replica.generated_tokens,
+            replica.version_lag,
             replica.error or " ".join(replica.loaded_versions),
         ]
         for replica in found.replicas
     ]
     return Lines(
-        *lines, _table(["Replica", "State", "Node", "PID", "Samples", "Tokens", "Loaded"], rows)
+        *lines,
+        _table(["Replica", "State", "Node", "PID", "Samples", "Tokens", "Lag", "Loaded"], rows),
     )
 
 

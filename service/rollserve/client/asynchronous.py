@@ -12,9 +12,28 @@ from rollserve.client.push import Progress
 from rollserve.client.retry import Patience
 from rollserve.client.rollout import Groups, PromptLike, RolloutOptions
 from rollserve.client.transport import Transport
-from rollserve.core.policies import PolicyInfo, PolicyList, Push, check_identifier, check_name
+from rollserve.core.holds import (
+    Pause,
+    PauseMode,
+    PauseRequest,
+    Pin,
+    PinList,
+    PinRequest,
+    Reservation,
+    ReservationList,
+    ReservationRequest,
+)
+from rollserve.core.policies import (
+    PolicyInfo,
+    PolicyList,
+    Published,
+    Push,
+    Rollback,
+    check_identifier,
+    check_name,
+)
 from rollserve.core.results import Group, RolloutEvent
-from rollserve.core.schema import parse
+from rollserve.core.schema import Input, parse
 from rollserve.core.status import Status
 from rollserve.errors import NotFoundError
 
@@ -30,6 +49,11 @@ def _connect(endpoint: Endpoint) -> Transport:
     from rollserve.client.rest import RestTransport
 
     return RestTransport(endpoint)
+
+
+def _checked(kind: type[Input], **fields: Any) -> dict[str, Any]:
+    """Also fills in the id under which a retry takes effect only once."""
+    return parse(kind, fields).model_dump(exclude_none=True)
 
 
 class AsyncClient:
@@ -81,15 +105,15 @@ class AsyncClient:
         self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]
     ) -> Groups:
         groups = Groups()
+        groups.metadata = {}
         async with aclosing(self._events(prompts, options)) as events:
             async for event in events:
                 if event.group is not None:
                     groups.append(event.group)
-                elif (start := event.start) is not None:
-                    groups.request_id = start.request_id
-                    groups.metadata = {
-                        int(version): data for version, data in start.metadata.items()
-                    }
+                elif event.start is not None:
+                    groups.request_id = event.start.request_id
+                metadata = event.start.metadata if event.start else event.metadata or {}
+                groups.metadata |= {int(version): data for version, data in metadata.items()}
         groups.sort(key=lambda group: group.index)
         return groups
 
@@ -102,11 +126,7 @@ class AsyncClient:
                     yield event.group
 
     async def abort(self, request_id: str) -> bool:
-        try:
-            await self._call("Abort", request_id=check_identifier(request_id))
-        except NotFoundError:
-            return False
-        return True
+        return await self._remove("Abort", request_id=check_identifier(request_id))
 
     async def policies(self) -> list[PolicyInfo]:
         return PolicyList(**await self._call("ListPolicies")).policies
@@ -118,6 +138,47 @@ class AsyncClient:
         # Never retried: a second try could delete what someone pushed after the first.
         await self._transport.call("DeletePolicy", {"name": check_name(name)})
 
+    async def rollback(
+        self, name: str, version: int, *, expected_version: int | None = None
+    ) -> int:
+        request = _checked(Rollback, version=version, expected_version=expected_version)
+        return Published(**await self._call("Rollback", name=check_name(name), **request)).version
+
+    async def pause(self, mode: PauseMode = "wait", *, seconds: float = 600) -> None:
+        request = _checked(PauseRequest, mode=mode, seconds=seconds)
+        while True:
+            pause = Pause(**await self._call("PauseFleet", **request))
+            if pause.settled or pause.mode is None:
+                return
+
+    async def resume(self) -> None:
+        await self._call("ResumeFleet")
+
+    async def pin(self, policy: str, *, seconds: float = 3600, pin_id: str | None = None) -> Pin:
+        request = _checked(PinRequest, policy=policy, seconds=seconds, pin_id=pin_id)
+        return Pin(**await self._call("AddPin", **request))
+
+    async def pins(self) -> list[Pin]:
+        return PinList(**await self._call("ListPins")).pins
+
+    async def unpin(self, pin_id: str) -> bool:
+        return await self._remove("DeletePin", pin_id=check_identifier(pin_id))
+
+    async def reserve(
+        self, replicas: int, *, seconds: float = 3600, reservation_id: str | None = None
+    ) -> Reservation:
+        request = _checked(
+            ReservationRequest, replicas=replicas, seconds=seconds, reservation_id=reservation_id
+        )
+        return Reservation(**await self._call("AddReservation", **request))
+
+    async def reservations(self) -> list[Reservation]:
+        return ReservationList(**await self._call("ListReservations")).reservations
+
+    async def unreserve(self, reservation_id: str) -> bool:
+        name = check_identifier(reservation_id)
+        return await self._remove("DeleteReservation", reservation_id=name)
+
     async def status(self) -> Status:
         return Status(**await self._call("GetStatus"))
 
@@ -126,6 +187,13 @@ class AsyncClient:
     ) -> AsyncGenerator[RolloutEvent]:
         request = rollout.build_request(prompts, options)
         return rollout.stream(self._transport, request, Patience(self._retry_seconds))
+
+    async def _remove(self, rpc: str, **request: Any) -> bool:
+        try:
+            await self._call(rpc, **request)
+        except NotFoundError:
+            return False
+        return True
 
     async def _call(self, rpc: str, **request: Any) -> dict[str, Any]:
         return await Patience(self._retry_seconds).attempts()(self._transport.call, rpc, request)

@@ -23,6 +23,15 @@ _ROUTES = {
     "ListPolicies": ("GET", "/admin/policies"),
     "GetPolicy": ("GET", "/admin/policies/{name}"),
     "DeletePolicy": ("DELETE", "/admin/policies/{name}"),
+    "Rollback": ("POST", "/admin/policies/{name}/rollback"),
+    "PauseFleet": ("POST", "/admin/pause"),
+    "ResumeFleet": ("POST", "/admin/resume"),
+    "AddPin": ("POST", "/admin/pins"),
+    "ListPins": ("GET", "/admin/pins"),
+    "DeletePin": ("DELETE", "/admin/pins/{pin_id}"),
+    "AddReservation": ("POST", "/admin/reservations"),
+    "ListReservations": ("GET", "/admin/reservations"),
+    "DeleteReservation": ("DELETE", "/admin/reservations/{reservation_id}"),
     "GetStatus": ("GET", "/admin/status"),
 }
 
@@ -52,6 +61,8 @@ class RestTransport:
                         yield RolloutEvent(start=RolloutStart.model_validate_json(data))
                     elif name == b"group":
                         yield RolloutEvent(group=Group.model_validate_json(data))
+                    elif name == b"metadata":
+                        yield RolloutEvent(metadata=json.loads(data))
                     elif name == b"error":
                         raise ErrorReply.model_validate_json(data).error.exception()
 
@@ -66,8 +77,8 @@ class RestTransport:
             body["files"] = {"weights": request["weights"]}
         elif name == "PutPart":
             body["content"] = request["data"]
-        elif name == "BeginUpload":
-            body["json"] = request
+        elif fields := {key for key in request if f"{{{key}}}" not in path}:
+            body["json"] = {field: request[field] for field in fields}
         with self._reaching():
             response = await self._http.request(
                 method, path.format(**request), headers=headers, **body

@@ -1,5 +1,7 @@
 """Builds a rollout request, and after a fault asks again for the groups that it lacks."""
 
+import sys
+import time
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal, TypedDict
@@ -21,8 +23,10 @@ class RolloutOptions(TypedDict, total=False):
 
     policy: str | None
     n: int
-    on_update: Literal["finish"]
+    on_update: Literal["finish", "switch", "abort"]
     request_id: str | None
+    timeout_seconds: float | None
+    cache_salt: str | None
 
     max_tokens: int | None
     min_tokens: int
@@ -47,6 +51,9 @@ class RolloutOptions(TypedDict, total=False):
     include_stop_str_in_output: bool
 
 
+_REQUEST_OPTIONS = RolloutOptions.__annotations__.keys() & RolloutRequest.model_fields.keys()
+
+
 class Groups(list[Group]):
     """A rollout's groups, in the order of its prompts."""
 
@@ -59,11 +66,7 @@ def build_request(prompts: Iterable[PromptLike], options: Mapping[str, Any]) -> 
     if isinstance(prompts, str | Mapping):
         raise BadRequestError("prompts is a list of prompts; put a single one in a list")
     plain = {name: _plain(value) for name, value in options.items()}
-    own = {
-        name: plain.pop(name)
-        for name in ("policy", "n", "on_update", "request_id")
-        if name in plain
-    }
+    own = {name: plain.pop(name) for name in _REQUEST_OPTIONS & plain.keys()}
     return parse(RolloutRequest, own | {"prompts": list(map(_prompt, prompts)), "sampling": plain})
 
 
@@ -88,15 +91,19 @@ def _prompt(prompt: Any) -> Any:
 async def stream(
     transport: Transport, request: RolloutRequest, patience: Patience
 ) -> AsyncGenerator[RolloutEvent]:
-    """One start, and each group once."""
+    """One start, each group once, and the metadata of any further version."""
     body = request.model_dump(exclude_unset=True, by_alias=True)
     missing = dict(enumerate(body["prompts"]))
     start: RolloutStart | None = None
+    began = time.monotonic()
     async for attempt in patience.attempts():
         with attempt:
             tries = attempt.retry_state.attempt_number
             places = list(missing)
             asked = body if tries == 1 else _ask_again(body, missing, start, tries)
+            if request.timeout_seconds is not None and tries > 1:
+                left = request.timeout_seconds - (time.monotonic() - began)
+                asked["timeout_seconds"] = max(left, sys.float_info.epsilon)
             try:
                 async with aclosing(transport.stream(asked)) as events:
                     async for event in events:
@@ -108,6 +115,8 @@ async def stream(
                         elif event.start is not None and start is None:
                             start = event.start
                             yield event
+                        elif metadata := event.start.metadata if event.start else event.metadata:
+                            yield RolloutEvent(metadata=metadata)
             except ConflictError as error:
                 if tries == 1:
                     raise
@@ -137,6 +146,11 @@ def _ask_again(
         return holder | {"sampling": sampling | {"seed": derive_seed(sampling["seed"], tries)}}
 
     again = reseeded(body) | {"prompts": list(map(reseeded, missing.values()))}
-    if start is not None and start.policy is not None:
+    # On another setting the newest version is what the caller wants, and spans tell which it was.
+    if (
+        start is not None
+        and start.policy is not None
+        and body.get("on_update", "finish") == "finish"
+    ):
         again["policy"] = f"{start.policy}@{min(map(int, start.metadata))}"
     return again

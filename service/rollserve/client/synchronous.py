@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, Unpack
 from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
 from rollserve.client.push import Progress
 from rollserve.client.rollout import Groups, PromptLike, RolloutOptions
+from rollserve.core.holds import PauseMode, Pin, Reservation
 from rollserve.core.policies import PolicyInfo
 from rollserve.core.results import Group
 from rollserve.core.status import Status
@@ -117,6 +118,46 @@ class Client:
     def delete_policy(self, name: str) -> None:
         """Running rollouts finish, and a later push goes on with the policy's numbering."""
         self._run(self._client.delete_policy(name))
+
+    def rollback(self, name: str, version: int, *, expected_version: int | None = None) -> int:
+        """Publishes an earlier version's weights again. Returns the new version."""
+        return self._run(self._client.rollback(name, version, expected_version=expected_version))
+
+    def pause(self, mode: PauseMode = "wait", *, seconds: float = 600) -> None:
+        """Holds new rollouts in the whole fleet, until `resume` or for `seconds`.
+
+        Returns once the running ones have finished (`wait`), stand still (`keep`), or have ended
+        with what they had (`abort`).
+        """
+        self._run(self._client.pause(mode, seconds=seconds))
+
+    def resume(self) -> None:
+        self._run(self._client.resume())
+
+    def pin(self, policy: str, *, seconds: float = 3600, pin_id: str | None = None) -> Pin:
+        """Keeps retention off `name@7`, or off the newest of `name`. Its `pin_id` renews a pin."""
+        return self._run(self._client.pin(policy, seconds=seconds, pin_id=pin_id))
+
+    def pins(self) -> list[Pin]:
+        return self._run(self._client.pins())
+
+    def unpin(self, pin_id: str) -> bool:
+        """False if there was no such pin."""
+        return self._run(self._client.unpin(pin_id))
+
+    def reserve(
+        self, replicas: int, *, seconds: float = 3600, reservation_id: str | None = None
+    ) -> Reservation:
+        """Has replicas start ahead of a burst, and stay. It does not wait for them."""
+        reserving = self._client.reserve(replicas, seconds=seconds, reservation_id=reservation_id)
+        return self._run(reserving)
+
+    def reservations(self) -> list[Reservation]:
+        return self._run(self._client.reservations())
+
+    def unreserve(self, reservation_id: str) -> bool:
+        """False if there was no such reservation."""
+        return self._run(self._client.unreserve(reservation_id))
 
     def status(self) -> Status:
         return self._run(self._client.status())

@@ -3,25 +3,15 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Top
-from rollserve.core.policies import VersionId
+from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms, Top
 from rollserve.core.requests import Sampling
 from rollserve.core.results import FinishReason, Group, Sample, TopLogprobs, VersionSpan
+from rollserve.core.routing import Load
 
 
 def derive_seed(*parts: object) -> int:
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
-
-
-def can_continue(sampling: Sampling) -> bool:
-    """Whether drawn tokens can be replayed as a prompt without changing the next distribution.
-
-    A repetition penalty counts prompt and drawn tokens alike. The other two and a grammar do not.
-    """
-    return not (
-        sampling.presence_penalty or sampling.frequency_penalty or sampling.structured_outputs
-    )
 
 
 @dataclass
@@ -49,9 +39,20 @@ class GroupProgress:
     def finished(self) -> bool:
         return all(draft.finish_reason for draft in self._drafts)
 
-    def next_job(self, version: VersionId | None) -> GroupJob:
+    @property
+    def load(self) -> Load:
+        drawn = [len(draft.token_ids) for draft in self._drafts if draft.finish_reason is None]
+        return Load(len(drawn), len(drawn) * self._max_tokens - sum(drawn))
+
+    @property
+    def must_restart(self) -> bool:
+        """Whether the next job throws tokens away."""
+        begun = (draft.token_ids for draft in self._drafts if draft.finish_reason is None)
+        return not self.sampling.can_continue and any(begun)
+
+    def next_job(self, terms: Terms) -> GroupJob:
         """The work that is left. Samples that cannot continue are started again."""
-        if not can_continue(self.sampling):
+        if self.must_restart:
             self._drafts = [draft if draft.finish_reason else _Draft() for draft in self._drafts]
         unscored = self.sampling.prompt_logprobs is not None and self._prompt_scores is None
         samples = [
@@ -64,7 +65,7 @@ class GroupProgress:
             for index, draft in enumerate(self._drafts)
             if draft.finish_reason is None
         ]
-        return GroupJob(version, self.prompt, self.sampling, self._max_tokens, samples)
+        return GroupJob(terms, self.prompt, self.sampling, self._max_tokens, samples)
 
     def add(self, chunk: Chunk, version: int) -> None:
         draft = self._drafts[chunk.index]
@@ -82,8 +83,13 @@ class GroupProgress:
         if chunk.prompt_scores is not None:
             self._prompt_scores = chunk.prompt_scores
 
-    def result(self, abort_cause: str | None = None) -> Group:
-        """The group as it stands. Samples that have not finished end with `abort`."""
+    def abort(self, cause: str) -> None:
+        """Ends the samples that have not finished."""
+        for draft in self._drafts:
+            if draft.finish_reason is None:
+                draft.finish_reason, draft.stop_reason = "abort", cause
+
+    def result(self) -> Group:
         group = Group(index=self.index, prompt_token_ids=self.prompt)
         group.samples = [
             Sample(
@@ -91,7 +97,7 @@ class GroupProgress:
                 logprobs=draft.logprobs,
                 versions=draft.versions,
                 finish_reason=draft.finish_reason or "abort",
-                stop_reason=draft.stop_reason if draft.finish_reason else abort_cause,
+                stop_reason=draft.stop_reason,
                 top_logprobs=_tops(draft.top) if self.sampling.logprobs else None,
             )
             for draft in self._drafts

@@ -1,12 +1,35 @@
 """What passes between the ingress and a replica."""
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
+from rollserve.core.holds import PauseMode
 from rollserve.core.policies import VersionId
 from rollserve.core.requests import Sampling
 from rollserve.core.results import FinishReason
 
 Top = tuple[list[int], list[float]]
+
+HandBack = Literal["update", "paused", "kept"]
+"""Why a replica gives unfinished samples back: a new version, or a pause to abort or to keep."""
+
+
+class PauseNotice(NamedTuple):
+    """The latest pause. Its mode is None once it has ended."""
+
+    number: int = 0
+    mode: PauseMode | None = None
+
+    def supersedes(self, other: "PauseNotice") -> bool:
+        return (self.number, self.mode is None) > (other.number, other.mode is None)
+
+    def stops(self, cleared: int, sampling: Sampling) -> HandBack | None:
+        """What it does to samples that were let past the pause numbered `cleared`."""
+        if self.number <= cleared:
+            return None
+        if self.mode == "keep" and sampling.can_continue:
+            return "kept"
+        return "paused" if self.mode == "abort" else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +42,20 @@ class SampleJob:
 
 
 @dataclass(frozen=True, slots=True)
+class Terms:
+    """What a group runs on, and when it must stop early."""
+
+    version: VersionId | None = None
+    cleared_pause: int = 0
+    yields_to_update: bool = False
+    draws_first: bool = False
+    """Each sample draws before it yields, or pushes quicker than a prefill would starve it."""
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class GroupJob:
-    version: VersionId | None
+    terms: Terms
     prompt: list[int]
     sampling: Sampling
     max_tokens: int
@@ -29,7 +64,7 @@ class GroupJob:
 
 @dataclass(slots=True)
 class Chunk:
-    """One sample's next tokens."""
+    """One sample's next tokens. A hand-back is an empty chunk that ends with `abort`."""
 
     index: int
     token_ids: list[int]

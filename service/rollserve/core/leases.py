@@ -1,72 +1,97 @@
 """The fleet's running rollouts: their ids, the versions they hold, and the aborts they are owed."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from rollserve.core.policies import VersionId
-from rollserve.errors import ConflictError, NotFoundError
+from rollserve.errors import ConflictError, NotFoundError, OverloadedError, TooLargeError
 
-# A lease outlives its last mention by this long, so a dead ingress holds nothing for good.
-LEASE_SECONDS = 20.0
+# An ingress's leases outlive its last word by this long, so a dead one holds nothing for good.
+LEASE_SECONDS = 10.0
 
 
-@dataclass
-class _Lease:
-    ingress: str
-    version: VersionId | None
-    renewed_at: float
-    aborted: bool = False
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """What one rollout holds."""
+
+    versions: frozenset[VersionId]
+    samples: int
+    """Those that have not finished."""
 
 
 class Leases:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], max_samples: int) -> None:
+        self.samples = 0
         self._clock = clock
-        self._leases: dict[str, _Lease] = {}
+        self._max_samples = max_samples
+        self._peak_samples = 0
+        self._leases: dict[str, tuple[str, Claim]] = {}
+        self._heard_at: dict[str, float] = {}
+        self._aborts: defaultdict[str, set[str]] = defaultdict(set)
         self._opened_at = clock()
         self._last_used: dict[VersionId, float] = {}
 
     def __len__(self) -> int:
         return len(self._leases)
 
-    def begin(self, ingress: str, request_id: str, version: VersionId | None) -> None:
-        """An ingress tells its own ids apart, so its word replaces a lease that it left behind."""
-        lease = self._leases.get(request_id)
-        if lease is not None and lease.ingress != ingress:
-            raise ConflictError(f"the rollout {request_id!r} is still running")
-        self.end(ingress, request_id)
-        self._leases[request_id] = _Lease(ingress, version, self._clock())
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._leases
+
+    def grant(self, ingress: str, request_id: str, claim: Claim) -> None:
+        """Begins a lease, or adds a version to a running one."""
+        self._heard_at[ingress] = self._clock()
+        if request_id in self._leases:
+            owner, held = self._leases[request_id]
+            if owner != ingress:
+                raise ConflictError(f"the rollout {request_id!r} is still running")
+            claim = Claim(held.versions | claim.versions, claim.samples)
+        elif claim.samples > self._max_samples:
+            raise TooLargeError(
+                f"the request has {claim.samples} samples, and this service's max_queued_samples "
+                f"is {self._max_samples}"
+            )
+        elif self.samples + claim.samples > self._max_samples:
+            raise OverloadedError(
+                f"{self.samples} samples are running or waiting, and this service's "
+                f"max_queued_samples is {self._max_samples}"
+            )
+        self._set(ingress, request_id, claim)
 
     def end(self, ingress: str, request_id: str) -> None:
-        lease = self._leases.get(request_id)
-        if lease is not None and lease.ingress == ingress:
-            del self._leases[request_id]
-            if lease.version is not None:
-                self.touch(lease.version)
+        self._set(ingress, request_id, None)
+        self._aborts[ingress].discard(request_id)
 
-    def renew(self, ingress: str, running: Mapping[str, VersionId | None]) -> None:
-        """Also restores the leases that a restarted registry never knew."""
-        for request_id, version in running.items():
-            lease = self._leases.setdefault(request_id, _Lease(ingress, version, self._clock()))
-            if lease.ingress == ingress:
-                lease.renewed_at = self._clock()
+    def renew(self, ingress: str, claims: Mapping[str, Claim]) -> None:
+        """All that an ingress holds. This also restores what a restarted registry never knew."""
+        self._heard_at[ingress] = self._clock()
+        for request_id in self._leases.keys() - claims.keys():
+            self.end(ingress, request_id)
+        for request_id, claim in claims.items():
+            self._set(ingress, request_id, claim)
 
     def drop_stale(self) -> None:
-        for request_id, lease in list(self._leases.items()):
-            if self._clock() - lease.renewed_at > LEASE_SECONDS:
-                self.end(lease.ingress, request_id)
+        for ingress, heard_at in list(self._heard_at.items()):
+            if self._clock() - heard_at > LEASE_SECONDS:
+                self.renew(ingress, {})
+                del self._heard_at[ingress]
+                self._aborts.pop(ingress, None)
 
     def abort(self, request_id: str) -> None:
         if request_id not in self._leases:
             raise NotFoundError(f"no rollout {request_id!r} is running")
-        self._leases[request_id].aborted = True
+        self._aborts[self._leases[request_id][0]].add(request_id)
 
-    def take_aborts(self, ingress: str) -> list[str]:
-        owed = [
-            key for key, held in self._leases.items() if held.aborted and held.ingress == ingress
-        ]
-        for request_id in owed:
-            self._leases[request_id].aborted = False
-        return owed
+    def take_aborts(self, ingress: str) -> set[str]:
+        return self._aborts.pop(ingress, set())
+
+    def take_peak_samples(self) -> int:
+        """The most samples at once since the last call, so that no short burst is missed."""
+        peak, self._peak_samples = self._peak_samples, self.samples
+        return peak
+
+    def in_use(self) -> set[VersionId]:
+        return {version for _, claim in self._leases.values() for version in claim.versions}
 
     def touch(self, version: VersionId) -> None:
         self._last_used[version] = self._clock()
@@ -76,7 +101,21 @@ class Leases:
 
     def idle_seconds(self, version: VersionId) -> float:
         """Zero while a rollout holds the version, or may yet turn out to after a restart."""
-        if any(lease.version == version for lease in self._leases.values()):
+        if any(version in claim.versions for _, claim in self._leases.values()):
             return 0.0
         last_used = self._last_used.get(version, self._opened_at + LEASE_SECONDS)
         return max(0.0, self._clock() - last_used)
+
+    def _set(self, ingress: str, request_id: str, claim: Claim | None) -> None:
+        if request_id in self._leases:
+            owner, held = self._leases[request_id]
+            if owner != ingress:
+                return
+            del self._leases[request_id]
+            self.samples -= held.samples
+            for version in held.versions:
+                self.touch(version)
+        if claim is not None:
+            self._leases[request_id] = ingress, claim
+            self.samples += claim.samples
+            self._peak_samples = max(self._peak_samples, self.samples)

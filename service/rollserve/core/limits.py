@@ -22,3 +22,7 @@ UPLOADS = 16
 UPLOAD_IDLE_SECONDS = 600
 # The largest float16. A trained weight is far below it, and beyond it an engine overflows.
 WEIGHT_MAGNITUDE = 65_504.0
+
+ROLLOUTS_PER_INGRESS = 16_384
+HOLDS = 1_024
+HOLD_SECONDS = 30 * 24 * 3600

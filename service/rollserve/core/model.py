@@ -31,6 +31,8 @@ class ModelCard(Output):
     max_model_len: int
     max_lora_rank: int
     max_loras: int
+    max_sequences: int = 256
+    """How many samples an engine draws at once."""
 
     def check_takes_adapters(self) -> None:
         if not self.max_loras:

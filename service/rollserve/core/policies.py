@@ -15,9 +15,18 @@ _NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _REFERENCE = re.compile(r"([^@]*)(?:@([0-9]{1,9}))?")
 _IDENTIFIER = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,127}")
 
+_Expected = Annotated[StrictInt, Field(ge=0, lt=2**31)] | None
+_IdempotencyKey = Annotated[
+    str, Field(min_length=1, max_length=256, default_factory=lambda: uuid.uuid4().hex)
+]
+
+
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
 
 def check_name(name: str) -> str:
-    if not _NAME.fullmatch(name):
+    if not is_name(name):
         raise BadRequestError(
             f"{quote(name)} is not a policy name: use 1 to 128 letters, digits, '.', '_' and '-', "
             "starting with a letter or digit and without '..'"
@@ -61,17 +70,22 @@ class Push(Input):
     config: Annotated[dict[str, Any], bounded_json(limits.CONFIG_BYTES)]
     """PEFT's adapter_config.json."""
     metadata: Metadata = Field(default_factory=dict)
-    expected_version: Annotated[StrictInt, Field(ge=0, lt=2**31)] | None = None
+    expected_version: _Expected = None
     """Publish only if this is the policy's newest version. 0 means that it has none."""
-    idempotency_key: Annotated[str, Field(min_length=1, max_length=256)] = Field(
-        default_factory=lambda: uuid.uuid4().hex
-    )
+    idempotency_key: _IdempotencyKey
     """Pushes with one key publish once."""
 
 
 class UploadRequest(Push):
     size: Annotated[StrictInt, Field(ge=1, lt=2**63)]
     """The size of the safetensors file, in bytes."""
+
+
+class Rollback(Input):
+    version: Annotated[StrictInt, Field(ge=1, lt=2**31)]
+    """The version whose weights, config and metadata are published again."""
+    expected_version: _Expected = None
+    idempotency_key: _IdempotencyKey
 
 
 class Upload(Output):
@@ -92,6 +106,8 @@ class VersionInfo(Output):
     created_at: float
     """Seconds since the epoch."""
     metadata: dict[str, Any]
+    rollback_of: int | None = None
+    """The earlier version that this one repeats."""
 
 
 class PolicyInfo(Output):

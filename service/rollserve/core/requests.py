@@ -72,6 +72,14 @@ class Sampling(Input):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
 
+    @property
+    def can_continue(self) -> bool:
+        """Whether drawn tokens can be replayed as a prompt without changing what comes next.
+
+        A repetition penalty counts prompt and drawn tokens alike. The others and a grammar do not.
+        """
+        return not (self.presence_penalty or self.frequency_penalty or self.structured_outputs)
+
     @field_validator("stop", mode="before")
     @classmethod
     def _accept_one_string(cls, stop: Any) -> Any:
@@ -96,7 +104,7 @@ class Prompt(Input):
     chat_template_kwargs: Annotated[dict[str, Any], bounded_json(limits.METADATA_BYTES)] = {}
     """Further variables for the chat template, such as `enable_thinking`."""
     session: Annotated[str, Field(max_length=256)] | None = None
-    """Names the conversation that the prompt belongs to. It never changes a result."""
+    """Names the conversation, so that it returns to its cache. It never changes a result."""
     n: _SampleCount | None = None
     sampling: Sampling | None = None
     """Laid over the request's, field by field."""
@@ -118,15 +126,32 @@ class RolloutRequest(Input):
     """`name` for the newest version, `name@7` for one version, or absent for the base model."""
     n: _SampleCount = 1
     sampling: Sampling = Sampling()
-    on_update: Literal["finish"] = "finish"
+    on_update: Literal["finish", "switch", "abort"] = "finish"
     """What a running rollout does when its policy gets a new version."""
+    timeout_seconds: Annotated[float, Field(gt=0, le=limits.HOLD_SECONDS)] | None = None
+    """After this long, waiting included, the rollout is aborted and returns what it has."""
+    cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    """Prompts share cached tokens only under the same salt. Versions never share them."""
     request_id: Annotated[str, AfterValidator(check_identifier)] | None = None
     stream: bool = False
 
+    @property
+    def samples(self) -> int:
+        return sum(prompt.n or self.n for prompt in self.prompts)
+
     @model_validator(mode="after")
-    def _bound_samples(self) -> Self:
-        if sum(prompt.n or self.n for prompt in self.prompts) > limits.SAMPLES:
+    def _refuse_the_impossible(self) -> Self:
+        if self.samples > limits.SAMPLES:
             raise ValueError(f"a request can ask for at most {limits.SAMPLES} samples")
+        if self.on_update != "finish" and "@" in (self.policy or ""):
+            raise ValueError(f"on_update {self.on_update} needs a policy without @version")
+        if self.on_update == "switch" and not all(
+            self.sampling_for(prompt).can_continue for prompt in self.prompts
+        ):
+            raise ValueError(
+                "on_update switch cannot be exact with presence_penalty, frequency_penalty or "
+                "structured_outputs"
+            )
         return self
 
     def sampling_for(self, prompt: Prompt) -> Sampling:

@@ -75,10 +75,12 @@ class RolloutResult(RolloutStart):
 
 
 class RolloutEvent(Output):
-    """A message of a stream: the start, a finished group, or neither for a heartbeat."""
+    """A message of a stream. With no field set, it is a heartbeat."""
 
     start: RolloutStart | None = None
     group: Group | None = None
+    metadata: dict[str, dict[str, Any]] | None = None
+    """Of a version that the rollout has switched to. It comes before any group that used it."""
 
 
 class Aborted(Output):

@@ -61,10 +61,10 @@ class Slots(Generic[A]):
             slot.users -= 1
             self._freed.set()
 
-    def prefetch(self, version: VersionId) -> None:
+    def prefetch(self, version: VersionId) -> asyncio.Task[A] | None:
         """Starts loading a version ahead of need, if that keeps nobody waiting."""
-        if not self._entrance.locked():
-            self._claim(version)
+        slot = None if self._entrance.locked() else self._claim(version)
+        return slot.adapter if slot else None
 
     def _claim(self, version: VersionId) -> _Slot[A] | None:
         self._slots = {held: slot for held, slot in self._slots.items() if not slot.failed}

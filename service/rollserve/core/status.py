@@ -1,5 +1,6 @@
 """The fleet's state, as operators see it."""
 
+from rollserve.core.holds import Pause
 from rollserve.core.schema import Output
 
 
@@ -12,6 +13,8 @@ class ReplicaStatus(Output):
     running_samples: int = 0
     generated_tokens: int = 0
     loaded_versions: list[str] = []
+    version_lag: int = 0
+    """How far behind its newest version a policy that is loaded here is, at most."""
     error: str | None = None
 
 
@@ -20,6 +23,13 @@ class Limits(Output):
     max_lora_rank: int
     max_loras: int
     max_adapter_bytes: int
+
+
+class Scale(Output):
+    min_replicas: int
+    max_replicas: int
+    wanted_replicas: int
+    reserved_replicas: int
 
 
 class Status(Output):
@@ -31,4 +41,11 @@ class Status(Output):
     limits: Limits | None = None
     """Absent until the first replica has started."""
     running_rollouts: int
+    open_samples: int = 0
+    """Running or waiting."""
+    waiting_samples: int = 0
+    """Not yet sent to a replica."""
+    ingresses: int = 0
+    scale: Scale | None = None
+    pause: Pause | None = None
     replicas: list[ReplicaStatus] = []

@@ -1,8 +1,9 @@
-"""Work that outlives the call that started it."""
+"""Small tools for asyncio."""
 
 import asyncio
 import contextvars
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,3 +25,20 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """Awaits work that runs to its end even if the caller is cancelled."""
     return await asyncio.shield(spawn(work))
+
+
+class Signal:
+    """Wakes all who wait for it at that moment."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def send(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self, seconds: float) -> None:
+        """Returns after `seconds` at the latest."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._event.wait()

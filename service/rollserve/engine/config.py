@@ -29,7 +29,7 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
     ranks = settings.tensor_parallel_size
     arguments: dict[str, Any] = {
         "model": str(folder),
-        "served_model_name": settings.model,
+        "served_model_name": settings.model_name,
         "trust_remote_code": settings.trust_remote_code,
         "runner": "generate",
         "dtype": settings.dtype,
@@ -84,7 +84,7 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
     on_cpu = current_platform.is_cpu()
     if on_cpu:
         cores = sorted(os.sched_getaffinity(0))
-        binding = cpu_binding(cores, replica, settings.replicas, settings.tensor_parallel_size)
+        binding = cpu_binding(cores, replica, settings.most_replicas, settings.tensor_parallel_size)
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", binding)
         # The sampler's compiled helpers would need a C++ compiler, and gain little.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")

@@ -128,6 +128,7 @@ class ChunkingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._chunker = Chunker()
+        self._stats_at = 0.0
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
@@ -138,6 +139,14 @@ class ChunkingScheduler(Scheduler):
         for request_id, _ in finished:
             self._chunker.close(request_id)
         return finished
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        """Statistics would be a message at every step. Counts add up until they are read."""
+        now = time.monotonic()
+        if now - self._stats_at < _CHUNK_SECONDS and self.running and not any(args):
+            return None
+        self._stats_at = now
+        return super().make_stats(*args, **kwargs)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         without_logprobs = copy.copy(model_runner_output)

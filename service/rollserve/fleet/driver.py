@@ -27,7 +27,7 @@ Tell = Callable[[str, str], None]
 
 
 def _start(settings: Settings, folder: str, home: str, tell: Tell) -> None:
-    needed = app.gpus_per_replica(settings) * settings.replicas
+    needed = app.gpus_per_replica(settings) * settings.first_replicas
     tell("progress", "Starting Ray")
     ray.init(
         address="local",
@@ -59,7 +59,7 @@ def _start(settings: Settings, folder: str, home: str, tell: Tell) -> None:
 
 
 async def _wait_until_ready(settings: Settings, tell: Tell) -> None:
-    link = registry.connect(settings)
+    link, wanted = registry.connect(settings), settings.first_replicas
     url = f"http://{addresses.join(addresses.reachable(settings.host), settings.port)}/readyz"
     async with httpx.AsyncClient(trust_env=False, timeout=None) as http:
         while True:
@@ -72,10 +72,10 @@ async def _wait_until_ready(settings: Settings, tell: Tell) -> None:
                 messages = [part.message for part in application.deployments.values()]
                 raise StartError(max(messages, key=len).strip().rpartition("\n")[2])
             ready = sum(replica.state == "ready" for replica in replicas)
-            serving = application.status == "RUNNING" and ready >= settings.replicas
+            serving = application.status == "RUNNING" and ready >= wanted
             if serving and (await http.get(url)).is_success:
                 return
-            tell("progress", f"Loading the model: {ready} of {settings.replicas} replicas ready")
+            tell("progress", f"Loading the model: {ready} of {wanted} replicas ready")
             await asyncio.sleep(_POLL_SECONDS)
 
 

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from rollserve import logs
 from rollserve.api.grpc import GrpcMethods
 from rollserve.api.rest import create_app
 from rollserve.api.service import Service
@@ -24,7 +25,8 @@ def _build_app() -> FastAPI:
 
 class Ingress(GrpcMethods):
     def __init__(self, settings: Settings, replicas: DeploymentHandle) -> None:
-        self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas).generate)
+        logs.start(settings, "ingress")
+        self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas))
         _constructed.append(self.service)
         spawn(self.service.rollouts.follow_registry())
 

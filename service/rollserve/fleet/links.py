@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -41,19 +42,29 @@ class RegistryLink:
         method = getattr(self._actor, name)
 
         async def call(*arguments: Any) -> Any:
+            # The registry reads an array in place, and would get a copy of bytes.
+            sent = (
+                np.frombuffer(each, np.uint8) if type(each) is bytes else each for each in arguments
+            )
             with own_errors(UnavailableError("the registry cannot be reached")):
                 async with asyncio.timeout(_REGISTRY_SECONDS):
-                    return await method.remote(*arguments)
+                    return await method.remote(*sent)
 
         return call
 
 
 class ReplicaLink:
+    routable: ClassVar[tuple[str, ...]] = ()
+    """Set by Serve's router in this process, which alone knows."""
+
     def __init__(self, replicas: DeploymentHandle) -> None:
         self._generate = replicas.options(stream=True, method_name="generate")
 
-    async def generate(self, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
-        replies = self._generate.remote(job)
+    def replicas(self) -> tuple[str, ...]:
+        return self.routable
+
+    async def generate(self, replica: str, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
+        replies = self._generate.remote(replica, job)
         try:
             with own_errors(ReplicaLostError("the replica died")):
                 async for chunks in replies:

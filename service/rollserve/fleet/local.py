@@ -47,6 +47,37 @@ def check_ports(settings: Settings) -> None:
             raise StartError(f"cannot listen on {addresses.join(host, port)}: {reason}") from None
 
 
+def private_environment(folder: Path) -> dict[str, str]:
+    """For a Ray that reaches only loopback, and keeps its files in `folder`."""
+    # Without this file in its home, Ray asks cloud metadata addresses where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.upper().startswith("ROLLSERVE_") and name != "RAY_ADDRESS"
+    }
+    return inherited | {
+        "HOME": str(folder),
+        "TMPDIR": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONUNBUFFERED": "1",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_COLOR_PREFIX": "0",
+        "RAY_DEDUP_LOGS": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_process_group_cleanup_enabled": "1",
+        "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+        "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(limits.MULTIPART_BYTES),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
 class LocalCluster:
     """Ends every child of this process when it closes, so use it in a process of its own."""
 
@@ -59,8 +90,6 @@ class LocalCluster:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
         self._folder = Path(tempfile.mkdtemp(prefix="rollserve-", dir=None if short else "/tmp"))
-        # Without this file in its home, Ray asks cloud metadata addresses where it runs.
-        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
         reader, writer = os.pipe()
         self._events = os.fdopen(reader)
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +99,7 @@ class LocalCluster:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=self._environment(),
+                env=private_environment(self._folder),
                 pass_fds=[writer],
                 start_new_session=True,
                 text=True,
@@ -111,31 +140,6 @@ class LocalCluster:
             psutil.wait_procs(children, _EXIT_SECONDS)
             spare_trackers = False
         shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _environment(self) -> dict[str, str]:
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.upper().startswith("ROLLSERVE_") and name != "RAY_ADDRESS"
-        }
-        return inherited | {
-            "HOME": str(self._folder),
-            "TMPDIR": str(self._folder),
-            "PYTHONUSERBASE": site.getuserbase(),
-            "PYTHONUNBUFFERED": "1",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_COLOR_PREFIX": "0",
-            "RAY_DEDUP_LOGS": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(limits.MULTIPART_BYTES),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_NO_USAGE_STATS": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-        }
 
     def _root_cause(self, message: str) -> str:
         """When its core fails to start, vLLM only points at the log."""

@@ -1,28 +1,37 @@
 """The registry as a named actor, passing weights on through Ray's object store."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 import ray
 
+from rollserve import logs
 from rollserve.fleet.links import RegistryLink
+from rollserve.registry.registry import Registry
+from rollserve.registry.uploads import Part
 from rollserve.settings import Settings
-from rollserve.store.registry import Registry
 
-# Every replica and ingress keeps a long poll open, and every rollout makes two calls.
+# Every replica and ingress keeps a long poll open.
 _CONCURRENT_CALLS = 100_000
 
 
-def _share(parts: Sequence[Any]) -> list[Any]:
+def _share(data: Any) -> Part:
     # Replicas read arrays in place, and would get a copy of bytes.
-    return [ray.put(np.frombuffer(part, np.uint8)) for part in parts]
+    handle = ray.put(np.frombuffer(data, np.uint8))
+    return Part(handle, ray.get(handle))
+
+
+class RegistryActor(Registry):
+    def __init__(self, settings: Settings) -> None:
+        logs.start(settings, "registry")
+        super().__init__(settings, _share)
+        logs.tell("ready")
 
 
 def connect(settings: Settings) -> Registry:
     """Finds the cluster's registry, or starts it."""
     actor = (
-        ray.remote(Registry)
+        ray.remote(RegistryActor)
         .options(
             name="registry",
             namespace="rollserve",
@@ -34,6 +43,6 @@ def connect(settings: Settings) -> Registry:
             max_task_retries=-1,
             max_concurrency=_CONCURRENT_CALLS,
         )
-        .remote(settings, _share)
+        .remote(settings)
     )
     return cast(Registry, RegistryLink(actor))

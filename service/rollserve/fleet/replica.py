@@ -3,113 +3,122 @@
 import asyncio
 import gc
 import importlib
-import logging
 import os
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from contextlib import aclosing, suppress
+from typing import Any
 
 import ray
 from ray import serve
 
+from rollserve import logs
 from rollserve.checkpoint import locate
 from rollserve.core.jobs import Chunk, GroupJob
+from rollserve.core.messages import Orders
 from rollserve.core.policies import VersionId
 from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import spawn
+from rollserve.engine.groups import Backend, Groups
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 from rollserve.fleet import registry
 from rollserve.fleet.links import own_errors
 from rollserve.settings import Settings
 
-if TYPE_CHECKING:
-    from rollserve.engine.engine import Engine
-
 _PULSE_SECONDS = 0.5
-
-_log = logging.getLogger(__name__)
+_REPORT_SECONDS = 1.0
+_RETIRE_SECONDS = 2.0
 
 
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        logs.start(settings, "replica")
         context = serve.get_replica_context()
         self._registry = registry.connect(settings)
-        self._engine: Engine | None = None
+        self._groups: Groups | None = None
         self._status = ReplicaStatus(
             id=context.replica_id.unique_id,
             state="starting",
             node=ray.util.get_node_ip_address(),
             pid=os.getpid(),
         )
-        following = spawn(self._follow_registry())
+        self._reporting = spawn(self._report_for_good())
         try:
-            self._engine = await self._start_engine(
-                settings, context.rank.rank if context.rank else 0
-            )
+            backend = await self.start_backend(settings, context.rank.rank if context.rank else 0)
+            await self._registry.record_model(backend.record)
         except Exception as error:
-            following.cancel()
+            self._reporting.cancel()
             kind = "" if isinstance(error, RollserveError) else f"{type(error).__name__}: "
             self._status.state, self._status.error = "failed", f"{kind}{error}"
+            logs.warn("start failed", replica=self._status.id, error=self._status.error)
             await self._registry.report(self._status)
             raise
-        self._status.state = "ready"
-        spawn(_exit_when_dead(self._engine))
+        self._groups, self._status.state = Groups(backend), "ready"
+        self._watching = [spawn(self._obey(self._groups)), spawn(_exit_when_dead(backend))]
+        logs.tell("ready", replica=self._status.id)
         # Keeps full collections from walking everything that the imports built.
         gc.freeze()
 
-    async def generate(self, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
-        assert self._engine is not None
-        async with aclosing(self._engine.generate(job)) as replies:
+    async def generate(self, _replica: str, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
+        """The first argument is for the router."""
+        assert self._groups is not None
+        async with aclosing(self._groups.generate(job)) as replies:
             async for chunks in replies:
                 yield chunks
 
-    def __del__(self) -> None:
-        if self._engine is not None:
-            self._engine.stop()
+    async def check_health(self) -> None:
+        """Serve replaces a replica that does not answer this, whichever part of it hangs."""
+        if self._groups is not None:
+            await asyncio.shield(spawn(self._groups.backend.ping()))
 
-    async def _start_engine(self, settings: Settings, rank: int) -> "Engine":
+    async def __del__(self) -> None:
+        if self._groups is not None:
+            groups, self._groups = self._groups, None
+            for task in (self._reporting, *self._watching):
+                task.cancel()
+            with suppress(UnavailableError, TimeoutError):
+                retiring = self._registry.retire(self._status.id, groups.metrics())
+                await asyncio.wait_for(retiring, _RETIRE_SECONDS)
+            groups.backend.stop()
+
+    async def start_backend(self, settings: Settings, rank: int) -> Backend:
         checkpoint = await asyncio.to_thread(locate, settings, await self._registry.identity())
         # Only replicas pay for importing vLLM, and they go on reporting meanwhile.
         await asyncio.to_thread(importlib.import_module, "rollserve.engine.engine")
         from rollserve.engine.engine import Engine
 
-        engine = await Engine.start(settings, checkpoint, rank, self._fetch)
-        await self._registry.record_model(engine.record)
-        return engine
+        return await Engine.start(settings, checkpoint, rank, self.fetch)
 
-    async def _fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
+    async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
         config, handles = await self._registry.fetch(version)
         # They are lost with the registry that made them. The next try gets new ones.
         with own_errors(ReplicaLostError(f"the weights of {version} were lost on their way")):
             return config, list(await asyncio.gather(*handles))
 
-    async def _follow_registry(self) -> None:
-        """Reports this replica's state, and loads new versions ahead of need."""
-        known: list[VersionId] = []
+    async def _report_for_good(self) -> None:
+        while True:
+            if (groups := self._groups) is not None:
+                self._status.running_samples = groups.running_samples
+                self._status.generated_tokens = groups.generated_tokens
+                self._status.loaded_versions = [str(version) for version in groups.slots.loaded()]
+            with suppress(UnavailableError):
+                await self._registry.report(self._status, groups.metrics() if groups else None)
+            await asyncio.sleep(_REPORT_SECONDS if groups else _PULSE_SECONDS)
+
+    async def _obey(self, groups: Groups) -> None:
+        orders = Orders()
         while True:
             try:
-                if self._engine is None:
-                    await self._registry.report(self._status)
-                    await asyncio.sleep(_PULSE_SECONDS)
-                else:
-                    known = await self._prefetch(self._engine, known)
+                orders = await self._registry.poll_orders(orders)
             except UnavailableError:
                 await asyncio.sleep(_PULSE_SECONDS)
-
-    async def _prefetch(self, engine: "Engine", known: list[VersionId]) -> list[VersionId]:
-        self._status.running_samples = engine.running_samples
-        self._status.generated_tokens = engine.generated_tokens
-        self._status.loaded_versions = [str(version) for version in engine.slots.loaded()]
-        newest = await self._registry.poll_newest(self._status, known)
-        for version in newest[::-1][: engine.record.card.max_loras]:
-            if version not in known:
-                engine.slots.prefetch(version)
-        return newest
+            else:
+                groups.obey(orders)
 
 
-async def _exit_when_dead(engine: "Engine") -> None:
+async def _exit_when_dead(backend: Backend) -> None:
     """Serve stops routing to a crashed replica at once, but to an unhealthy one only later."""
-    while not engine.dead:  # noqa: ASYNC110
+    while not backend.dead:  # noqa: ASYNC110
         await asyncio.sleep(_PULSE_SECONDS)
-    _log.error("the engine died, so this replica exits and Serve replaces it")
+    logs.warn("engine died")
+    await asyncio.sleep(_PULSE_SECONDS)  # Its groups hear of it first.
     os._exit(1)

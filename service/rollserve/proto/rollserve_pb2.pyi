@@ -11,20 +11,24 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class RolloutRequest(_message.Message):
-    __slots__ = ("prompts", "policy", "n", "sampling", "on_update", "request_id")
+    __slots__ = ("prompts", "policy", "n", "sampling", "on_update", "request_id", "timeout_seconds", "cache_salt")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     N_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     ON_UPDATE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     policy: str
     n: int
     sampling: Sampling
     on_update: str
     request_id: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., policy: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., on_update: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    timeout_seconds: float
+    cache_salt: str
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., policy: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., on_update: _Optional[str] = ..., request_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("token_ids", "text", "messages_json", "tools_json", "chat_template_kwargs_json", "session", "n", "sampling")
@@ -132,12 +136,14 @@ class RolloutResult(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ...) -> None: ...
 
 class RolloutEvent(_message.Message):
-    __slots__ = ("start", "group")
+    __slots__ = ("start", "group", "metadata_json")
     START_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     start: RolloutStart
     group: Group
-    def __init__(self, start: _Optional[_Union[RolloutStart, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ...) -> None: ...
+    metadata_json: str
+    def __init__(self, start: _Optional[_Union[RolloutStart, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., metadata_json: _Optional[str] = ...) -> None: ...
 
 class RolloutStart(_message.Message):
     __slots__ = ("request_id", "policy", "metadata_json")
@@ -300,21 +306,119 @@ class PolicyInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[VersionInfo, _Mapping]]] = ...) -> None: ...
 
 class VersionInfo(_message.Message):
-    __slots__ = ("version", "digest", "size", "created_at", "metadata_json")
+    __slots__ = ("version", "digest", "size", "created_at", "metadata_json", "rollback_of")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    ROLLBACK_OF_FIELD_NUMBER: _ClassVar[int]
     version: int
     digest: str
     size: int
     created_at: float
     metadata_json: str
-    def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., created_at: _Optional[float] = ..., metadata_json: _Optional[str] = ...) -> None: ...
+    rollback_of: int
+    def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., created_at: _Optional[float] = ..., metadata_json: _Optional[str] = ..., rollback_of: _Optional[int] = ...) -> None: ...
+
+class RollbackRequest(_message.Message):
+    __slots__ = ("name", "version", "expected_version", "idempotency_key")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: int
+    expected_version: int
+    idempotency_key: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., expected_version: _Optional[int] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+
+class PauseRequest(_message.Message):
+    __slots__ = ("mode", "seconds")
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    mode: str
+    seconds: float
+    def __init__(self, mode: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class Pause(_message.Message):
+    __slots__ = ("mode", "expires_at", "settled")
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
+    mode: str
+    expires_at: float
+    settled: bool
+    def __init__(self, mode: _Optional[str] = ..., expires_at: _Optional[float] = ..., settled: _Optional[bool] = ...) -> None: ...
+
+class PinRequest(_message.Message):
+    __slots__ = ("policy", "seconds", "pin_id")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PIN_ID_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    seconds: float
+    pin_id: str
+    def __init__(self, policy: _Optional[str] = ..., seconds: _Optional[float] = ..., pin_id: _Optional[str] = ...) -> None: ...
+
+class PinId(_message.Message):
+    __slots__ = ("pin_id",)
+    PIN_ID_FIELD_NUMBER: _ClassVar[int]
+    pin_id: str
+    def __init__(self, pin_id: _Optional[str] = ...) -> None: ...
+
+class Pin(_message.Message):
+    __slots__ = ("pin_id", "policy", "version", "expires_at")
+    PIN_ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    pin_id: str
+    policy: str
+    version: int
+    expires_at: float
+    def __init__(self, pin_id: _Optional[str] = ..., policy: _Optional[str] = ..., version: _Optional[int] = ..., expires_at: _Optional[float] = ...) -> None: ...
+
+class PinList(_message.Message):
+    __slots__ = ("pins",)
+    PINS_FIELD_NUMBER: _ClassVar[int]
+    pins: _containers.RepeatedCompositeFieldContainer[Pin]
+    def __init__(self, pins: _Optional[_Iterable[_Union[Pin, _Mapping]]] = ...) -> None: ...
+
+class ReservationRequest(_message.Message):
+    __slots__ = ("replicas", "seconds", "reservation_id")
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RESERVATION_ID_FIELD_NUMBER: _ClassVar[int]
+    replicas: int
+    seconds: float
+    reservation_id: str
+    def __init__(self, replicas: _Optional[int] = ..., seconds: _Optional[float] = ..., reservation_id: _Optional[str] = ...) -> None: ...
+
+class ReservationId(_message.Message):
+    __slots__ = ("reservation_id",)
+    RESERVATION_ID_FIELD_NUMBER: _ClassVar[int]
+    reservation_id: str
+    def __init__(self, reservation_id: _Optional[str] = ...) -> None: ...
+
+class Reservation(_message.Message):
+    __slots__ = ("reservation_id", "replicas", "expires_at")
+    RESERVATION_ID_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    reservation_id: str
+    replicas: int
+    expires_at: float
+    def __init__(self, reservation_id: _Optional[str] = ..., replicas: _Optional[int] = ..., expires_at: _Optional[float] = ...) -> None: ...
+
+class ReservationList(_message.Message):
+    __slots__ = ("reservations",)
+    RESERVATIONS_FIELD_NUMBER: _ClassVar[int]
+    reservations: _containers.RepeatedCompositeFieldContainer[Reservation]
+    def __init__(self, reservations: _Optional[_Iterable[_Union[Reservation, _Mapping]]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas")
+    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -323,6 +427,11 @@ class Status(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_ROLLOUTS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    INGRESSES_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     dtype: str
@@ -331,7 +440,24 @@ class Status(_message.Message):
     limits: Limits
     running_rollouts: int
     replicas: _containers.RepeatedCompositeFieldContainer[ReplicaStatus]
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ...) -> None: ...
+    open_samples: int
+    waiting_samples: int
+    ingresses: int
+    scale: Scale
+    pause: Pause
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ...) -> None: ...
+
+class Scale(_message.Message):
+    __slots__ = ("min_replicas", "max_replicas", "wanted_replicas", "reserved_replicas")
+    MIN_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    WANTED_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    min_replicas: int
+    max_replicas: int
+    wanted_replicas: int
+    reserved_replicas: int
+    def __init__(self, min_replicas: _Optional[int] = ..., max_replicas: _Optional[int] = ..., wanted_replicas: _Optional[int] = ..., reserved_replicas: _Optional[int] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_model_len", "max_lora_rank", "max_loras", "max_adapter_bytes")
@@ -346,7 +472,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_adapter_bytes: _Optional[int] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error")
+    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -355,6 +481,7 @@ class ReplicaStatus(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOADED_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    VERSION_LAG_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     node: str
@@ -363,4 +490,5 @@ class ReplicaStatus(_message.Message):
     generated_tokens: int
     loaded_versions: _containers.RepeatedScalarFieldContainer[str]
     error: str
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ...) -> None: ...
+    version_lag: int
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ...) -> None: ...

@@ -2,16 +2,20 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 
-from rollserve.core import limits
 from rollserve.errors import UnavailableError
+
+# obstore's default is three minutes, and the caller's own retries do better.
+_RETRIES: Any = {"max_retries": 5, "retry_timeout": timedelta(seconds=20)}
 
 
 @contextmanager
@@ -23,37 +27,61 @@ def _reporting(action: str) -> Iterator[None]:
         raise UnavailableError(f"the store could not {action}: {reason}") from error
 
 
+@dataclass(frozen=True)
+class Entry:
+    modified_at: float
+    tag: str | None
+    """Changes whenever the object does."""
+
+
 class Bucket:
     """Calls block, so run them in a thread."""
 
     def __init__(self, location: str) -> None:
-        self._folder = None
-        with _reporting(f"open {location}"):
+        self.folder = None
+        with _reporting("be opened"):
             if "://" in location.removeprefix("file://"):
-                self._objects = obstore.store.from_url(location)
+                self._objects = obstore.store.from_url(location, retry_config=_RETRIES)
             else:
-                self._folder = Path(location.removeprefix("file://")).expanduser().absolute()
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._objects = obstore.store.LocalStore(self._folder)
+                self.folder = Path(location.removeprefix("file://")).expanduser().absolute()
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._objects = obstore.store.LocalStore(self.folder)
 
-    def keys(self, prefix: str) -> list[str]:
+    def entries(self, prefix: str) -> dict[str, Entry]:
         with _reporting(f"list {prefix}"):
-            return sorted(entry["path"] for entry in self._objects.list(prefix).collect())
+            return {
+                entry["path"]: Entry(entry["last_modified"].timestamp(), entry["e_tag"])
+                for entry in self._objects.list(prefix).collect()
+            }
+
+    def folders(self, prefix: str) -> list[str]:
+        with _reporting(f"list {prefix}"):
+            found = self._objects.list_with_delimiter(prefix)["common_prefixes"]
+        return [path.rpartition("/")[2] for path in found]
 
     def read(self, key: str) -> bytes | None:
-        parts = self.read_parts(key)
-        return None if parts is None else b"".join(parts)
-
-    def read_parts(self, key: str) -> list[Any] | None:
         with _reporting(f"read {key}"), suppress(FileNotFoundError):
-            return list(self._objects.get(key).stream(limits.PART_BYTES))
+            return self._objects.get(key).bytes().to_bytes()
         return None
 
-    def write(self, key: str, parts: Sequence[Any]) -> None:
+    def read_range(self, key: str, start: int, size: int) -> Any:
+        """None if there is no such key."""
+        with _reporting(f"read {key}"), suppress(FileNotFoundError):
+            return self._objects.get_range(key, start=start, length=size)
+        return None
+
+    def size(self, key: str) -> int | None:
+        with _reporting(f"read {key}"), suppress(FileNotFoundError):
+            return self._objects.head(key)["size"]
+        return None
+
+    def writer(self, key: str) -> "Writer":
         """For a key that nothing refers to yet."""
         with _reporting(f"write {key}"):
-            self._objects.put(key, iter(parts))
-            self._sync(key)
+            if self.folder is None:
+                return Writer(self, key, obstore.open_writer(self._objects, key))
+            (self.folder / key).parent.mkdir(exist_ok=True)
+            return Writer(self, key, (self.folder / key).open("xb"))
 
     def create(self, key: str, data: bytes) -> bool:
         """Writes only if the key is absent, and tells whether it was."""
@@ -71,26 +99,54 @@ class Bucket:
             self._objects.delete(key)
 
     def _place(self, key: str, data: bytes, overwrite: bool) -> None:
-        if self._folder is None:
+        if self.folder is None:
             self._objects.put(key, data, mode="overwrite" if overwrite else "create")
             return
         # The name must not reach the disk before the bytes do.
         draft = f"drafts/{uuid.uuid4().hex}"
         try:
             self._objects.put(draft, data)
-            self._sync(draft)
+            self.sync(draft)
             self._objects.rename(draft, key, overwrite=overwrite)
-            self._sync(key)
+            self.sync(key)
         finally:
             self.delete(draft)
 
-    def _sync(self, key: str) -> None:
+    def sync(self, key: str) -> None:
         """obstore does not flush what it writes to a folder."""
-        if self._folder is None:
+        if self.folder is None:
             return
         for path in (Path(key), *Path(key).parents):
-            descriptor = os.open(self._folder / path, os.O_RDONLY)
+            descriptor = os.open(self.folder / path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+class Writer:
+    """One large object, written as its parts arrive."""
+
+    def __init__(self, bucket: Bucket, key: str, file: Any) -> None:
+        self._bucket = bucket
+        self._key = key
+        self._file = file
+
+    def write(self, data: Any) -> None:
+        with _reporting(f"write {self._key}"):
+            self._file.write(data)
+            if self._bucket.folder is not None:
+                # This starts the write to the disk without waiting, so little is left for `close`.
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        with _reporting(f"write {self._key}"):
+            self._file.close()
+            self._bucket.sync(self._key)
+
+    def discard(self) -> None:
+        """Closing also ends a multipart upload, whose parts a bucket would keep unseen."""
+        with suppress(BaseError, OSError):
+            self._file.close()
+        with suppress(UnavailableError):
+            self._bucket.delete(self._key)

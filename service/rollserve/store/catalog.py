@@ -1,17 +1,29 @@
 """Publishes, resolves and expires versions. The store, not this cache of it, has the last word."""
 
 import asyncio
-import hashlib
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
+from rollserve import logs
 from rollserve.core.policies import PolicyInfo, Push, VersionId, VersionInfo, expirable
-from rollserve.errors import ConflictError, ExpiredError, NotFoundError, RollserveError
+from rollserve.errors import (
+    ConflictError,
+    ExpiredError,
+    NotFoundError,
+    RollserveError,
+    UnavailableError,
+)
 from rollserve.store.layout import Manifest, Store, Weights
+from rollserve.store.weights import read_weights
+
+# Longer than any push takes, in this cluster or another.
+_ORPHAN_SECONDS = 24 * 3600
+_OWN_OBJECT = re.compile(r"weights/[0-9a-f]{32}\.safetensors|drafts/[0-9a-f]{32}")
 
 
 @dataclass
@@ -21,20 +33,21 @@ class _Lookups:
     finished: int = 0
 
 
-def _digest(parts: Sequence[Any]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return f"sha256:{digest.hexdigest()}"
-
-
 class Catalog:
     def __init__(self, store: Store, on_change: Callable[[], None]) -> None:
         self._store = store
         self._on_change = on_change
         self._lookups: WeakValueDictionary[str, _Lookups] = WeakValueDictionary()
-        self._manifests = {name: store.manifests_after(name, 0) for name in store.policy_names()}
-        keys = store.weight_keys()
+        self._manifests: dict[str, list[Manifest]] = {}
+        for name in store.policy_names():
+            try:
+                self._manifests[name] = store.manifests(name)
+            except UnavailableError:
+                raise
+            except RollserveError as error:
+                # The other policies serve, and each call for this one gets the error.
+                logs.warn("a policy cannot be read", policy=name, error=error)
+        keys = store.bucket.entries("weights")
         self._kept: dict[VersionId, Weights] = {
             manifest.id: manifest.weights
             for manifests in self._manifests.values()
@@ -42,21 +55,19 @@ class Catalog:
             if manifest.weights and manifest.weights.key in keys
         }
 
-    async def publish(self, push: Push, parts: Sequence[Any]) -> Manifest:
-        key = self._store.new_weights_key()
-        digest, _ = await asyncio.gather(
-            asyncio.to_thread(_digest, parts),
-            asyncio.to_thread(self._store.bucket.write, key, parts),
-        )
-        weights = Weights(key=key, digest=digest, size=sum(map(len, parts)))
+    async def publish(self, push: Push, weights: Weights, rollback_of: int | None) -> Manifest:
+        """Takes over weights that are already stored, and removes them if they are not needed."""
         try:
-            manifest = await self._append(push.policy, lambda: self._next(push, weights))
-        except ConflictError:
-            # After any other failure the manifest may exist, and then it needs its weights.
-            await asyncio.to_thread(self._store.bucket.delete, key)
+            manifest = await self._append(
+                push.policy, lambda: self._next(push, weights, rollback_of)
+            )
+        except RollserveError as error:
+            # If a remote write failed, the manifest may exist after all, and needs its weights.
+            if isinstance(error, ConflictError) or await self._is_orphan(push.policy, weights):
+                await asyncio.to_thread(self._store.bucket.delete, weights.key)
             raise
         if manifest.weights != weights:
-            await asyncio.to_thread(self._store.bucket.delete, key)
+            await asyncio.to_thread(self._store.bucket.delete, weights.key)
         return manifest
 
     async def delete(self, policy: str) -> PolicyInfo:
@@ -65,20 +76,28 @@ class Catalog:
         return info
 
     async def resolve(self, policy: str, version: int | None) -> Manifest:
-        await self._catch_up(policy)
+        await self.catch_up(policy)
+        return self.find(policy, version)
+
+    def find(self, policy: str, version: int | None) -> Manifest:
+        """As of the last `catch_up`."""
         newest = self._newest(policy)
         if newest is None:
             raise NotFoundError(f"there is no policy {policy!r}")
-        if version is None:
+        if version in (None, newest.version):
             return newest
         manifests = self._manifests[policy]
-        if not 1 <= version <= len(manifests) or manifests[version - 1].weights is None:
+        if not version or version > len(manifests) or manifests[version - 1].weights is None:
             raise NotFoundError(
                 f"the policy {policy!r} has no version {version}; its newest is {newest.version}"
             )
         if not any(manifest.version == version for manifest in self._usable(policy)):
             raise ExpiredError(f"{policy}@{version} has expired; the newest is {newest.version}")
         return manifests[version - 1]
+
+    def published_under(self, policy: str, idempotency_key: str) -> Manifest | None:
+        manifests = self._manifests.get(policy, [])
+        return next((each for each in manifests if each.idempotency_key == idempotency_key), None)
 
     async def describe(self, policy: str) -> PolicyInfo:
         newest = await self.resolve(policy, None)
@@ -89,14 +108,14 @@ class Catalog:
                 size=self._kept[manifest.id].size,
                 created_at=manifest.created_at,
                 metadata=manifest.metadata,
+                rollback_of=manifest.rollback_of,
             )
             for manifest in self._usable(policy)
         ]
         return PolicyInfo(name=policy, version=newest.version, versions=versions)
 
     async def describe_all(self) -> list[PolicyInfo]:
-        names = sorted(await asyncio.to_thread(self._store.policy_names))
-        await asyncio.gather(*map(self._catch_up, names))
+        names = await self._catch_up_all()
         return [await self.describe(name) for name in names if self._newest(name)]
 
     def newest_versions(self) -> list[VersionId]:
@@ -104,20 +123,17 @@ class Catalog:
         newest = filter(None, map(self._newest, self._manifests))
         return [manifest.id for manifest in sorted(newest, key=lambda held: held.created_at)]
 
-    async def config(self, version: VersionId) -> dict[str, Any]:
+    async def manifest(self, version: VersionId) -> Manifest:
+        """Also of a deleted policy, whose rollouts run on."""
         if len(self._manifests.get(version.policy, [])) < version.version:
-            await self._catch_up(version.policy)
-        return self._manifests[version.policy][version.version - 1].config
+            await self.catch_up(version.policy)
+        return self._manifests[version.policy][version.version - 1]
 
-    async def read(self, version: VersionId) -> list[Any]:
-        weights = self._kept.get(version)
-        read = self._store.bucket.read_parts
-        parts = await asyncio.to_thread(read, weights.key) if weights else None
-        if weights is None or parts is None:
+    def read(self, version: VersionId) -> Iterator[Any]:
+        """Iterating blocks."""
+        if version not in self._kept:
             raise ExpiredError(f"{version} has expired")
-        if await asyncio.to_thread(_digest, parts) != weights.digest:
-            raise RollserveError(f"the store's {weights.key}, the weights of {version}, is corrupt")
-        return parts
+        return read_weights(self._store.bucket, version, self._kept[version])
 
     async def expire(
         self, keep: int, idle_seconds: Callable[[VersionId], float], keep_idle: float
@@ -137,6 +153,29 @@ class Catalog:
             await asyncio.to_thread(self._store.bucket.delete, key)
         return expired
 
+    async def remove_orphans(self) -> None:
+        """What crashes left of pushes. If any policy cannot be read, nothing is removed."""
+        bucket, oldest = self._store.bucket, time.time() - _ORPHAN_SECONDS
+        entries = await asyncio.to_thread(bucket.entries, "weights")
+        entries |= await asyncio.to_thread(bucket.entries, "drafts")
+        await self._catch_up_all()
+        manifests = (manifest for held in self._manifests.values() for manifest in held)
+        named = {manifest.weights.key for manifest in manifests if manifest.weights}
+        for key, entry in entries.items():
+            if key not in named and entry.modified_at < oldest and _OWN_OBJECT.fullmatch(key):
+                await asyncio.to_thread(bucket.delete, key)
+
+    async def _catch_up_all(self) -> list[str]:
+        names = await asyncio.to_thread(self._store.policy_names)
+        await asyncio.gather(*map(self.catch_up, names))
+        return names
+
+    async def _is_orphan(self, policy: str, weights: Weights) -> bool:
+        if self._store.bucket.folder is None:
+            return False
+        await self.catch_up(policy)
+        return weights not in self._kept.values()
+
     def _newest(self, policy: str) -> Manifest | None:
         manifests = self._manifests.get(policy)
         return manifests[-1] if manifests and manifests[-1].weights else None
@@ -150,13 +189,13 @@ class Catalog:
         version = len(self._manifests.get(policy, [])) + 1
         return Manifest(policy=policy, version=version, created_at=time.time())
 
-    def _next(self, push: Push, weights: Weights) -> Manifest:
+    def _next(self, push: Push, weights: Weights, rollback_of: int | None) -> Manifest:
         """The push's manifest: a new one, or the one that an earlier try of it left."""
-        for earlier in self._manifests.get(push.policy, []):
-            if earlier.idempotency_key == push.idempotency_key and earlier.weights:
-                if (earlier.weights.digest, earlier.config) != (weights.digest, push.config):
-                    raise ConflictError(f"the idempotency key already published {earlier.id}")
-                return earlier
+        earlier = self.published_under(push.policy, push.idempotency_key)
+        if earlier is not None and earlier.weights:
+            if (earlier.weights.digest, earlier.config) != (weights.digest, push.config):
+                raise ConflictError(f"the idempotency key already published {earlier.id}")
+            return earlier
         newest = self._newest(push.policy)
         current = newest.version if newest else 0
         if push.expected_version not in (None, current):
@@ -165,11 +204,12 @@ class Catalog:
                 f"at version {current}"
             )
         fields = push.model_dump(include={"config", "metadata", "idempotency_key"})
-        return self._blank(push.policy).model_copy(update={"weights": weights, **fields})
+        fields |= {"weights": weights, "rollback_of": rollback_of}
+        return self._blank(push.policy).model_copy(update=fields)
 
     async def _append(self, policy: str, make: Callable[[], Manifest]) -> Manifest:
         while True:
-            await self._catch_up(policy)
+            await self.catch_up(policy)
             manifest = make()
             if manifest.version <= len(self._manifests.get(policy, [])):
                 return manifest
@@ -177,7 +217,7 @@ class Catalog:
                 self._adopt(manifest)
                 return manifest
 
-    async def _catch_up(self, policy: str) -> None:
+    async def catch_up(self, policy: str) -> None:
         """Reads what another cluster wrote. Callers share a look-up that starts after them."""
         lookups = self._lookups.setdefault(policy, _Lookups())
         started_before = lookups.started
@@ -186,7 +226,11 @@ class Catalog:
                 return
             lookups.started += 1
             known = len(self._manifests.get(policy, []))
-            for manifest in await asyncio.to_thread(self._store.manifests_after, policy, known):
+            if known:
+                found = await asyncio.to_thread(self._store.manifests_after, policy, known)
+            else:
+                found = await asyncio.to_thread(self._store.manifests, policy)
+            for manifest in found:
                 self._adopt(manifest)
             lookups.finished = lookups.started
 

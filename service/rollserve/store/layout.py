@@ -3,14 +3,15 @@
 import json
 import os
 import re
-import uuid
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from rollserve.core.model import ModelRecord
-from rollserve.core.policies import VersionId
+from rollserve.core.policies import VersionId, is_name
 from rollserve.core.schema import M, Output
 from rollserve.errors import RollserveError, StartError
 from rollserve.settings import Settings
@@ -21,6 +22,7 @@ FORMAT = 1
 _FORMAT_KEY = "format.json"
 _MODEL_KEY = "model.json"
 _MANIFEST_KEY = re.compile(r"policies/([^/]+)/[0-9]{10}\.json")
+_READERS = 32
 
 
 class _Format(Output):
@@ -43,6 +45,7 @@ class Manifest(Output):
     config: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     idempotency_key: str | None = None
+    rollback_of: int | None = None
 
     @property
     def id(self) -> VersionId:
@@ -63,32 +66,55 @@ class Store:
 
     def __init__(self, where: str) -> None:
         self.bucket = Bucket(where)
-        self.bucket.create(_FORMAT_KEY, json.dumps({"format": FORMAT}).encode())
-        found = self._read(_Format, _FORMAT_KEY)
+        own = json.dumps({"format": FORMAT}).encode()
+        # Reading comes first, so that a store on a full disk still opens.
+        if self.read(_Format, _FORMAT_KEY) is None:
+            self.bucket.create(_FORMAT_KEY, own)
+        found = self.read(_Format, _FORMAT_KEY)
         if found is not None and found.format != FORMAT:
             raise StartError(
                 f"the store at {where} has format {found.format}, and this release reads format "
                 f"{FORMAT}; upgrade rollserve"
             )
+        if self.bucket.folder is None and self.bucket.create(_FORMAT_KEY, own):
+            raise StartError(
+                f"the server behind {where} ignores conditional writes (If-None-Match), so a "
+                "version could be overwritten; upgrade it or use another"
+            )
 
     def model(self) -> ModelRecord | None:
-        return self._read(ModelRecord, _MODEL_KEY)
+        return self.read(ModelRecord, _MODEL_KEY)
 
     def record_model(self, record: ModelRecord) -> None:
         """The model is fixed by its first record. Its limits follow the settings."""
         data = record.model_dump_json().encode()
-        if not self.bucket.create(_MODEL_KEY, data) and (recorded := self.model()) != record:
+        if self.model() is None and self.bucket.create(_MODEL_KEY, data):
+            return
+        if (recorded := self.model()) != record:
             record.card.identity.check_matches(recorded.card.identity if recorded else None)
             self.bucket.replace(_MODEL_KEY, data)
 
-    def policy_names(self) -> set[str]:
-        matches = map(_MANIFEST_KEY.fullmatch, self.bucket.keys("policies"))
-        return {match[1] for match in matches if match}
+    def policy_names(self) -> list[str]:
+        return sorted(filter(is_name, self.bucket.folders("policies")))
+
+    def manifests(self, policy: str) -> list[Manifest]:
+        """All of them, which takes a listing."""
+        keys = self.bucket.entries(f"policies/{policy}")
+        count = sum(bool(_MANIFEST_KEY.fullmatch(key)) for key in keys)
+        if not count:
+            return []
+        with ThreadPoolExecutor(_READERS) as pool:
+            found = list(pool.map(partial(self._manifest, policy), range(1, count + 1)))
+        if None in found:
+            # The next push would take the missing number, and give it a second meaning.
+            missing = _key(VersionId(policy, found.index(None) + 1))
+            raise RollserveError(f"the store's {missing} is missing")
+        return list(filter(None, found))
 
     def manifests_after(self, policy: str, version: int) -> list[Manifest]:
         """Numbers have no gaps, so the first one missing ends the list."""
         found: list[Manifest] = []
-        while manifest := self._read(Manifest, _key(VersionId(policy, version + len(found) + 1))):
+        while manifest := self._manifest(policy, version + len(found) + 1):
             found.append(manifest)
         return found
 
@@ -96,19 +122,19 @@ class Store:
         """Gives a version number its one meaning, unless another writer got there first."""
         return self.bucket.create(_key(manifest.id), manifest.model_dump_json().encode())
 
-    def weight_keys(self) -> set[str]:
-        return set(self.bucket.keys("weights"))
-
-    @staticmethod
-    def new_weights_key() -> str:
-        return f"weights/{uuid.uuid4().hex}.safetensors"
-
-    def _read(self, kind: type[M], key: str) -> M | None:
+    def read(self, kind: type[M], key: str) -> M | None:
         data = self.bucket.read(key)
         try:
             return None if data is None else kind.model_validate_json(data)
         except ValidationError as error:
             raise RollserveError(f"the store's {key} is corrupt") from error
+
+    def _manifest(self, policy: str, version: int) -> Manifest | None:
+        wanted = VersionId(policy, version)
+        manifest = self.read(Manifest, _key(wanted))
+        if manifest is not None and manifest.id != wanted:
+            raise RollserveError(f"the store's {_key(wanted)} is corrupt: it is for {manifest.id}")
+        return manifest
 
 
 def _key(version: VersionId) -> str:

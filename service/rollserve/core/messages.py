@@ -1,0 +1,61 @@
+"""What passes between the registry and the ingresses and replicas."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollserve.core.jobs import PauseNotice
+from rollserve.core.leases import Claim
+from rollserve.core.model import ModelCard
+from rollserve.core.policies import VersionId
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """Asks for a rollout's lease on what `policy` stands for now."""
+
+    request_id: str
+    policy: str | None
+    samples: int
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    version: VersionId | None
+    metadata: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class IngressReport:
+    claims: dict[str, Claim]
+    drawing: bool
+    """Whether it has any rollout that a pause is not holding."""
+    pause: PauseNotice
+    waiting_samples: int
+    metrics: list[Any]
+
+
+@dataclass(frozen=True)
+class News:
+    """What an ingress hears back."""
+
+    card: ModelCard | None = None
+    """Absent until the first replica has started."""
+    pause: PauseNotice = field(default_factory=PauseNotice)
+    may_sleep: bool = False
+    """The fleet may have no replica, and a rollout then wakes one."""
+    ingresses: int = 1
+    aborts: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a replica hears back."""
+
+    newest: list[VersionId] = field(default_factory=list)
+    """Each policy's newest version, in the order that they were pushed."""
+    pause: PauseNotice = field(default_factory=PauseNotice)

@@ -1,0 +1,196 @@
+"""Runs groups on an engine: gives them their version, and hands them back when told to.
+
+A sample is handed back only at the end of an output. Cutting it at any other moment would favour
+short samples, since an ending leaves the engine at once and other tokens wait for their chunk.
+"""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing, nullcontext
+from typing import Any, Protocol
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import Metric
+
+from rollserve import logs
+from rollserve.core.jobs import Chunk, GroupJob, HandBack, PauseNotice, SampleJob
+from rollserve.core.messages import Orders
+from rollserve.core.model import ModelRecord
+from rollserve.core.policies import VersionId
+from rollserve.core.slots import Slots
+from rollserve.core.tasks import spawn
+from rollserve.errors import EngineDiedError, ReplicaLostError
+
+# A message to the ingress costs about as much as a hundred tokens do.
+_SEND_SECONDS = 0.25
+
+
+class Backend(Protocol):
+    """An engine. `load` gives a handle to a version, which `draw` and `unload` take."""
+
+    record: ModelRecord
+
+    @property
+    def dead(self) -> bool: ...
+
+    async def load(self, version: VersionId) -> Any: ...
+
+    async def unload(self, loaded: Any) -> None: ...
+
+    def draw(
+        self, request_id: str, job: GroupJob, sample: SampleJob, loaded: Any
+    ) -> AsyncGenerator[Chunk]: ...
+
+    async def abort(self, request_ids: Collection[str]) -> None: ...
+
+    async def ping(self) -> None:
+        """Returns once the engine's loop has turned."""
+
+    def metrics(self) -> list[Metric]: ...
+
+    def stop(self) -> None: ...
+
+
+class _Group:
+    def __init__(self, job: GroupJob) -> None:
+        self.job = job
+        self.outbox: list[Chunk] = []
+        self.hand_back: HandBack | None = None
+        self.unfinished = {sample.index for sample in job.samples}
+        self.unstarted: dict[int, asyncio.Task[None]] = {}
+        self.waiting: asyncio.Task[None] | None = None
+        """The whole group's task, until its version is loaded."""
+
+    def stop(self, cause: HandBack) -> None:
+        self.hand_back = cause
+        if cause != "update" or not self.job.terms.draws_first:
+            for task in [self.waiting] if self.waiting else self.unstarted.values():
+                task.cancel()
+
+
+class Groups:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.slots = Slots(backend.record.card.max_loras, self._load, backend.unload)
+        self.generated_tokens = 0
+        self._groups: set[_Group] = set()
+        self._orders = Orders()
+        self._pause = PauseNotice()
+        self._switch_to: dict[str, int] = {}
+        self._meters = CollectorRegistry()
+        self._tokens = Counter("rollserve_generated_tokens", "Tokens drawn.", registry=self._meters)
+        self._load_seconds = Histogram(
+            "rollserve_load_seconds",
+            "A replica's time to fetch and load a version.",
+            buckets=(0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60, 300),
+            registry=self._meters,
+        )
+
+    @property
+    def running_samples(self) -> int:
+        return sum(len(group.unfinished) for group in self._groups)
+
+    def metrics(self) -> list[Metric]:
+        return [*self._meters.collect(), *self.backend.metrics()]
+
+    def obey(self, orders: Orders) -> None:
+        """Loads new versions ahead of need. Samples yield to one only once it is loaded."""
+        known, self._orders = self._orders, orders
+        if orders.pause.supersedes(self._pause):
+            self._pause = orders.pause
+            self._review()
+        for place, version in enumerate(reversed(orders.newest)):
+            if version not in known.newest:
+                fits = place < self.backend.record.card.max_loras
+                spawn(self._offer(version, self.slots.prefetch(version) if fits else None))
+
+    async def generate(self, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
+        if self.backend.dead:
+            raise ReplicaLostError("the engine is dead")
+        group = _Group(job)
+        # A task of its own is cancelled just once, so its clean-up is never cut short.
+        group.waiting = drawing = spawn(self._draw_group(group))
+        self._groups.add(group)
+        drawing.add_done_callback(lambda _: self._groups.discard(group))
+        self._check(group)
+        try:
+            while not drawing.done():
+                await asyncio.wait([drawing], timeout=_SEND_SECONDS)
+                if group.outbox and not drawing.done():
+                    chunks, group.outbox = group.outbox, []
+                    yield chunks
+            failure = None if drawing.cancelled() else drawing.exception()
+            if failure is None and group.hand_back is not None:
+                group.outbox += [
+                    Chunk(index, [], [], finish_reason="abort", stop_reason=group.hand_back)
+                    for index in group.unfinished
+                ]
+            if group.outbox:
+                yield group.outbox
+            if failure is not None:
+                raise failure
+        finally:
+            drawing.cancel()
+
+    async def _load(self, version: VersionId) -> Any:
+        began = time.monotonic()
+        loaded = await self.backend.load(version)
+        self._load_seconds.observe(seconds := time.monotonic() - began)
+        logs.tell("loaded", **version._asdict(), seconds=round(seconds, 3))
+        return loaded
+
+    async def _offer(self, version: VersionId, loading: asyncio.Task[Any] | None) -> None:
+        if loading is not None:
+            await asyncio.wait([loading])
+        self._switch_to[version.policy] = max(
+            version.version, self._switch_to.get(version.policy, 0)
+        )
+        self._review()
+
+    def _review(self) -> None:
+        for group in self._groups:
+            self._check(group)
+
+    def _check(self, group: _Group) -> None:
+        terms = group.job.terms
+        cause = self._pause.stops(terms.cleared_pause, group.job.sampling)
+        if cause is None and terms.yields_to_update and terms.version is not None:
+            outdated = self._switch_to.get(terms.version.policy, 0) > terms.version.version
+            cause = "update" if outdated else None
+        if cause is not None and group.hand_back is None:
+            group.stop(cause)
+
+    async def _draw_group(self, group: _Group) -> None:
+        prefix, version = uuid.uuid4().hex, group.job.terms.version
+        samples = {f"{prefix}-{sample.index}": sample for sample in group.job.samples}
+        try:
+            async with self.slots.use(version) if version else nullcontext() as loaded:
+                group.waiting = None
+                try:
+                    async with asyncio.TaskGroup() as tasks:
+                        for request_id, sample in samples.items():
+                            drawing = self._draw(request_id, group, sample, loaded)
+                            group.unstarted[sample.index] = tasks.create_task(drawing)
+                finally:
+                    # vLLM misses a request that is cancelled while it is being added, and the
+                    # version must not be evicted under it.
+                    if group.unfinished:
+                        await self.backend.abort(samples)
+        except Exception as error:
+            if self.backend.dead:
+                raise EngineDiedError("the engine died") from None
+            raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
+
+    async def _draw(self, request_id: str, group: _Group, sample: SampleJob, loaded: Any) -> None:
+        async with aclosing(self.backend.draw(request_id, group.job, sample, loaded)) as chunks:
+            async for chunk in chunks:
+                group.unstarted.pop(sample.index, None)
+                group.outbox.append(chunk)
+                self.generated_tokens += len(chunk.token_ids)
+                self._tokens.inc(len(chunk.token_ids))
+                if chunk.finish_reason is not None:
+                    group.unfinished.remove(sample.index)
+                elif group.hand_back is not None:
+                    return

@@ -1,0 +1,60 @@
+"""The service's own log: one JSON object a line. No key and no prompt is ever given to it."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from rollserve.errors import RollserveError
+from rollserve.settings import Settings
+
+_log = logging.getLogger("rollserve")
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, part: str) -> None:
+        super().__init__()
+        self._part = part
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "part": self._part,
+            "pid": record.process,
+            "event": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def start(settings: Settings, part: str) -> None:
+    """Call once in each of the service's processes."""
+    handler: logging.Handler = logging.StreamHandler()
+    failure = None
+    try:
+        handler = logging.FileHandler(settings.log_file) if settings.log_file else handler
+    except OSError as error:
+        failure = error
+    handler.setFormatter(_JsonFormatter(part))
+    _log.handlers, _log.propagate = [handler], False
+    _log.setLevel(logging.INFO)
+    if failure is not None:
+        warn("cannot open log_file", error=failure)
+
+
+def tell(event: str, **fields: object) -> None:
+    _log.info(event, extra={"fields": fields})
+
+
+def warn(event: str, **fields: object) -> None:
+    _log.warning(event, extra={"fields": fields})
+
+
+def for_caller(error: BaseException) -> RollserveError:
+    """Our own errors are written for callers. Any other goes to the log, not into a reply."""
+    if isinstance(error, RollserveError):
+        return error
+    _log.error("unexpected error", exc_info=error)
+    return RollserveError("internal error; the service's log has the details")

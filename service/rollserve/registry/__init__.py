@@ -1,0 +1,1 @@
+"""The registry's logic, free of Ray. Private."""

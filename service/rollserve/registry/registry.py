@@ -1,0 +1,306 @@
+"""The one writer of policy state, and the meeting point of ingresses and replicas.
+
+It holds nothing that it cannot rebuild from the store and from their next reports.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from prometheus_client.core import Metric
+
+from rollserve import logs
+from rollserve.core import adapters, holds, policies
+from rollserve.core.leases import Claim, Leases
+from rollserve.core.messages import Ask, Grant, IngressReport, News, Orders, Release
+from rollserve.core.model import ModelIdentity, ModelRecord
+from rollserve.core.policies import VersionId, check_identifier, check_name, split_reference
+from rollserve.core.scaling import Rules, Scaler
+from rollserve.core.status import Limits, ReplicaStatus, Scale, Status
+from rollserve.core.tasks import Signal, spawn, uninterrupted
+from rollserve.errors import RollserveError, UnavailableError
+from rollserve.registry.publisher import Publisher
+from rollserve.registry.roster import Roster
+from rollserve.registry.tally import Tally
+from rollserve.registry.uploads import Share
+from rollserve.settings import Settings
+from rollserve.store.catalog import Catalog
+from rollserve.store.holds import Holds
+from rollserve.store.layout import Store, location
+
+_POLL_SECONDS = 1.0
+_SWEEP_SECONDS = 2.0
+_ORPHAN_SWEEP_SECONDS = 3600.0
+# Shorter than the idle timeout of common load balancers.
+_SETTLE_SECONDS = 50.0
+_GLANCE_SECONDS = 0.05
+# Uploads must not keep a rollout's look-up waiting for a thread.
+_THREADS = 128
+
+
+class Registry:
+    def __init__(self, settings: Settings, share: Share) -> None:
+        self._settings = settings
+        self._changed = Signal()
+        self._store = Store(location(settings))
+        self._record = self._store.model()
+        self._catalog = Catalog(self._store, self._changed.send)
+        self._holds = Holds(self._store)
+        self._publisher = Publisher(self._catalog, self._store.bucket, share, self._model)
+        self._leases = Leases(time.monotonic, settings.max_queued_samples)
+        self._roster = Roster(time.monotonic)
+        self._tally = Tally(time.monotonic)
+        self._scaler = Scaler(time.monotonic)
+        self._scale: Scale | None = None
+        self._chores: list[asyncio.Task[None]] = []
+
+    # Pushes and policies
+
+    async def push(self, push: policies.Push, weights: bytes) -> policies.Published:
+        return self._touch(await uninterrupted(self._publisher.push(push, weights)))
+
+    async def begin_upload(self, request: policies.UploadRequest) -> policies.Upload:
+        return await uninterrupted(self._publisher.begin(request))
+
+    async def put_part(self, upload_id: str, index: int, data: bytes) -> None:
+        await uninterrupted(self._publisher.put_part(upload_id, index, data))
+
+    async def commit_upload(self, upload_id: str) -> policies.Published:
+        return self._touch(await uninterrupted(self._publisher.commit(upload_id)))
+
+    async def cancel_upload(self, upload_id: str) -> None:
+        await uninterrupted(self._publisher.uploads.cancel(upload_id))
+
+    async def rollback(self, name: str, request: policies.Rollback) -> policies.Published:
+        self._leases.touch(VersionId(check_name(name), request.version))
+        return self._touch(await uninterrupted(self._publisher.rollback(name, request)))
+
+    async def list_policies(self) -> policies.PolicyList:
+        return policies.PolicyList(policies=await self._catalog.describe_all())
+
+    async def policy(self, name: str) -> policies.PolicyInfo:
+        return await self._catalog.describe(check_name(name))
+
+    async def delete_policy(self, name: str) -> policies.PolicyInfo:
+        return await uninterrupted(self._catalog.delete(check_name(name)))
+
+    # Holds
+
+    async def pause(self, request: holds.PauseRequest | None) -> holds.Pause:
+        """Without a request, it resumes."""
+        await uninterrupted(self._holds.set_pause(request))
+        self._changed.send()
+        logs.tell("paused" if request else "resumed", **dict(request or {}))
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while (pause := self._pause()).mode and not pause.settled and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_GLANCE_SECONDS)
+        return pause
+
+    async def pin(self, request: holds.PinRequest) -> holds.Pin:
+        version = (await self._catalog.resolve(*split_reference(request.policy))).id
+        self._leases.touch(version)
+        expires_at = time.time() + request.seconds
+        pin = holds.Pin(pin_id=request.pin_id, **version._asdict(), expires_at=expires_at)
+        await uninterrupted(self._holds.put(pin.pin_id, pin))
+        return pin
+
+    async def list_pins(self) -> holds.PinList:
+        await uninterrupted(self._holds.refresh())
+        return holds.PinList(pins=self._holds.current(holds.Pin))
+
+    async def unpin(self, pin_id: str) -> holds.Pin:
+        return await uninterrupted(self._holds.remove(holds.Pin, check_identifier(pin_id)))
+
+    async def reserve(self, request: holds.ReservationRequest) -> holds.Reservation:
+        made = holds.Reservation(**dict(request), expires_at=time.time() + request.seconds)
+        await uninterrupted(self._holds.put(made.reservation_id, made))
+        return made
+
+    async def list_reservations(self) -> holds.ReservationList:
+        await uninterrupted(self._holds.refresh())
+        return holds.ReservationList(reservations=self._holds.current(holds.Reservation))
+
+    async def unreserve(self, name: str) -> holds.Reservation:
+        return await uninterrupted(self._holds.remove(holds.Reservation, check_identifier(name)))
+
+    # The fleet
+
+    async def status(self) -> Status:
+        ingresses, pause = self._roster.ingresses.values(), self._pause()
+        status = Status(
+            model=self._settings.model_name,
+            tuned=self._settings.tuned,
+            running_rollouts=len(self._leases),
+            open_samples=self._leases.samples,
+            waiting_samples=sum(report.waiting_samples for report in ingresses),
+            ingresses=len(ingresses),
+            scale=self._scale,
+            pause=pause if pause.mode else None,
+            replicas=self._roster.statuses(self._catalog.newest_versions()),
+        )
+        if self._record is not None:
+            card = self._record.card
+            status.revision, status.dtype = card.identity.revision, card.dtype
+            status.limits = Limits(
+                **card.model_dump(), max_adapter_bytes=adapters.max_adapter_bytes(self._record)
+            )
+        return status
+
+    async def metrics(self) -> tuple[Status, list[VersionId], list[Metric]]:
+        self._tally.add("registry", self._publisher.meters.registry.collect())
+        families = self._tally.families(self._roster.replicas)
+        return await self.status(), self._catalog.newest_versions(), families
+
+    async def wanted_replicas(self, rules: Rules, present: int) -> int:
+        reserved = sum(each.replicas for each in self._holds.current(holds.Reservation))
+        # Nothing can be checked or pushed until one replica has described the model.
+        floor = max(reserved, self._record is None)
+        wanted = self._scaler.decide(rules, present, self._leases.take_peak_samples(), floor)
+        if self._scale is None or wanted != self._scale.wanted_replicas:
+            logs.tell("scaling", present=present, wanted=wanted, samples=self._leases.samples)
+        self._scale = Scale(**vars(rules), wanted_replicas=wanted, reserved_replicas=reserved)
+        return wanted
+
+    # Ingresses
+
+    async def exchange(
+        self, ingress: str, report: IngressReport | None, calls: Sequence[Ask | Release]
+    ) -> tuple[News, list[Grant | RollserveError | None]]:
+        """An ingress makes one such call at a time, so nothing it says overtakes anything."""
+        if report is not None:
+            self._leases.renew(ingress, report.claims)
+            self._roster.note_ingress(ingress, report)
+            self._tally.add(ingress, report.metrics)
+        asked = {call.policy for call in calls if isinstance(call, Ask)}
+        names = list({split_reference(policy)[0] for policy in asked if policy})
+        looked = await asyncio.gather(*map(self._catalog.catch_up, names), return_exceptions=True)
+        failures = dict(zip(names, looked, strict=True))
+        answers: list[Grant | RollserveError | None] = []
+        for call in calls:
+            try:
+                answers.append(self._answer(ingress, call, failures))
+            except RollserveError as error:
+                answers.append(error)
+        return self._news(), answers
+
+    async def poll_news(self, ingress: str, known: News) -> News:
+        aborts = self._leases.take_aborts(ingress)
+        if not aborts and not self._holds.pause.supersedes(known.pause):
+            await self._next_change()
+        return replace(self._news(), aborts=aborts | self._leases.take_aborts(ingress))
+
+    async def abort_rollout(self, request_id: str) -> None:
+        while request_id not in self._leases and not self._roster.complete:  # noqa: ASYNC110
+            await asyncio.sleep(_GLANCE_SECONDS)
+        self._leases.abort(request_id)
+        self._changed.send()
+
+    # Replicas
+
+    async def identity(self) -> ModelIdentity | None:
+        return self._record.card.identity if self._record else None
+
+    async def record_model(self, record: ModelRecord) -> None:
+        await asyncio.to_thread(self._store.record_model, record)
+        self._record = record
+        self._changed.send()
+
+    async def report(self, report: ReplicaStatus, metrics: list[Metric] | None = None) -> None:
+        self._roster.note_replica(report)
+        if metrics is not None:
+            self._tally.add(report.id, metrics)
+
+    async def retire(self, replica: str, metrics: list[Metric]) -> None:
+        self._tally.add(replica, metrics)
+        self._roster.remove(replica)
+
+    async def poll_orders(self, known: Orders) -> Orders:
+        if self._orders() == known:
+            await self._next_change()
+        return self._orders()
+
+    async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
+        return await self._publisher.fetch(version)
+
+    def _model(self) -> ModelRecord:
+        if self._record is None:
+            raise UnavailableError("the first replica is still starting")
+        return self._record
+
+    def _touch(self, published: policies.Published) -> policies.Published:
+        self._leases.touch(VersionId(published.policy, published.version))
+        return published
+
+    def _answer(
+        self, ingress: str, call: Ask | Release, failures: dict[str, BaseException | None]
+    ) -> Grant | None:
+        if isinstance(call, Release):
+            self._leases.end(ingress, call.request_id)
+            return None
+        grant = Grant(None, {})
+        if call.policy is not None:
+            name, version = split_reference(call.policy)
+            if (failure := failures[name]) is not None:
+                raise failure
+            manifest = self._catalog.find(name, version)
+            self._model().card.check_takes_adapters()
+            grant = Grant(manifest.id, manifest.metadata)
+        versions = frozenset([grant.version] if grant.version else [])
+        self._leases.grant(ingress, call.request_id, Claim(versions, call.samples))
+        return grant
+
+    def _pause(self) -> holds.Pause:
+        if (notice := self._holds.pause).mode is None:
+            return holds.Pause()
+        return holds.Pause(**dict(self._holds.stored_pause), settled=self._roster.settled(notice))
+
+    def _news(self) -> News:
+        may_sleep = self._scale is not None and self._scale.min_replicas == 0
+        card = self._record.card if self._record else None
+        return News(card, self._holds.pause, may_sleep, len(self._roster.ingresses))
+
+    def _orders(self) -> Orders:
+        return Orders(self._catalog.newest_versions(), self._holds.pause)
+
+    async def _next_change(self) -> None:
+        if not self._chores:  # Ray runs the constructor outside the actor's event loop.
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+            self._chores = [
+                spawn(_repeat(self._drop_stale, _SWEEP_SECONDS)),
+                spawn(_repeat(self._sweep_store, _SWEEP_SECONDS)),
+                spawn(_repeat(self._catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
+            ]
+        await self._changed.wait(_POLL_SECONDS)
+
+    async def _drop_stale(self) -> None:
+        self._leases.drop_stale()
+        self._roster.drop_stale()
+        self._tally.drop_stale()
+        await self._publisher.uploads.drop_stale()
+
+    async def _sweep_store(self) -> None:
+        """Hears what another cluster did, tells it what is in use here, and applies retention."""
+        in_use = self._leases.in_use()
+        await self._holds.declare_use(in_use)
+        await self._holds.refresh()
+        await asyncio.gather(*map(self._catalog.catch_up, {each.policy for each in in_use}))
+        spared = self._holds.spared()
+        for version in await self._catalog.expire(
+            self._settings.keep_versions,
+            lambda version: 0 if version in spared else self._leases.idle_seconds(version),
+            self._settings.keep_idle_seconds,
+        ):
+            self._leases.forget(version)
+            self._publisher.forget(version)
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        try:
+            await chore()
+        except RollserveError as error:
+            logs.warn("upkeep failed", error=error)
+        await asyncio.sleep(seconds)

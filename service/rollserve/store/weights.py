@@ -1,0 +1,50 @@
+"""A version's weights, into the store and out of it, a part at a time and under their digest."""
+
+import hashlib
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from rollserve.core import limits
+from rollserve.core.policies import VersionId
+from rollserve.errors import ExpiredError, RollserveError
+from rollserve.store.bucket import Bucket
+from rollserve.store.layout import Weights
+
+
+class WeightsWriter:
+    """Calls block, so run them in a thread."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._key = f"weights/{uuid.uuid4().hex}.safetensors"
+        self._writer = bucket.writer(self._key)
+        self._digest = hashlib.sha256()
+        self._size = 0
+
+    def write(self, part: Any) -> None:
+        self._writer.write(part)
+        self._digest.update(part)
+        self._size += len(part)
+
+    def finish(self) -> Weights:
+        self._writer.close()
+        return Weights(key=self._key, digest=f"sha256:{self._digest.hexdigest()}", size=self._size)
+
+    def discard(self) -> None:
+        self._writer.discard()
+
+
+def read_weights(bucket: Bucket, version: VersionId, weights: Weights) -> Iterator[Any]:
+    """The parts are known to be right only once the last has come without an error."""
+    corrupt = RollserveError(f"the store's {weights.key}, the weights of {version}, is corrupt")
+    if bucket.size(weights.key) not in (weights.size, None):
+        raise corrupt
+    digest = hashlib.sha256()
+    for start in range(0, weights.size, limits.PART_BYTES):
+        size = min(limits.PART_BYTES, weights.size - start)
+        if (part := bucket.read_range(weights.key, start, size)) is None:
+            raise ExpiredError(f"{version} has expired")
+        digest.update(part)
+        if start + size == weights.size and f"sha256:{digest.hexdigest()}" != weights.digest:
+            raise corrupt
+        yield part

@@ -1,0 +1,123 @@
+"""The real registry, ingress and replica logic on one event loop, around scripted engines."""
+
+import asyncio
+import copy
+import itertools
+from contextlib import aclosing, asynccontextmanager
+
+from rollserve.api.service import Service
+from rollserve.client.rollout import build_request
+from rollserve.core.messages import Orders
+from rollserve.core.policies import Push
+from rollserve.engine.groups import Groups
+from rollserve.errors import ReplicaLostError
+from rollserve.registry.registry import Registry
+from rollserve.registry.uploads import Part
+from rollserve.settings import Settings
+from tests.support.adapters import CONFIG, weights
+from tests.support.scripted import SCRIPTED, ScriptedBackend
+
+
+def share(data):
+    return Part(bytes(data), bytes(data))
+
+
+def request(prompts=([1, 2],), **options):
+    return build_request(prompts, {"max_tokens": 10} | options)
+
+
+async def until(condition, seconds=20):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+async def start(fleet, ingress, *arguments, **options):
+    """A rollout that has drawn some tokens."""
+    before = fleet.drawn()
+    running = asyncio.create_task(ingress.run(request(*arguments, **options)))
+    await until(lambda: fleet.drawn() > before + 30)
+    await asyncio.sleep(0.02)
+    return running
+
+
+def samples(result):
+    return [sample for group in result.groups for sample in group.samples]
+
+
+class Cluster:
+    """Also stands between the others and the registry, so that it can be restarted under them."""
+
+    def __init__(self, tasks, settings):
+        self.settings, self.registry = settings, Registry(settings, share)
+        self.groups, self.jobs, self.marks = {}, [], {0: 0}
+        self._tasks, self._names = tasks, itertools.count()
+
+    def __getattr__(self, name):
+        return getattr(self.registry, name)
+
+    def restart_registry(self):
+        for chore in self.registry._chores:
+            chore.cancel()
+        self.registry = Registry(self.settings, share)
+
+    def add_ingress(self):
+        service = Service(self.settings, self, self)
+        service.tokenizer._tokenizer = object()
+        self._tasks.append(asyncio.create_task(service.rollouts.follow_registry()))
+        return service.rollouts
+
+    def add_replica(self, **options):
+        groups = Groups(ScriptedBackend(lambda version: self.fetch(version), **options))
+        self.groups[name := f"replica-{next(self._names)}"] = groups
+
+        async def obey():
+            orders = Orders()
+            while True:
+                groups.obey(orders := await self.poll_orders(orders))
+
+        self._tasks.append(asyncio.create_task(obey()))
+        return name
+
+    def replace_replica(self, name):
+        if self.groups.pop(name, None):
+            self.add_replica()
+
+    async def publish(self, mark, policy="p"):
+        published = await self.push(Push(policy=policy, config=CONFIG), weights(mark))
+        self.marks[published.version] = mark
+        return published.version
+
+    def drawn(self):
+        return sum(groups.generated_tokens for groups in self.groups.values())
+
+    def replicas(self):
+        return list(self.groups)
+
+    async def generate(self, replica, job):
+        self.jobs.append(copy.deepcopy(job))
+        groups = self.groups[replica]
+        try:
+            async with aclosing(groups.generate(job)) as replies:
+                async for chunks in replies:
+                    if replica not in self.groups:
+                        raise ReplicaLostError("killed")
+                    yield chunks
+        finally:
+            if groups.backend.dead:
+                self.replace_replica(replica)
+
+
+@asynccontextmanager
+async def cluster(store, replicas=1, recorded=True, **settings):
+    tasks = []
+    made = Cluster(tasks, Settings(model="tiny", store=str(store), auth=False, **settings))
+    if recorded:
+        await made.record_model(SCRIPTED)
+    for _ in range(replicas):
+        made.add_replica()
+    try:
+        yield made, made.add_ingress()
+    finally:
+        for task in [*tasks, *made.registry._chores]:
+            task.cancel()

@@ -1,0 +1,54 @@
+"""Servers and tools that some tests need: from PATH, or else from conda-forge or Debian."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+_PREFIX = Path(sys.prefix) / "programs"
+_DEBIAN = {"promtool": "prometheus"}
+_CONDA = {
+    "etcd": "etcd",
+    "helm": "kubernetes-helm",
+    "kube-apiserver": "kubernetes-server",
+    "weed": "seaweedfs",
+}
+
+
+@functools.cache
+def find(name):
+    """Skips the test if the program cannot be had."""
+    prefix = _PREFIX / name
+    path = os.pathsep.join([os.environ["PATH"], str(prefix / "bin"), str(prefix / "usr/bin")])
+    if not shutil.which(name, path=path):
+        _install(name, prefix)
+    return shutil.which(name, path=path) or pytest.skip(f"needs {name} on PATH")
+
+
+def _install(name, prefix):
+    if name in _CONDA and shutil.which("micromamba"):
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        subprocess.run(["micromamba", "create", "-q", "-y", "-p", prefix, *channel, _CONDA[name]])
+    elif name in _DEBIAN and shutil.which("apt-get"):
+        # Unpacked, not installed, so it needs no root and starts no service.
+        prefix.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["apt-get", "download", "-qq", _DEBIAN[name]], cwd=prefix)
+        for package in prefix.glob("*.deb"):
+            subprocess.run(["dpkg", "--extract", package, prefix])
+
+
+@contextmanager
+def running(log, name, *arguments, **options):
+    with log.open("w") as output:
+        command = [find(name), *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=output, stderr=output, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()

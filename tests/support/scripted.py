@@ -1,0 +1,76 @@
+"""An engine without a model. Its tokens depend on all that went before and on the weights."""
+
+import asyncio
+import random
+import zlib
+
+import numpy as np
+
+from rollserve.core.jobs import Chunk
+from rollserve.core.tensors import TensorFile
+from rollserve.errors import ReplicaLostError
+from tests.support.adapters import CARD, RECORD, A
+
+SCRIPTED = RECORD.model_copy(update={"card": CARD.model_copy(update={"max_model_len": 100_000})})
+POISON = 99
+
+
+def next_token(prefix, mark):
+    """`mark` is the value that fills the adapter's tensors, and 0 for the base model."""
+    return zlib.crc32(bytes(prefix), int(mark)) % POISON
+
+
+def expected_tokens(prompt, mark, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens, mark))
+    return tokens[len(prompt) :]
+
+
+def assert_scripted(group, marks):
+    """Every token is the one that its span's version draws. `marks` has each version's."""
+    assert group.error is None, group.error
+    for sample in group.samples:
+        drawn = []
+        for span in sample.versions:
+            assert span.start == len(drawn)
+            prefix = group.prompt_token_ids + drawn
+            drawn += expected_tokens(prefix, marks[span.version], span.end - span.start)
+        assert sample.token_ids == drawn
+        assert sample.logprobs == [-token for token in drawn]
+
+
+class ScriptedBackend:
+    """A prompt that starts with POISON kills it."""
+
+    def __init__(self, fetch, step_seconds=0.002, record=SCRIPTED):
+        self.record, self.dead, self.step_seconds = record, False, step_seconds
+        self._fetch = fetch
+
+    async def load(self, version):
+        _, parts = await self._fetch(version)
+        return float(np.frombuffer(TensorFile(parts).read(A), np.float32)[0])
+
+    async def draw(self, request_id, job, sample, mark):
+        prefix, left = job.prompt + sample.drawn, job.max_tokens - len(sample.drawn)
+        self.dead |= prefix[0] == POISON
+        while left:
+            count = min(left, random.randint(1, 4))
+            await asyncio.sleep(self.step_seconds * count)
+            if self.dead:
+                raise ReplicaLostError
+            tokens = expected_tokens(prefix, mark or 0, count)
+            prefix, left = prefix + tokens, left - count
+            logprobs = [-float(token) for token in tokens]
+            yield Chunk(sample.index, tokens, logprobs, finish_reason=None if left else "length")
+
+    async def unload(self, mark): ...
+
+    async def abort(self, request_ids): ...
+
+    async def ping(self): ...
+
+    def metrics(self):
+        return []
+
+    def stop(self): ...
