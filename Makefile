@@ -7,10 +7,11 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed-$(DEVICE)
 PROTO := rollserve/proto/rollserve.proto
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
-	--python-version 3.11 --python-platform x86_64-manylinux_2_35 \
-	pyproject.toml --group dev --extra server
+	--python-platform x86_64-manylinux_2_35 pyproject.toml --extra server --extra kube
+IMAGE ?= rollserve
+TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test lint bench lock proto
+.PHONY: install demo test chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -29,8 +30,14 @@ $(INSTALLED): pyproject.toml requirements/$(DEVICE).txt | $(BIN)/uv
 demo: install
 	$(BIN)/python examples/demo.py
 
+# The tests install the package offline, which takes its dependencies' metadata in uv's cache.
 test: install
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra server --extra cpu \
+		--constraint requirements/cpu.txt --override requirements/cpu-overrides.txt > /dev/null
 	$(BIN)/pytest
+
+chaos: install
+	$(BIN)/pytest -m long -s tests/integration/nodes/test_2_chaos.py
 
 lint: install
 	$(BIN)/ruff check
@@ -42,9 +49,18 @@ bench: install
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.agreement
 
+image:
+	docker build --tag $(IMAGE):$(TAG) .
+
+manifests:
+	manifests/render manifests
+
 lock: | $(BIN)/uv
-	$(LOCK) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
-	$(LOCK) --extra gpu -o requirements/gpu.txt
+	$(LOCK) --group dev --python-version 3.11 --extra cpu \
+		--override requirements/cpu-overrides.txt -o requirements/cpu.txt
+	$(LOCK) --group dev --python-version 3.11 --extra gpu -o requirements/gpu.txt
+	$(LOCK) --extra gpu requirements/image.in --python-version 3.12 --no-emit-package vllm \
+		--excludes requirements/image-torch.txt -o requirements/image.txt
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -Iservice --python_out=service --pyi_out=service service/$(PROTO)

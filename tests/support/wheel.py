@@ -1,4 +1,4 @@
-"""Installs the project outside the checkout, from packages that `make install` has cached."""
+"""Installs the project outside the checkout, from packages that `make test` has cached."""
 
 import shutil
 import subprocess
@@ -39,5 +39,6 @@ def build_wheel(folder):
 def install(venv, requirement, *options):
     """Returns the new environment's bin folder."""
     uv("venv", "--python", sys.executable, venv)
-    uv("pip", "install", "--python", venv / "bin/python", *options, requirement)
+    cached = ["--constraint", ROOT / "requirements/cpu.txt"]
+    uv("pip", "install", "--python", venv / "bin/python", *cached, *options, requirement)
     return venv / "bin"

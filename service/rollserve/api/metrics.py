@@ -61,7 +61,7 @@ def render(status: Status, newest: list[VersionId], counted: list[Metric]) -> by
     for family in families:
         if family.name.startswith("rollserve_"):
             family.samples = [
-                sample._replace(labels={"model": status.model, **sample.labels})
+                sample._replace(labels={"model": status.served_model_name, **sample.labels})
                 for sample in family.samples
             ]
     return generate_latest(_Snapshot(families))

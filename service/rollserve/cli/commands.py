@@ -1,6 +1,5 @@
 """The commands that call a running service."""
 
-import json
 import sys
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from rich.live import Live
 from rich.progress import DownloadColumn, Progress
 
 from rollserve.cli import tables
+from rollserve.cli.output import Flag, console, show
 from rollserve.client.synchronous import Client
 from rollserve.core.holds import PauseMode
 from rollserve.core.results import ErrorInfo, ErrorReply
@@ -24,29 +24,20 @@ from rollserve.errors import BadRequestError, UnavailableError
 _RETRY_SECONDS = 2.0
 _WATCH_SECONDS = 1.0
 
-_Flag = Annotated[bool, Parameter(negative="")]
-
 
 @Parameter(name="*")
 @dataclass(frozen=True)
 class Common:
     url: str | None = None
     """The service. Default: ROLLSERVE_URL, else http://127.0.0.1:8000. grpc:// picks gRPC."""
-    json: _Flag = False
+    json: Flag = False
     """Print JSON, for scripts."""
 
     def client(self) -> Client:
         return Client(self.url, retry_seconds=_RETRY_SECONDS)
 
     def show(self, data: Any, view: Any) -> None:
-        if self.json:
-            print(json.dumps(data), flush=True)
-        else:
-            _console().print(view)
-
-
-def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False)
+        show(self.json, data, view)
 
 
 _DEFAULTS = Common()
@@ -69,9 +60,9 @@ def push(
         metadata: A JSON object to keep with the version.
         expected_version: Publish only if this is the newest version. 0 means that there is none.
     """
-    console = Console(stderr=True)
+    errors = Console(stderr=True)
     columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
     with common.client() as client, bar:
         task = bar.add_task("Pushing", total=None)
         version = client.push(
@@ -87,7 +78,7 @@ def push(
 def generate(
     *prompts: str,
     policy: str | None = None,
-    chat: _Flag = False,
+    chat: Flag = False,
     n: Annotated[int, Parameter(name=["--n", "-n"])] = 1,
     max_tokens: int = 64,
     temperature: float = 1.0,
@@ -120,7 +111,7 @@ def generate(
     common.show(data, tables.samples(groups))
 
 
-def status(*, watch: _Flag = False, common: Common = _DEFAULTS) -> None:
+def status(*, watch: Flag = False, common: Common = _DEFAULTS) -> None:
     """Show the model, its limits and the replicas.
 
     Args:
@@ -134,7 +125,7 @@ def status(*, watch: _Flag = False, common: Common = _DEFAULTS) -> None:
             for data, view in _watch(client, found):
                 common.show(data, view)
         else:
-            with Live(console=_console(), auto_refresh=False) as live:
+            with Live(console=console(), auto_refresh=False) as live:
                 for _, view in _watch(client, found):
                     live.update(view, refresh=True)
 
@@ -179,7 +170,7 @@ def rollback(name: str, version: int, /, *, common: Common = _DEFAULTS) -> None:
 
 
 def policies(
-    name: str | None = None, /, *, delete: _Flag = False, common: Common = _DEFAULTS
+    name: str | None = None, /, *, delete: Flag = False, common: Common = _DEFAULTS
 ) -> None:
     """List the policies, or one policy's versions.
 

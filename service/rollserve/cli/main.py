@@ -7,7 +7,7 @@ from importlib import metadata
 
 import cyclopts
 
-from rollserve.cli import commands
+from rollserve.cli import commands, kube
 from rollserve.cli.serve import serve
 from rollserve.errors import RollserveError
 
@@ -25,6 +25,7 @@ app = cyclopts.App(
     version=_version,
 )
 app.command(serve, config=cyclopts.config.Env("ROLLSERVE_", command=False))
+app.command(kube.app)
 for command in (
     commands.push,
     commands.generate,

@@ -14,6 +14,8 @@ from rollserve.core import limits
 from rollserve.core.policies import PolicyInfo
 from rollserve.core.results import Group
 from rollserve.core.status import Status
+from rollserve.kube.doctor import Finding
+from rollserve.kube.status import ReleaseStatus
 
 
 def samples(groups: Iterable[Group]) -> Table:
@@ -89,6 +91,38 @@ def versions(policy: PolicyInfo) -> Table:
         for info in policy.versions
     ]
     return _table(["Version", "Pushed", "Size", "Digest", "Metadata"], rows)
+
+
+def release(found: ReleaseStatus) -> RenderableType:
+    state = "ready" if found.ready else "not ready"
+    headline = f"{found.namespace}/{found.release} is {state}" + f": {found.message}" * bool(
+        found.message
+    )
+    deployments = [
+        [each.cluster, each.name, each.status, each.message or ""] for each in found.deployments
+    ]
+    pods = [
+        [
+            pod.name,
+            pod.role,
+            pod.node or "",
+            "Ready" if pod.ready else pod.phase,
+            pod.restarts,
+            pod.problem or "",
+        ]
+        for pod in found.pods
+    ]
+    return Lines(
+        _printable(headline) + "\n",
+        _table(["Cluster", "Part", "State", "Message"], deployments),
+        "",
+        _table(["Pod", "Role", "Node", "State", "Restarts", "Problem"], pods),
+    )
+
+
+def findings(found: list[Finding]) -> Table:
+    rows = [[finding.check, finding.verdict, finding.detail] for finding in found]
+    return _table(["Check", "Verdict", "Detail"], rows)
 
 
 def _table(headers: list[str], rows: Iterable[Iterable[object]]) -> Table:

@@ -7,9 +7,11 @@ from urllib.parse import urlsplit
 from rollserve import keys
 from rollserve.core import addresses
 from rollserve.errors import BadRequestError
+from rollserve.kube.release import Protocol, Release
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
+_KUBE_SCHEMES: dict[str, Protocol] = {"kube": "rest", "kube+grpc": "grpc"}
 _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 9000, "grpcs": 443}
 
 
@@ -30,6 +32,12 @@ class Endpoint:
 
 def find_endpoint(url: str | None, api_key: str | None, admin_key: str | None) -> Endpoint:
     url = (url or os.environ.get("ROLLSERVE_URL") or DEFAULT_URL).strip()
+    scheme, _, name = url.partition("://")
+    if scheme in _KUBE_SCHEMES:
+        release = Release(name)
+        if api_key is None and admin_key is None:
+            api_key, admin_key = (key or "" for key in release.read_keys())
+        url = release.url(_KUBE_SCHEMES[scheme])
     url = url if "://" in url else f"http://{url}"
     try:
         parts = urlsplit(url)

@@ -34,6 +34,8 @@ class Scale(Output):
 
 class Status(Output):
     model: str
+    """As it was given: a name or a folder."""
+    served_model_name: str = ""
     revision: str | None = None
     dtype: str | None = None
     logprobs_mode: str = "processed_logprobs"

@@ -29,6 +29,7 @@ class Ingress(GrpcMethods):
         self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas))
         _constructed.append(self.service)
         spawn(self.service.rollouts.follow_registry())
+        logs.tell("ready")
 
 
 def ingress_class() -> Any:

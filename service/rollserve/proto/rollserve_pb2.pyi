@@ -418,7 +418,7 @@ class ReservationList(_message.Message):
     def __init__(self, reservations: _Optional[_Iterable[_Union[Reservation, _Mapping]]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause")
+    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -432,6 +432,7 @@ class Status(_message.Message):
     INGRESSES_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     PAUSE_FIELD_NUMBER: _ClassVar[int]
+    SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     dtype: str
@@ -445,7 +446,8 @@ class Status(_message.Message):
     ingresses: int
     scale: Scale
     pause: Pause
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ...) -> None: ...
+    served_model_name: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ...) -> None: ...
 
 class Scale(_message.Message):
     __slots__ = ("min_replicas", "max_replicas", "wanted_replicas", "reserved_replicas")

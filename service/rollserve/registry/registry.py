@@ -131,7 +131,8 @@ class Registry:
     async def status(self) -> Status:
         ingresses, pause = self._roster.ingresses.values(), self._pause()
         status = Status(
-            model=self._settings.model_name,
+            model=self._settings.model,
+            served_model_name=self._settings.model_name,
             tuned=self._settings.tuned,
             running_rollouts=len(self._leases),
             open_samples=self._leases.samples,

@@ -38,6 +38,7 @@ class Catalog:
         self._store = store
         self._on_change = on_change
         self._lookups: WeakValueDictionary[str, _Lookups] = WeakValueDictionary()
+        self._appending: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._manifests: dict[str, list[Manifest]] = {}
         for name in store.policy_names():
             try:
@@ -208,14 +209,16 @@ class Catalog:
         return self._blank(push.policy).model_copy(update=fields)
 
     async def _append(self, policy: str, make: Callable[[], Manifest]) -> Manifest:
-        while True:
-            await self.catch_up(policy)
-            manifest = make()
-            if manifest.version <= len(self._manifests.get(policy, [])):
-                return manifest
-            if await asyncio.to_thread(self._store.claim, manifest):
-                self._adopt(manifest)
-                return manifest
+        # Only another cluster is then left to race with.
+        async with self._appending.setdefault(policy, asyncio.Lock()):
+            while True:
+                await self.catch_up(policy)
+                manifest = make()
+                if manifest.version <= len(self._manifests.get(policy, [])):
+                    return manifest
+                if await asyncio.to_thread(self._store.claim, manifest):
+                    self._adopt(manifest)
+                    return manifest
 
     async def catch_up(self, policy: str) -> None:
         """Reads what another cluster wrote. Callers share a look-up that starts after them."""

@@ -1,4 +1,5 @@
 import json
+import re
 
 import grpc
 import pytest
@@ -157,7 +158,7 @@ def test_other_mistakes_have_the_same_shape(http):
     [
         ({"config": b"{}"}, "weights is missing"),
         ({"config": b"{", "weights": b""}, "config is not valid JSON"),
-        ({"config": b"{}", "weights": b"\x80\x04pickle"}, "not a safetensors file"),
+        ({"config": b'{"r": 1, "lora_alpha": 1}', "weights": b"\x80\x04pickle"}, "not a safetensors file"),
         ({"config": b"{}", "weights": b"", "metadata": b"[" * 99 + b"]" * 99}, "metadata"),
         ({"config": b"{}", "weights": b"", "policy": b'"other"'}, "policy"),
     ],
@@ -221,7 +222,7 @@ def test_every_route_checks_its_key(service):
         ]
         assert len(routes) > 10
         for method, path in routes:
-            url = path.format(name="a", request_id="a", upload_id="a", index=0)
+            url = re.sub(r"{\w+}", "0", path)
             assert_error(nobody.request(method, url), 401, "Bearer")
             assert_error(
                 nobody.request(method, url, headers={"Authorization": b"Bearer \xe9"}), 401, "key"

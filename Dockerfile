@@ -1,0 +1,39 @@
+# A devel image, since Triton and FlashInfer compile kernels at run time.
+FROM nvidia/cuda:12.6.3-devel-ubuntu24.04
+
+# KubeRay's probes run bash, wget and grep. Triton needs a C compiler and Python's headers.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        binutils ca-certificates gcc python3.12-dev python3.12-venv wget \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
+RUN python3.12 -m venv $VIRTUAL_ENV && pip install --no-cache-dir uv==0.13.15
+
+# From the largest and most stable layer to the smallest. The default wheels of both torch and
+# vLLM need CUDA 13. Their CUDA 12.9 builds run on any driver that CUDA 12.6 does.
+COPY requirements/image-torch.txt /tmp/
+RUN uv pip install --torch-backend cu129 --requirements /tmp/image-torch.txt
+RUN uv pip install --no-deps \
+    https://github.com/vllm-project/vllm/releases/download/v0.20.2/vllm-0.20.2+cu129-cp38-abi3-manylinux_2_31_x86_64.whl
+COPY requirements/image.txt /tmp/
+RUN uv pip install --no-deps --require-hashes --requirements /tmp/image.txt
+
+COPY image/refuse-cuda-13 /tmp/
+RUN /tmp/refuse-cuda-13 $VIRTUAL_ENV
+
+# Without that file in its home, Ray asks cloud metadata addresses where it runs.
+RUN useradd --uid 10001 --user-group --create-home rollserve \
+    && echo '{}' > /home/rollserve/ray_bootstrap_config.yaml
+
+COPY pyproject.toml README.md LICENSE /tmp/project/
+COPY service /tmp/project/service
+RUN uv pip install --no-deps --no-build-isolation /tmp/project \
+    && python -c "import rollserve.fleet.app, rollserve.engine.engine"
+
+USER 10001:10001
+WORKDIR /home/rollserve
+ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
+EXPOSE 8000 9000
+ENTRYPOINT []
+CMD ["rollserve", "serve", "--host", "0.0.0.0"]

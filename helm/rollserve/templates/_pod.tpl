@@ -1,0 +1,155 @@
+{{/* Kubernetes expands $(NAME) in a variable, and $$ stands for a dollar sign. */}}
+{{- define "rollserve.variable" -}}
+- name: {{ .name }}
+  value: {{ kindIs "string" .value | ternary .value (toJson .value) | replace "$" "$$" | toJson }}
+{{- end }}
+
+{{- define "rollserve.secretVariable" -}}
+- name: {{ .name }}
+  valueFrom: {secretKeyRef: {name: {{ quote .secret }}, key: {{ .key }}}}
+{{- end }}
+
+{{/* The settings that change in place are not here, but in serveConfigV2. */}}
+{{- define "rollserve.env" -}}
+{{- $v := .Values }}
+{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "asyncScheduling" "tuned" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "keepVersions" "keepIdleSeconds" }}
+{{- range $name, $value := set $settings "store" ($v.store | default "/store") }}
+{{- if not (kindIs "invalid" $value) }}
+{{ include "rollserve.variable" (dict "name" (printf "ROLLSERVE_%s" (snakecase $name | upper)) "value" $value) }}
+{{- end }}
+{{- end }}
+{{- if $v.auth }}
+{{- $secret := include "rollserve.keysSecret" . }}
+{{ include "rollserve.secretVariable" (dict "name" "ROLLSERVE_API_KEY" "secret" $secret "key" "api-key") }}
+{{ include "rollserve.secretVariable" (dict "name" "ROLLSERVE_ADMIN_KEY" "secret" $secret "key" "admin-key") }}
+{{- end }}
+{{- if or $v.huggingFace.token $v.huggingFace.existingSecret }}
+{{- $secret := $v.huggingFace.existingSecret | default (printf "%s-hugging-face" .Release.Name) }}
+{{ include "rollserve.secretVariable" (dict "name" "HF_TOKEN" "secret" $secret "key" "token") }}
+{{- end }}
+- {name: HF_HOME, value: /models}
+- {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
+- {name: TRITON_CACHE_DIR, value: /compiled/triton}
+- {name: VLLM_NO_USAGE_STATS, value: "1"}
+- {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+- {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
+{{- /* Without these two, a hung replica and its engine would keep their GPUs. */}}
+- {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+- {name: RAY_process_group_cleanup_enabled, value: "1"}
+{{- with $v.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "rollserve.cacheVolume" -}}
+- name: {{ .name }}
+  {{- if or .cache.existingClaim .cache.size }}
+  persistentVolumeClaim:
+    claimName: {{ .cache.existingClaim | default (printf "%s-%s" .release .name) | quote }}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
+{{- end }}
+
+{{/* Takes the root, a role (head, ingress or gpu), that role's values, and its resources. */}}
+{{- define "rollserve.pod" -}}
+{{- $v := .root.Values }}
+{{- $release := .root.Release.Name }}
+{{- $head := eq .role "head" }}
+{{- $gpu := eq .role "gpu" }}
+{{- $mountsStore := and $head (not $v.store) -}}
+metadata:
+  labels:
+    {{- include "rollserve.selector" .root | nindent 4 }}
+    app.kubernetes.io/component: {{ .role }}
+  annotations:
+    {{- /* KubeRay ignores a change to tolerations, and pods read a Secret only as they start. */}}
+    rollserve/checksum: {{ list .own.tolerations $v.apiKey $v.adminKey $v.huggingFace.token | toJson | sha256sum | trunc 16 | quote }}
+    {{- if $head }}
+    cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+    {{- end }}
+spec:
+  {{- include "rollserve.podBasics" .root | nindent 2 }}
+  {{- if $head }}
+  serviceAccountName: {{ $release }}-head
+  {{- else }}
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: {{ add (int $v.longestRolloutSeconds) 30 }}
+  {{- end }}
+  {{- with pick .own "nodeSelector" "tolerations" "runtimeClassName" }}
+  {{- range $key, $value := . }}
+  {{- if $value }}
+  {{ $key }}: {{ toJson $value }}
+  {{- end }}
+  {{- end }}
+  {{- end }}
+  {{- $fellows := include "rollserve.selector" .root | fromYaml | merge (dict "app.kubernetes.io/component" .role) }}
+  {{- if and $mountsStore (eq $v.storeVolume.accessMode "ReadWriteOnce") }}
+  affinity:
+    {{- /* The first head may go anywhere, since it matches its own rule. */}}
+    podAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - topologyKey: kubernetes.io/hostname
+          labelSelector: {matchLabels: {{ toJson $fellows }}}
+  {{- else if and $gpu $v.worker.onePerNode }}
+  affinity:
+    podAntiAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - topologyKey: kubernetes.io/hostname
+          labelSelector: {matchLabels: {{ toJson $fellows }}}
+          matchLabelKeys: [ray.io/cluster]
+  {{- end }}
+  containers:
+    - name: ray
+      {{- include "rollserve.image" .root | nindent 6 }}
+      {{- include "rollserve.containerSecurity" .root | nindent 6 }}
+      resources: {{ toJson .resources }}
+      env: {{- include "rollserve.env" .root | trim | nindent 8 }}
+      {{- with $v.envFrom }}
+      envFrom: {{ toJson . }}
+      {{- end }}
+      ports:
+        - {name: serve, containerPort: {{ int $v.port }}}
+        - {name: serve-grpc, containerPort: {{ int $v.grpcPort }}}
+        {{- if $head }}
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        {{- end }}
+      {{- if not $head }}
+      lifecycle:
+        {{- /* Serve then moves work off the node, and Ray leaves once it is idle. */}}
+        preStop:
+          exec:
+            command:
+              - bash
+              - -c
+              - >-
+                ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message "the pod is ending"
+                --deadline-remaining-seconds {{ int $v.longestRolloutSeconds }}
+                && while ray health-check; do sleep 5; done
+      {{- end }}
+      volumeMounts:
+        - {name: models, mountPath: /models}
+        {{- if $gpu }}
+        - {name: compiled, mountPath: /compiled}
+        {{- end }}
+        {{- if $mountsStore }}
+        - {name: store, mountPath: /store}
+        {{- end }}
+        {{- range $v.volumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
+  volumes:
+    {{- include "rollserve.cacheVolume" (dict "name" "models" "cache" $v.modelCache "release" $release) | nindent 4 }}
+    {{- if $gpu }}
+    {{- include "rollserve.cacheVolume" (dict "name" "compiled" "cache" $v.compileCache "release" $release) | nindent 4 }}
+    {{- end }}
+    {{- if $mountsStore }}
+    - name: store
+      persistentVolumeClaim:
+        claimName: {{ $v.storeVolume.existingClaim | default (printf "%s-store" $release) | quote }}
+    {{- end }}
+    {{- range $v.volumes }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,1 @@
+"""Kubernetes: the only package that imports its client. Private."""

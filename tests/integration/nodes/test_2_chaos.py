@@ -1,0 +1,128 @@
+"""Rollouts and pushes, while replicas, ingresses, the registry and a node are killed."""
+
+import asyncio
+import os
+import random
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+
+import psutil
+import pytest
+
+import rollserve
+from tests.support.adapters import CONFIG, tensors
+from tests.support.scripted import assert_scripted
+from tests.support.service import wait_for
+
+POLICIES = ("left", "right")
+CALLERS = 24
+
+
+class Run:
+    def __init__(self, cluster, clients, seed):
+        self.cluster, self.clients, self.random = cluster, clients, random.Random(seed)
+        self.policies = [f"{name}-{os.urandom(4).hex()}" for name in POLICIES]
+        self.marks = {policy: {} for policy in self.policies}
+        self.drawn, self.kills = [], Counter()
+
+    async def reach(self, rollouts):
+        while len(self.drawn) < rollouts:
+            await asyncio.sleep(0.02)
+
+    async def push(self, policy, mark):
+        version = await self.clients[mark % 2].push(
+            policy, tensors(mark), CONFIG, metadata={"mark": mark}
+        )
+        assert version == len(self.marks[policy]) + 1
+        self.marks[policy][version] = mark
+
+    async def keep_pushing(self, policy, marks, rollouts):
+        for index, mark in enumerate(marks):
+            await self.reach(rollouts * index // len(marks))
+            await self.push(policy, mark)
+
+    def plan(self):
+        prompts = [[self.random.randrange(90)] for _ in range(self.random.randint(1, 3))]
+        options = {"n": self.random.randint(1, 3), "max_tokens": self.random.randint(1, 40)}
+        options["on_update"] = self.random.choice(["finish", "finish", "switch"])
+        return self.random.choice(self.clients), self.random.choice(self.policies), prompts, options
+
+    async def keep_drawing(self, plans):
+        for client, policy, prompts, options in plans:
+            acknowledged = max(self.marks[policy])
+            groups = await client.rollout(prompts, policy=policy, **options)
+            self.drawn.append((policy, acknowledged, prompts, options, groups))
+
+    async def keep_killing(self, victims, rollouts):
+        for index, victim in enumerate(victims, 1):
+            await self.reach(rollouts * index // (len(victims) + 1))
+            part = "replica" if victim == "node" else victim
+            while not (pids := self.cluster.pids(part)):
+                await asyncio.sleep(0.2)
+            with suppress(psutil.NoSuchProcess):
+                if victim == "node":
+                    node = self.cluster.node_of(self.random.choice(pids))
+                    await asyncio.to_thread(self.cluster.kill_node, node)
+                    self.cluster.add_node("gpu")
+                else:
+                    psutil.Process(self.random.choice(pids)).kill()
+                self.kills[victim] += 1
+
+    async def check(self):
+        for policy, acknowledged, prompts, options, groups in self.drawn:
+            assert [group.prompt_token_ids for group in groups] == prompts
+            told = {version: metadata["mark"] for version, metadata in groups.metadata.items()}
+            assert told.items() <= self.marks[policy].items()
+            assert min(told) >= acknowledged
+            assert len(told) == 1 or options["on_update"] == "switch"
+            for group in groups:
+                assert_scripted(group, told)
+                lengths = [len(sample.token_ids) for sample in group.samples]
+                assert lengths == [options["max_tokens"]] * options["n"]
+        for policy, marks in self.marks.items():
+            info = await self.clients[0].policy(policy)
+            assert info.version == len(marks)
+            for kept in info.versions[-8:]:
+                pinned = f"{policy}@{kept.version}"
+                (group,) = await self.clients[0].rollout([[1]], policy=pinned, max_tokens=4)
+                assert_scripted(group, {kept.version: marks[kept.version]})
+
+
+@pytest.mark.parametrize(
+    ("rollouts", "pushes", "rounds"),
+    [(500, 20, 1), pytest.param(5000, 200, 4, marks=[pytest.mark.long, pytest.mark.timeout(1800)])],
+)
+def test_nothing_is_lost_wrong_or_stale(cluster, client, rollouts, pushes, rounds):
+    if len(cluster.pids("ingress")) < 2:
+        cluster.add_node("ingress")
+        cluster.submit(minReplicas=3, maxReplicas=3, ingressReplicas=2)
+        wait_for(
+            lambda: len(cluster.pids("replica")) == 3 and len(cluster.pids("ingress")) == 2, 120
+        )
+
+    async def run():
+        async with AsyncExitStack() as stack:
+            opening = (
+                cluster.client(each, rollserve.AsyncClient, retry_seconds=180)
+                for each in ("rest", "grpc")
+            )
+            clients = [await stack.enter_async_context(each) for each in opening]
+            chaos = Run(cluster, clients, seed=int(os.environ.get("CHAOS_SEED", 0)))
+            victims = ["replica", "ingress", "registry", "node"] * rounds
+            chaos.random.shuffle(victims)
+            plans = iter([chaos.plan() for _ in range(rollouts)])
+            async with asyncio.TaskGroup() as tasks:
+                for index, policy in enumerate(chaos.policies, 1):
+                    first, *marks = range(index, pushes + 1, len(POLICIES))
+                    await chaos.push(policy, first)
+                    tasks.create_task(chaos.keep_pushing(policy, marks, rollouts))
+                tasks.create_task(chaos.keep_killing(victims, rollouts))
+                for _ in range(CALLERS):
+                    tasks.create_task(chaos.keep_drawing(plans))
+            await chaos.check()
+            assert (len(chaos.drawn), sum(map(len, chaos.marks.values()))) == (rollouts, pushes)
+            assert len(chaos.kills) == 4
+            print(f"{rollouts} rollouts and {pushes} pushes, with kills: {dict(chaos.kills)}")
+
+    asyncio.run(run())
+    assert any(line["event"] == "replica lost" for line in cluster.log())
