@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed-$(DEVICE)
 PROTO := rollserve/proto/rollserve.proto
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
-	--python-platform x86_64-manylinux_2_35 pyproject.toml --extra server --extra kube
+	--python-platform x86_64-manylinux_2_35 pyproject.toml --extra server --extra kube --extra relay
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 

@@ -26,6 +26,10 @@ maxLoras: 8
 asyncScheduling: true
 # Prepare adapters off the engine's loop, and send tokens out of it in chunks.
 tuned: true
+# vLLM's parser for the model's tool calls, such as hermes.
+toolCallParser: null
+# vLLM's parser for the model's reasoning, such as qwen3.
+reasoningParser: null
 # Further vLLM engine arguments, such as {gpu_memory_utilization: 0.85}.
 engineArgs: {}
 

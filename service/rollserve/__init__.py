@@ -4,6 +4,7 @@ The names exported here are the whole public Python interface. Every submodule i
 """
 
 from rollserve.client.asynchronous import AsyncClient
+from rollserve.client.conversation import AsyncConversation, Conversation, Trajectory
 from rollserve.client.rollout import Groups
 from rollserve.client.synchronous import Client
 from rollserve.core.holds import Pin, Reservation
@@ -26,10 +27,12 @@ from rollserve.errors import (
 
 __all__ = [
     "AsyncClient",
+    "AsyncConversation",
     "BadRequestError",
     "Client",
     "ConflictError",
     "ContextLengthError",
+    "Conversation",
     "ExpiredError",
     "ForbiddenError",
     "Group",
@@ -45,6 +48,7 @@ __all__ = [
     "Status",
     "TooLargeError",
     "TopLogprobs",
+    "Trajectory",
     "UnauthorizedError",
     "UnavailableError",
     "VersionInfo",

@@ -60,6 +60,10 @@ class Settings(BaseSettings):
     """Let vLLM schedule a step while the last one runs, where it can."""
     tuned: bool = True
     """Prepare adapters off the engine's loop, and send tokens out of it in chunks."""
+    tool_call_parser: str | None = None
+    """vLLM's parser for the model's tool calls, such as hermes."""
+    reasoning_parser: str | None = None
+    """vLLM's parser for the model's reasoning, such as qwen3."""
     engine_args: dict[str, Any] = {}
     """Further vLLM engine arguments, as a JSON object. An unknown key fails the start."""
 

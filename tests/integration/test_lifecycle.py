@@ -4,6 +4,8 @@ import json
 import signal
 import socket
 import subprocess
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -36,7 +38,7 @@ def draw_repeatable(client):
     ]
 
 
-def test_a_store_is_served_again_with_identical_results_off_the_tuned_path(
+def test_a_store_outlives_a_kill_and_gives_identical_results_off_the_tuned_path(
     base, model_folder, tmp_path
 ):
     """The first run is of the wheel, installed as the README says."""
@@ -46,6 +48,7 @@ def test_a_store_is_served_again_with_identical_results_off_the_tuned_path(
     store, before = tmp_path / "store", leftovers()
     sizes = ["--max-lora-rank", 200, "--max-loras", 2]
     model = with_adapter(base, seed=1, r=160, use_rslora=True, lora_alpha=3)
+    other = with_adapter(base, seed=2, r=160, use_rslora=True, lora_alpha=3)
     tensors = {key: tensor.double() for key, tensor in get_peft_model_state_dict(model).items()}
 
     with Service(
@@ -65,15 +68,22 @@ def test_a_store_is_served_again_with_identical_results_off_the_tuned_path(
         with service.client() as client:
             assert client.status().tuned
             tuned, policies = draw_repeatable(client), client.policies()
-        assert service.stop(signal.SIGINT) == 0
-        assert service.processes() == []
-    assert leftovers() <= before
+            client.push("cut", model)
+        kill = threading.Timer(0.01, service.kill)  # Just as it is asked to commit.
+        with service.client() as client, suppress(rollserve.UnavailableError):
+            client.push(
+                "cut", other.double(), progress=lambda done, size: done < size or kill.start()
+            )
+        kill.join()
 
     flags = ["--no-tuned", "--max-model-len", "auto", "--no-async-scheduling", "--no-auth"]
     with Service(model_folder, store, *sizes, *flags, host="::1") as service:
         with service.wait_until_ready().client(api_key="any") as client:
             assert (client.status().tuned, client.status().limits.max_model_len) == (False, CONTEXT)
-            assert client.policies() == policies
+            cut, *others = client.policies()
+            assert others == policies
+            groups = client.rollout([[5, 6]], policy="cut", max_tokens=4)
+            assert_exact([model, other][cut.version - 1], groups, cut.version)
             assert draw_repeatable(client) == tuned
             assert client.push("kept", model) == 3
         assert service.stop(signal.SIGTERM) == 0

@@ -21,8 +21,11 @@ _CORPUS = (
     "A trainer pushes weights, replicas load versions, tokens come back with exact logprobs."
 )
 _TEMPLATE = (
-    "{% for tool in tools or [] %}[{{ tool.name }}]{% endfor %}"
-    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n"
+    "{% for tool in tools or [] %}[{{ (tool.function or tool).name }}]{% endfor %}"
+    "{% for message in messages %}<|start|>{{ message.role }}\n"
+    # Like those of reasoning models, it rewrites history.
+    "{{ message.content.split('</think>')[-1] | trim }}"
+    "{% for call in message.tool_calls %}<call>{{ call.function | tojson }}{% endfor %}<|end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{{ hint }}{% endif %}"
 )
 
@@ -32,12 +35,13 @@ def make_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB,
+        vocab_size=VOCAB - 2,
         special_tokens=["<|eos|>", "<|start|>", "<|end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator([_CORPUS], trainer)
+    tokenizer.add_tokens(["<think>", "</think>"])
     assert tokenizer.get_vocab_size() == VOCAB
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|eos|>", chat_template=_TEMPLATE
@@ -107,3 +111,23 @@ def assert_exact(model, groups, version):
         for sample in group.samples:
             spans = [(span.version, span.start, span.end) for span in sample.versions]
             assert spans == [(version, 0, len(sample.token_ids))]
+
+
+def assert_exact_by_span(models, group):
+    """Each span matches the model of its version, which also computes all that went before."""
+    for sample in group.samples:
+        assert [span.start for span in sample.versions] == [
+            0,
+            *(s.end for s in sample.versions[:-1]),
+        ]
+        assert sample.versions[-1].end == len(sample.token_ids)
+        for span in sample.versions:
+            logits = logits_for(models[span.version], group.prompt_token_ids, sample.token_ids)
+            gaps = pick(logits, sample.token_ids) - torch.tensor(sample.logprobs)
+            assert gaps[span.start : span.end].abs().max() < TOLERANCE
+
+
+def assert_matches(model, prompt, tokens, logprobs):
+    assert len(tokens) == len(logprobs) > 0
+    reference = pick(logits_for(model, prompt, tokens), tokens)
+    assert (reference - torch.tensor(logprobs)).abs().max() < TOLERANCE

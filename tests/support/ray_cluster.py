@@ -20,6 +20,14 @@ from tests.support import chart
 from tests.support.service import START_SECONDS, free_port, wait_for
 
 RAY = Path(sys.executable).with_name("ray")
+# The variable that keeps Ray's processes on loopback also makes `ray start` refuse a second node.
+_RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.node_ip_address_from_perspective = lambda address=None: "127.0.0.1"
+main()
+"""
 
 
 class RayCluster:
@@ -59,7 +67,7 @@ class RayCluster:
         flags = dict(chart.groups(chart.service_spec(self._rendered))[group]["rayStartParams"])
         flags |= {"object-store-memory": 2**29, "node-name": f"node-{len(self.nodes)}"}
         flags |= {"dashboard-agent-listen-port": 0, "min-worker-port": 0, "max-worker-port": 0}
-        command = "ray start --block --num-cpus=0"
+        command = f"python -c {shlex.quote(_RAY_ON_LOOPBACK)} start --block --num-cpus=0"
         if group == "head":
             command += " --head"
             flags |= {"port": self._address.partition(":")[2], "dashboard-port": self._dashboard}
@@ -74,8 +82,9 @@ class RayCluster:
                 ["bash", "-c", command], env=self.environment(group), cwd=folder, **options
             )
         self.nodes.append(node)
-        if group == "head":
-            wait_for(lambda: self._ask("GET", "/api/version"), 120)
+        # Nodes that start at once would take the same sockets.
+        wait_for(lambda: "--block" in (folder / "output").read_text() or node.poll(), 120)
+        assert node.poll() is None, (folder / "output").read_text()
         return len(self.nodes) - 1
 
     def node_of(self, pid):
@@ -111,6 +120,7 @@ class RayCluster:
         def running():
             found = self._ask("GET", "/api/serve/applications/")["applications"]["rollserve"]
             assert found["status"] != "DEPLOY_FAILED", found
+            assert all(node.poll() is None for node in self.nodes)
             return found["status"] == "RUNNING"
 
         wait_for(running, START_SECONDS, pause=1)

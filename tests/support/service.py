@@ -1,13 +1,14 @@
 """A real `rollserve serve`, started as a user would."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -108,6 +109,37 @@ class Service:
         with self.client() as client:
             return client.status()
 
+    def generated(self):
+        return sum(replica.generated_tokens for replica in self.status().replicas)
+
+    def openai(self):
+        import openai
+
+        http = httpx.Client(trust_env=False, timeout=120)
+        options = {"api_key": keys.find("api_key"), "max_retries": 0, "http_client": http}
+        return openai.OpenAI(base_url=f"{self.url}/v1", **options)
+
+    def log(self):
+        return Path(os.environ["XDG_STATE_HOME"], f"rollserve/serve-{self.port}.jsonl").read_text()
+
+    def kill(self):
+        """As a power cut would. What it then cannot clean up is removed."""
+        processes = self.processes()
+        files = {
+            Path(process.environ()["TMPDIR"]) for process in processes if "raylet" in process.name()
+        }
+        shared = {Path(each.path) for process in processes for each in process.memory_maps()}
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+        wait_for(lambda: self.process.poll() is not None and not self.processes())
+        for folder in files:
+            shutil.rmtree(folder)
+        for path in shared:
+            if path.parent == Path("/dev/shm"):
+                path.unlink(missing_ok=True)
+
     def wait_until_idle(self):
         """Replicas report once a second, so idle must last longer than that."""
         quiet_since = time.monotonic()
@@ -120,3 +152,18 @@ class Service:
             return time.monotonic() - quiet_since > 2.5 and status
 
         return wait_for(idle, 15)
+
+
+@contextmanager
+def relay(service, allowed, *flags):
+    """A real `rollserve relay`. Gives its URL."""
+    port = free_port()
+    command = [COMMAND, "relay", "--url", service.url, "--port", port, "--allow", allowed, *flags]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "Relaying" in (line := process.stderr.readline()), line
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+            print(process.stderr.read())
+    assert process.returncode == 0

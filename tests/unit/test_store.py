@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -296,6 +297,30 @@ def test_a_full_disk_refuses_the_push_and_keeps_serving(tmp_path):
     subprocess.run(
         [*unshare, "sh", "-c", script, sys.executable, check, tmp_path], env=environment, check=True
     )
+
+
+async def push_until_killed(folder):
+    async with cluster(folder) as (fleet, _):
+        while True:
+            print((await fleet.push(push(), padded(limits.MIB))).version, flush=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_kill_during_pushes_leaves_whole_versions_and_all_that_were_acknowledged(
+    tmp_path, seed
+):
+    script = "from tests.unit.test_store import *; asyncio.run(push_until_killed(sys.argv[1]))"
+    options = {"cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], **options) as pusher:
+        first = pusher.stdout.readline()
+        await asyncio.sleep(random.Random(seed).random() / 10)
+        pusher.kill()
+        acknowledged = int([first, *pusher.stdout][-1])
+    async with cluster(tmp_path) as (fleet, _):
+        newest = (await fleet.policy("p")).version
+        assert newest in (acknowledged, acknowledged + 1)
+        assert await fetch(fleet, newest) == padded(limits.MIB)
+        assert await fleet.publish(1) == newest + 1
 
 
 def test_the_model_is_fixed_and_its_limits_follow_the_settings(store):

@@ -12,7 +12,7 @@
 {{/* The settings that change in place are not here, but in serveConfigV2. */}}
 {{- define "rollserve.env" -}}
 {{- $v := .Values }}
-{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "asyncScheduling" "tuned" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "keepVersions" "keepIdleSeconds" }}
+{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "keepVersions" "keepIdleSeconds" }}
 {{- range $name, $value := set $settings "store" ($v.store | default "/store") }}
 {{- if not (kindIs "invalid" $value) }}
 {{ include "rollserve.variable" (dict "name" (printf "ROLLSERVE_%s" (snakecase $name | upper)) "value" $value) }}

@@ -5,13 +5,13 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from rollserve import logs
 from rollserve.api.liaison import Liaison
 from rollserve.api.metrics import RolloutMeters
 from rollserve.core.continuation import GroupProgress
-from rollserve.core.jobs import Chunk, GroupJob, Terms
+from rollserve.core.jobs import Chunk, GroupJob, ParseJob, Terms
 from rollserve.core.leases import Claim
 from rollserve.core.losses import Losses
 from rollserve.core.messages import Ask, Grant
@@ -32,6 +32,9 @@ class Fleet(Protocol):
 
     def generate(self, replica: str, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
         """Raises ReplicaLostError if the replica dies."""
+
+    async def parse(self, job: ParseJob) -> list[dict[str, Any]]:
+        """On any replica, since the parsers are vLLM's."""
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
@@ -27,24 +29,46 @@ from rollserve.logs import for_caller
 
 HEARTBEAT = ": heartbeat\n\n"
 
+_SAMPLING_PATHS = ("/v1/", "/inference/v1/", "/tokenize", "/detokenize")
 _RETRY_AFTER = {"Retry-After": "1"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
 
 
-def service_of(request: Request) -> Service:
+class _Anything(PathConvertor):
+    """Lets a name with a slash or a newline reach the check that refuses it."""
+
+    regex = "(?s:.*)"
+
+
+register_url_convertor("anything", _Anything())
+
+
+async def _service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
 
 
-def reply(output: Output, status: int = 200) -> Response:
-    content = output.model_dump_json(exclude_none=True)
+ServiceOf = Annotated[Service, Depends(_service_of)]
+
+
+def json_reply(content: str | bytes, status: int = 200) -> Response:
     return Response(content, status, _ERROR_HEADERS.get(status), "application/json")
 
 
+def reply(output: Output, status: int = 200) -> Response:
+    return json_reply(output.model_dump_json(exclude_none=True), status)
+
+
 def error_reply(error: BaseException) -> Response:
+    known, status = understood(error)
+    return reply(ErrorReply(error=ErrorInfo.of(known)), status)
+
+
+def understood(error: BaseException) -> tuple[RollserveError, int]:
+    """Any error as one of ours, with its HTTP status."""
     known = _as_ours(error)
-    status = error.status_code if isinstance(error, HTTPException) and not error.__cause__ else None
-    return reply(ErrorReply(error=ErrorInfo.of(known)), status or known.status)
+    own_status = isinstance(error, HTTPException) and not error.__cause__
+    return known, getattr(error, "status_code", 0) if own_status else known.status
 
 
 def _as_ours(error: BaseException) -> RollserveError:
@@ -99,17 +123,27 @@ class GuardedRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        admin = not self.path.startswith("/v1/")
+        admin = not self.path.startswith(_SAMPLING_PATHS)
         limit = limits.MULTIPART_BYTES if self.path.endswith("/versions") else limits.REQUEST_BYTES
 
         async def guarded(request: Request) -> Response:
             try:
-                service_of(request).gate.check(request.headers.get("authorization"), admin)
+                request.app.state.service.gate.check(request.headers.get("authorization"), admin)
                 return await handle(_BoundedRequest(request, limit))
             except Exception as error:
-                return error_reply(error)
+                return self.refuse(error)
 
         return guarded
+
+    refuse = staticmethod(error_reply)
+
+
+def guarded_router(route_class: type[GuardedRoute] = GuardedRoute) -> APIRouter:
+    return APIRouter(
+        route_class=route_class,
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # Only tells /docs about the key.
+        responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
+    )
 
 
 class EventStream(StreamingResponse):

@@ -4,16 +4,15 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
-from fastapi.security import HTTPBearer
+from fastapi import APIRouter, FastAPI, Header, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
-from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 
 from rollserve.api import metrics
-from rollserve.api.http import HEARTBEAT, EventStream, GuardedRoute, error_reply, reply, service_of
+from rollserve.api.http import HEARTBEAT, EventStream, ServiceOf, error_reply, guarded_router, reply
+from rollserve.api.openai import routes as openai_routes
 from rollserve.api.service import Service
 from rollserve.core import holds, limits
 from rollserve.core.policies import (
@@ -33,13 +32,6 @@ from rollserve.core.status import Status
 from rollserve.errors import BadRequestError, RollserveError, UnavailableError, quote
 from rollserve.logs import for_caller
 
-
-async def _service(request: Request) -> Service:
-    return service_of(request)
-
-
-_Service = Annotated[Service, Depends(_service)]
-
 _BINARY = {"type": "string", "format": "binary"}
 _PUSH_FIELDS = {
     "config": {"type": "string", "description": "PEFT's adapter_config.json."},
@@ -53,24 +45,12 @@ def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
-class _Anything(PathConvertor):
-    """Lets a name with a slash or a newline reach the check that refuses it."""
-
-    regex = "(?s:.*)"
-
-
-register_url_convertor("anything", _Anything())
-
 _open = APIRouter()
-_guarded = APIRouter(
-    route_class=GuardedRoute,
-    dependencies=[Depends(HTTPBearer(auto_error=False))],  # Only tells /docs about the key.
-    responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
-)
+_guarded = guarded_router()
 
 
 @_guarded.post("/v1/rollouts", response_model=RolloutResult)
-async def rollout(request: RolloutRequest, service: _Service) -> Response:
+async def rollout(request: RolloutRequest, service: ServiceOf) -> Response:
     """Draws `n` samples for each prompt. With `stream`, sends each group as it finishes."""
     if not request.stream:
         return reply(await service.rollouts.run(request))
@@ -96,7 +76,7 @@ def _event(name: str, data: object) -> str:
 
 
 @_guarded.delete("/v1/rollouts/{request_id}", response_model=Aborted)
-async def abort(request_id: str, service: _Service) -> Response:
+async def abort(request_id: str, service: ServiceOf) -> Response:
     """Aborts a running rollout. Its caller gets the partial samples."""
     return reply(await service.rollouts.abort(request_id))
 
@@ -112,7 +92,7 @@ async def abort(request_id: str, service: _Service) -> Response:
 async def push(
     name: str,
     request: Request,
-    service: _Service,
+    service: ServiceOf,
     idempotency_key: Annotated[str | None, Header()] = None,
 ) -> Response:
     """Publishes an adapter as the policy's next version."""
@@ -141,7 +121,7 @@ async def _read_form(form: FormData) -> dict[str, bytes]:
 
 
 @_guarded.post("/admin/uploads", response_model=Upload)
-async def begin_upload(request: UploadRequest, service: _Service) -> Response:
+async def begin_upload(request: UploadRequest, service: ServiceOf) -> Response:
     """Begins a push whose weights follow in parts."""
     return reply(await service.registry.begin_upload(request))
 
@@ -151,89 +131,89 @@ async def begin_upload(request: UploadRequest, service: _Service) -> Response:
     status_code=204,
     openapi_extra=_body("application/octet-stream", _BINARY),
 )
-async def put_part(upload_id: str, index: int, request: Request, service: _Service) -> None:
+async def put_part(upload_id: str, index: int, request: Request, service: ServiceOf) -> None:
     """Takes one part. They count from 0, and may come in any order or twice."""
     await service.registry.put_part(upload_id, index, await request.body())
 
 
 @_guarded.post("/admin/uploads/{upload_id}/commit", response_model=Published)
-async def commit_upload(upload_id: str, service: _Service) -> Response:
+async def commit_upload(upload_id: str, service: ServiceOf) -> Response:
     """Checks and publishes the uploaded adapter."""
     return reply(await service.registry.commit_upload(upload_id))
 
 
 @_guarded.delete("/admin/uploads/{upload_id}", status_code=204)
-async def cancel_upload(upload_id: str, service: _Service) -> None:
+async def cancel_upload(upload_id: str, service: ServiceOf) -> None:
     await service.registry.cancel_upload(upload_id)
 
 
 @_guarded.post("/admin/policies/{name:anything}/rollback", response_model=Published)
-async def rollback(name: str, request: Rollback, service: _Service) -> Response:
+async def rollback(name: str, request: Rollback, service: ServiceOf) -> Response:
     """Publishes an earlier version's weights as the policy's next version."""
     return reply(await service.registry.rollback(name, request))
 
 
 @_guarded.get("/admin/policies", response_model=PolicyList)
-async def list_policies(service: _Service) -> Response:
+async def list_policies(service: ServiceOf) -> Response:
     return reply(await service.registry.list_policies())
 
 
 @_guarded.get("/admin/policies/{name:anything}", response_model=PolicyInfo)
-async def get_policy(name: str, service: _Service) -> Response:
+async def get_policy(name: str, service: ServiceOf) -> Response:
     return reply(await service.registry.policy(name))
 
 
 @_guarded.delete("/admin/policies/{name:anything}", response_model=PolicyInfo)
-async def delete_policy(name: str, service: _Service) -> Response:
+async def delete_policy(name: str, service: ServiceOf) -> Response:
     """Removes a policy. Running rollouts finish, and a later push continues its numbering."""
     return reply(await service.registry.delete_policy(name))
 
 
 @_guarded.post("/admin/pause", response_model=holds.Pause)
-async def pause(service: _Service, request: holds.PauseRequest | None = None) -> Response:
+async def pause(service: ServiceOf, request: holds.PauseRequest | None = None) -> Response:
     """Holds new rollouts in the whole fleet. Waits up to 50 s for running ones to come to rest."""
     return reply(await service.registry.pause(request or holds.PauseRequest()))
 
 
 @_guarded.post("/admin/resume", response_model=holds.Pause)
-async def resume(service: _Service) -> Response:
+async def resume(service: ServiceOf) -> Response:
     return reply(await service.registry.pause(None))
 
 
 @_guarded.post("/admin/pins", response_model=holds.Pin)
-async def pin(request: holds.PinRequest, service: _Service) -> Response:
+async def pin(request: holds.PinRequest, service: ServiceOf) -> Response:
     """Keeps retention off a version for a time."""
     return reply(await service.registry.pin(request))
 
 
 @_guarded.get("/admin/pins", response_model=holds.PinList)
-async def list_pins(service: _Service) -> Response:
+async def list_pins(service: ServiceOf) -> Response:
     return reply(await service.registry.list_pins())
 
 
 @_guarded.delete("/admin/pins/{pin_id}", response_model=holds.Pin)
-async def unpin(pin_id: str, service: _Service) -> Response:
+async def unpin(pin_id: str, service: ServiceOf) -> Response:
     return reply(await service.registry.unpin(pin_id))
 
 
 @_guarded.post("/admin/reservations", response_model=holds.Reservation)
-async def reserve(request: holds.ReservationRequest, service: _Service) -> Response:
+async def reserve(request: holds.ReservationRequest, service: ServiceOf) -> Response:
     """Keeps replicas up for a time, with or without load. Reservations add up."""
     return reply(await service.registry.reserve(request))
 
 
 @_guarded.get("/admin/reservations", response_model=holds.ReservationList)
-async def list_reservations(service: _Service) -> Response:
+async def list_reservations(service: ServiceOf) -> Response:
     return reply(await service.registry.list_reservations())
 
 
 @_guarded.delete("/admin/reservations/{reservation_id}", response_model=holds.Reservation)
-async def unreserve(reservation_id: str, service: _Service) -> Response:
+async def unreserve(reservation_id: str, service: ServiceOf) -> Response:
     return reply(await service.registry.unreserve(reservation_id))
 
 
 @_guarded.get("/admin/status", response_model=Status)
-async def get_status(service: _Service) -> Response:
+async def get_status(service: ServiceOf) -> Response:
     return reply(await service.registry.status())
 
 
@@ -243,8 +223,9 @@ async def healthz() -> dict[str, str]:
     return {"status": "ok"}
 
 
+@_open.get("/health", include_in_schema=False)  # vLLM's name for it
 @_open.get("/readyz", responses={503: {"model": ErrorReply}})
-async def readyz(service: _Service) -> dict[str, str]:
+async def readyz(service: ServiceOf) -> dict[str, str]:
     """A rollout can start now, or would wake a fleet that has scaled to zero."""
     if not service.rollouts.ready:
         raise UnavailableError("no replica is ready")
@@ -252,7 +233,7 @@ async def readyz(service: _Service) -> dict[str, str]:
 
 
 @_open.get("/metrics", response_class=Response)
-async def get_metrics(service: _Service) -> Response:
+async def get_metrics(service: ServiceOf) -> Response:
     """The whole fleet's metrics, for Prometheus."""
     return Response(
         metrics.render(*await service.registry.metrics()), media_type=CONTENT_TYPE_LATEST
@@ -263,6 +244,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="rollserve", version="1", redoc_url=None, redirect_slashes=False)
     app.state.service = service
     app.include_router(_guarded)
+    app.include_router(openai_routes.router)
     app.include_router(_open)
     for kind in (HTTPException, RollserveError):
         app.add_exception_handler(kind, lambda _, error: error_reply(error))

@@ -11,10 +11,12 @@ from rollserve.api.drawing import Delta, Drawing, Fleet, Shared
 from rollserve.api.liaison import Liaison
 from rollserve.api.metrics import RolloutMeters
 from rollserve.api.tokenizer import Tokenizer
+from rollserve.api.wording import Wording
 from rollserve.core import limits
 from rollserve.core.admission import admit
 from rollserve.core.continuation import GroupProgress
 from rollserve.core.messages import Grant, IngressReport
+from rollserve.core.model import ModelCard
 from rollserve.core.policies import check_identifier
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.results import (
@@ -52,6 +54,7 @@ class Rollouts:
         self._settings = settings
         self._registry = registry
         self._tokenizer = tokenizer
+        self._wording = Wording(settings, tokenizer, fleet)
         self._shared = Shared(self.liaison, fleet, Router(fleet.replicas), RolloutMeters())
         self._running: dict[str, Drawing] = {}
 
@@ -59,6 +62,13 @@ class Rollouts:
     def ready(self) -> bool:
         serving = self._shared.fleet.replicas() or self.liaison.news.may_sleep
         return bool(serving) and self._tokenizer.loaded
+
+    async def card(self) -> ModelCard:
+        if self.liaison.news.card is None:
+            await self.liaison.heard.wait(_GLANCE_SECONDS)  # This ingress may have just started.
+        if self.liaison.news.card is None:
+            raise UnavailableError("the first replica is still starting")
+        return self.liaison.news.card
 
     async def stream(self, request: RolloutRequest) -> AsyncGenerator[RolloutEvent]:
         """The start, then groups as they finish. Closing it aborts the rollout.
@@ -206,12 +216,13 @@ class Rollouts:
                 admitted.append(GroupProgress(index, prompt.token_ids or [], n, sampling, 0))
                 continue
             try:
-                tokens = await self._tokenizer.encode(prompt, card)
+                tokens, continuation_start = await self._tokenizer.encode(prompt, card)
                 max_tokens = admit(tokens, sampling, card)
             except BadRequestError as error:
                 failed.append(Group(index=index, error=ErrorInfo.of(error)))
             else:
                 admitted.append(GroupProgress(index, tokens, n, sampling, max_tokens))
+                admitted[-1].continuation_start = continuation_start
         return admitted, failed
 
     async def _conclude(
@@ -225,11 +236,14 @@ class Rollouts:
             return Group(index=progress.index, error=ErrorInfo.of(error))
         if outcome is not None:
             progress.abort(outcome)
-        group, wants_text = progress.result(), progress.sampling.detokenize
-        if wants_text is None:
-            wants_text = request.prompts[group.index].token_ids is None
-        if wants_text and card is not None:
-            await self._tokenizer.add_text(group, progress.sampling, card)
+        group = progress.result()
+        try:
+            if card is not None:
+                await self._wording.add(
+                    group, request.prompts[group.index], progress.sampling, card
+                )
+        except RollserveError as error:
+            return Group(index=group.index, error=ErrorInfo.of(error))
         return group
 
     def _report(self) -> IngressReport:

@@ -40,7 +40,7 @@ class Common:
         show(self.json, data, view)
 
 
-_DEFAULTS = Common()
+DEFAULTS = Common()
 
 
 def push(
@@ -50,7 +50,7 @@ def push(
     *,
     metadata: str = "{}",
     expected_version: int | None = None,
-    common: Common = _DEFAULTS,
+    common: Common = DEFAULTS,
 ) -> None:
     """Publish a PEFT adapter as a policy's next version.
 
@@ -68,7 +68,7 @@ def push(
         version = client.push(
             name,
             adapter_dir,
-            metadata=_json_object(metadata, "--metadata"),
+            metadata=json_object(metadata, "--metadata"),
             expected_version=expected_version,
             progress=lambda sent, total: bar.update(task, completed=sent, total=total),
         )
@@ -84,7 +84,7 @@ def generate(
     temperature: float = 1.0,
     seed: int | None = None,
     sampling: str = "{}",
-    common: Common = _DEFAULTS,
+    common: Common = DEFAULTS,
 ) -> None:
     """Draw samples for text prompts.
 
@@ -99,7 +99,7 @@ def generate(
         sampling: Further sampling fields, as a JSON object.
     """
     options: Any = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    options |= _json_object(sampling, "--sampling") | {"policy": policy, "n": n}
+    options |= json_object(sampling, "--sampling") | {"policy": policy, "n": n}
     asked = [[{"role": "user", "content": text}] if chat else text for text in prompts]
     with common.client() as client:
         groups = client.rollout(asked, **options)
@@ -111,7 +111,7 @@ def generate(
     common.show(data, tables.samples(groups))
 
 
-def status(*, watch: Flag = False, common: Common = _DEFAULTS) -> None:
+def status(*, watch: Flag = False, common: Common = DEFAULTS) -> None:
     """Show the model, its limits and the replicas.
 
     Args:
@@ -142,7 +142,7 @@ def _watch(client: Client, found: Status) -> Iterator[tuple[Any, RenderableType]
             yield found.wire(), tables.status(found)
 
 
-def pause(*, mode: PauseMode = "wait", seconds: float = 600, common: Common = _DEFAULTS) -> None:
+def pause(*, mode: PauseMode = "wait", seconds: float = 600, common: Common = DEFAULTS) -> None:
     """Hold new rollouts in the whole fleet.
 
     Args:
@@ -154,14 +154,14 @@ def pause(*, mode: PauseMode = "wait", seconds: float = 600, common: Common = _D
     common.show({"paused": True}, f"Paused for {seconds:g} s")
 
 
-def resume(*, common: Common = _DEFAULTS) -> None:
+def resume(*, common: Common = DEFAULTS) -> None:
     """End a pause."""
     with common.client() as client:
         client.resume()
     common.show({"paused": False}, "Resumed")
 
 
-def rollback(name: str, version: int, /, *, common: Common = _DEFAULTS) -> None:
+def rollback(name: str, version: int, /, *, common: Common = DEFAULTS) -> None:
     """Publish an earlier version's weights as a policy's next version."""
     with common.client() as client:
         published = client.rollback(name, version)
@@ -170,7 +170,7 @@ def rollback(name: str, version: int, /, *, common: Common = _DEFAULTS) -> None:
 
 
 def policies(
-    name: str | None = None, /, *, delete: Flag = False, common: Common = _DEFAULTS
+    name: str | None = None, /, *, delete: Flag = False, common: Common = DEFAULTS
 ) -> None:
     """List the policies, or one policy's versions.
 
@@ -192,7 +192,7 @@ def policies(
             common.show(policy.wire(), tables.versions(policy))
 
 
-def _json_object(text: str, flag: str) -> dict[str, Any]:
+def json_object(text: str, flag: str) -> dict[str, Any]:
     value = parse_json(text, flag)
     if not isinstance(value, dict):
         raise BadRequestError(f"{flag} must be a JSON object")

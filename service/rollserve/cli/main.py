@@ -8,6 +8,8 @@ from importlib import metadata
 import cyclopts
 
 from rollserve.cli import commands, kube
+from rollserve.cli.evaluate import run_eval
+from rollserve.cli.relay import relay
 from rollserve.cli.serve import serve
 from rollserve.errors import RollserveError
 
@@ -26,6 +28,8 @@ app = cyclopts.App(
 )
 app.command(serve, config=cyclopts.config.Env("ROLLSERVE_", command=False))
 app.command(kube.app)
+app.command(run_eval, name="eval")
+app.command(relay)
 for command in (
     commands.push,
     commands.generate,

@@ -17,17 +17,17 @@ def admit(prompt: list[int], sampling: Sampling, card: ModelCard) -> int:
             f"the prompt has {len(prompt)} tokens, which leaves no room in the model's "
             f"context length of {card.max_model_len}"
         )
-    _check_ids("the prompt", prompt, card)
-    _check_ids("stop_token_ids", sampling.stop_token_ids, card)
-    _check_ids("allowed_token_ids", sampling.allowed_token_ids or [], card)
-    _check_ids("logit_bias", sampling.logit_bias, card)
+    check_ids("the prompt", prompt, card)
+    check_ids("stop_token_ids", sampling.stop_token_ids, card)
+    check_ids("allowed_token_ids", sampling.allowed_token_ids or [], card)
+    check_ids("logit_bias", sampling.logit_bias, card)
     _check_some_token_remains(sampling, card)
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise BadRequestError("min_tokens is greater than max_tokens")
     return min(room, sampling.max_tokens or room)
 
 
-def _check_ids(where: str, ids: Collection[int], card: ModelCard) -> None:
+def check_ids(where: str, ids: Collection[int], card: ModelCard) -> None:
     for extreme in (min(ids), max(ids)) if ids else ():
         if not 0 <= extreme < card.vocab_size:
             raise BadRequestError(

@@ -30,6 +30,7 @@ class GroupProgress:
     ) -> None:
         self.index = index
         self.prompt = prompt
+        self.continuation_start: int | None = None
         self.sampling = sampling
         self._max_tokens = max_tokens
         self._drafts = [_Draft() for _ in range(n)]
@@ -90,7 +91,11 @@ class GroupProgress:
                 draft.finish_reason, draft.stop_reason = "abort", cause
 
     def result(self) -> Group:
-        group = Group(index=self.index, prompt_token_ids=self.prompt)
+        group = Group(
+            index=self.index,
+            prompt_token_ids=self.prompt,
+            continuation_start=self.continuation_start,
+        )
         group.samples = [
             Sample(
                 token_ids=draft.token_ids,

@@ -1,12 +1,12 @@
 """What passes between the ingress and a replica."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rollserve.core.holds import PauseMode
 from rollserve.core.policies import VersionId
 from rollserve.core.requests import Sampling
-from rollserve.core.results import FinishReason
+from rollserve.core.results import FinishReason, Sample
 
 Top = tuple[list[int], list[float]]
 
@@ -60,6 +60,15 @@ class GroupJob:
     sampling: Sampling
     max_tokens: int
     samples: list[SampleJob]
+
+
+@dataclass(frozen=True, slots=True)
+class ParseJob:
+    prompt_end: list[int]
+    samples: list[Sample]
+    sampling: Sampling
+    tools: list[dict[str, Any]] | None
+    chat_template_kwargs: dict[str, Any]
 
 
 @dataclass(slots=True)

@@ -103,6 +103,14 @@ class Prompt(Input):
     """Tool definitions for the chat template."""
     chat_template_kwargs: Annotated[dict[str, Any], bounded_json(limits.METADATA_BYTES)] = {}
     """Further variables for the chat template, such as `enable_thinking`."""
+    required_prefix_token_ids: Annotated[_TokenIds, Field(min_length=1)] | None = None
+    """Stands for the messages up to and including the last assistant's, in place of their text."""
+    parse: Literal["all", "reasoning"] | None = None
+    """Give each sample a `message`, with reasoning and tool calls, or only the former, apart."""
+    add_special_tokens: bool | None = None
+    """Have the tokenizer add such tokens as BOS. The default is true for text only."""
+    continuation: str | _TokenIds | None = None
+    """Text or ids to put after the prompt, such as an answer to score with `prompt_logprobs`."""
     session: Annotated[str, Field(max_length=256)] | None = None
     """Names the conversation, so that it returns to its cache. It never changes a result."""
     n: _SampleCount | None = None
@@ -113,8 +121,9 @@ class Prompt(Input):
     def _give_one(self) -> Self:
         if len(self.model_fields_set & {"token_ids", "text", "messages"}) != 1:
             raise ValueError("give exactly one of token_ids, text and messages")
-        if self.messages is None and (self.tools or self.chat_template_kwargs):
-            raise ValueError("tools and chat_template_kwargs go with messages")
+        for field in ("tools", "chat_template_kwargs", "required_prefix_token_ids", "parse"):
+            if self.messages is None and getattr(self, field):
+                raise ValueError(f"{field} goes with messages")
         if any(not isinstance(message.get("role"), str) for message in self.messages or []):
             raise ValueError("every message needs a role")
         return self

@@ -33,6 +33,8 @@ class Sample(Output):
     """The token id or string that stopped the sample, or the cause of an abort."""
     text: str | None = None
     top_logprobs: list[TopLogprobs] | None = None
+    message: dict[str, Any] | None = None
+    """The sample as an assistant's message in OpenAI's form, if the prompt asked for it."""
 
 
 class ErrorInfo(Output):
@@ -60,6 +62,8 @@ class Group(Output):
     prompt_logprobs: list[float | None] | None = None
     """For each prompt token, the model's unscaled logprob. The first token has none."""
     prompt_top_logprobs: list[TopLogprobs] | None = None
+    continuation_start: int | None = None
+    """Where the prompt's continuation starts among its ids."""
     error: ErrorInfo | None = None
 
 

@@ -45,6 +45,27 @@ def sample_text(decode: Decode, prompt: list[int], sample: Sample, sampling: Sam
     return text[: start + len(stop) * sampling.include_stop_str_in_output]
 
 
+class TextStream:
+    """A running sample's text, but for what a later token could change or a stop string cut."""
+
+    def __init__(self, decode: Decode, prompt: list[int], stops: Sequence[str]) -> None:
+        self._decode = decode
+        self._reach = max(map(len, stops), default=1) - 1
+        self._context = prompt[-_CONTEXT_TOKENS:]
+        self._tokens: list[int] = []
+        self._text = ""
+
+    def add(self, tokens: list[int]) -> str:
+        self._tokens += tokens
+        text = _decode_after(self._decode, self._context, self._tokens)
+        if text and not text.endswith(_INCOMPLETE):
+            self._context = (self._context + self._tokens)[-_CONTEXT_TOKENS:]
+            self._tokens, self._text = [], self._text + text
+        sure = max(0, len(self._text) - self._reach)
+        given, self._text = self._text[:sure], self._text[sure:]
+        return given
+
+
 class StopScanner:
     """Finds the token that completes a stop string, however the tokens are split into chunks."""
 

@@ -49,6 +49,8 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
             rank for rank in get_args(MaxLoRARanks) if rank >= max(settings.max_lora_rank, ranks)
         ),
     }
+    if settings.reasoning_parser:  # A grammar then starts only after the reasoning.
+        arguments["reasoning_parser"] = settings.reasoning_parser
     if on_cpu:
         arguments |= {
             "dtype": "float32" if settings.dtype == "auto" else settings.dtype,

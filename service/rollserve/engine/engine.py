@@ -19,6 +19,7 @@ from rollserve.core.policies import VersionId
 from rollserve.core.text import StopScanner
 from rollserve.engine.config import configure
 from rollserve.engine.loader import Fetch, Loader
+from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.translate import read_chunk, sampling_params
 from rollserve.errors import BadRequestError, quote
 from rollserve.settings import Settings
@@ -30,8 +31,11 @@ _PER_STEP_METRICS = {"vllm:inter_token_latency_seconds", "vllm:iteration_tokens_
 
 
 class Engine:
-    def __init__(self, llm: AsyncLLM, record: ModelRecord, loader: Loader, tuned: bool) -> None:
+    def __init__(
+        self, llm: AsyncLLM, record: ModelRecord, loader: Loader, parsers: Parsers, tuned: bool
+    ) -> None:
         self.record = record
+        self.parse = parsers.parse
         self._llm = llm
         self._loader = loader
         self._hidden_metrics = _ENDLESS_METRICS | (_PER_STEP_METRICS if tuned else set())
@@ -40,13 +44,14 @@ class Engine:
     async def start(
         cls, settings: Settings, checkpoint: Checkpoint, replica: int, fetch: Fetch
     ) -> Self:
+        parser_classes = await asyncio.to_thread(find_parsers, settings)
         config = await asyncio.to_thread(configure, settings, checkpoint.folder, replica)
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
         modules, *_ = await llm.collective_rpc("rollserve_attach", args=(os.getpid(),))
         record = ModelRecord(card=_card(llm, checkpoint), modules=modules)
         loader = Loader(llm, record, fetch, settings.tuned)
         await loader.prepare()
-        return cls(llm, record, loader, settings.tuned)
+        return cls(llm, record, loader, Parsers(parser_classes, llm.tokenizer), settings.tuned)
 
     @property
     def dead(self) -> bool:

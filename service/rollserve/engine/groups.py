@@ -15,7 +15,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
 from rollserve import logs
-from rollserve.core.jobs import Chunk, GroupJob, HandBack, PauseNotice, SampleJob
+from rollserve.core.jobs import Chunk, GroupJob, HandBack, ParseJob, PauseNotice, SampleJob
 from rollserve.core.messages import Orders
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import VersionId
@@ -44,6 +44,8 @@ class Backend(Protocol):
     ) -> AsyncGenerator[Chunk]: ...
 
     async def abort(self, request_ids: Collection[str]) -> None: ...
+
+    def parse(self, job: ParseJob) -> list[dict[str, Any]]: ...
 
     async def ping(self) -> None:
         """Returns once the engine's loop has turned."""

@@ -11,7 +11,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Top
 from rollserve.engine.scheduler import CHUNK_TOKENS_ARGUMENT
-from rollserve.errors import ReplicaLostError, RollserveError
+from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
 
 # Stop strings are found outside the engine core, and what it drew past one is wasted.
 _CHUNK_TOKENS_WITH_STOP_STRINGS = 8
@@ -80,8 +80,8 @@ def _read_logprobs(flat: FlatLogprobs, count: int, first: int) -> tuple[list[flo
     starts = flat.start_indices[first:]
     logprobs = [flat.logprobs[start] for start in starts]
     if not math.isfinite(sum(logprobs)):
-        raise RollserveError(
-            "the model's logits overflowed or are NaN; check the adapter and dtype"
+        raise BadRequestError(
+            "the model's logits overflowed or are NaN; check the weights and dtype"
         )
     top = []
     for end in flat.end_indices[first:] if count else []:

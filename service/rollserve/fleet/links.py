@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from rollserve.core.jobs import Chunk, GroupJob
+from rollserve.core.jobs import Chunk, GroupJob, ParseJob
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 
 # Ray retries a call while the registry restarts. This bounds a restart that never succeeds.
@@ -59,6 +59,7 @@ class ReplicaLink:
 
     def __init__(self, replicas: DeploymentHandle) -> None:
         self._generate = replicas.options(stream=True, method_name="generate")
+        self._parse = replicas.options(method_name="parse")
 
     def replicas(self) -> tuple[str, ...]:
         return self.routable
@@ -72,3 +73,7 @@ class ReplicaLink:
         except (asyncio.CancelledError, GeneratorExit):
             replies.cancel()
             raise
+
+    async def parse(self, job: ParseJob) -> list[dict[str, Any]]:
+        with own_errors(ReplicaLostError("the replica died")):
+            return list(await self._parse.remote(None, job))

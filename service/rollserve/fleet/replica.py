@@ -13,7 +13,7 @@ from ray import serve
 
 from rollserve import logs
 from rollserve.checkpoint import locate
-from rollserve.core.jobs import Chunk, GroupJob
+from rollserve.core.jobs import Chunk, GroupJob, ParseJob
 from rollserve.core.messages import Orders
 from rollserve.core.policies import VersionId
 from rollserve.core.status import ReplicaStatus
@@ -64,6 +64,10 @@ class Replica:
         async with aclosing(self._groups.generate(job)) as replies:
             async for chunks in replies:
                 yield chunks
+
+    async def parse(self, _replica: None, job: ParseJob) -> list[dict[str, Any]]:
+        assert self._groups is not None
+        return self._groups.backend.parse(job)
 
     async def check_health(self) -> None:
         """Serve replaces a replica that does not answer this, whichever part of it hangs."""

@@ -16,6 +16,7 @@ from rollserve.core.tensors import TensorFile
 from rollserve.errors import BadRequestError, RollserveError, TooLargeError, UnavailableError
 from rollserve.registry.tally import PushMeters
 from rollserve.registry.uploads import Arriving, Part, Share, Uploads
+from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
 from rollserve.store.catalog import Catalog
 
@@ -24,13 +25,19 @@ _SHARED_VERSIONS = 2
 
 class Publisher:
     def __init__(
-        self, catalog: Catalog, bucket: Bucket, share: Share, model: Callable[[], ModelRecord]
+        self,
+        catalog: Catalog,
+        bucket: Bucket,
+        share: Share,
+        model: Callable[[], ModelRecord],
+        settings: Settings,
     ) -> None:
         self.meters = PushMeters()
         self.uploads = Uploads(bucket, share, time.monotonic)
         self._catalog = catalog
         self._share = share
         self._model = model
+        self._reserved_names = {settings.model, settings.model_name}
         self._shared: dict[VersionId, asyncio.Future[list[Part]]] = {}
 
     async def push(self, push: Push, weights: Any) -> Published:
@@ -56,6 +63,10 @@ class Publisher:
 
     async def begin(self, request: UploadRequest, replace: bool = True) -> Upload:
         with self._counting_failure(request.policy):
+            if request.policy in self._reserved_names:
+                raise BadRequestError(
+                    f"{request.policy!r} is the base model's name; choose another"
+                )
             read_config(request.config)
             self._model().card.check_takes_adapters()
             if request.size > (limit := adapters.max_adapter_bytes(self._model())):

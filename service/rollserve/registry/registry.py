@@ -49,7 +49,7 @@ class Registry:
         self._record = self._store.model()
         self._catalog = Catalog(self._store, self._changed.send)
         self._holds = Holds(self._store)
-        self._publisher = Publisher(self._catalog, self._store.bucket, share, self._model)
+        self._publisher = Publisher(self._catalog, self._store.bucket, share, self._model, settings)
         self._leases = Leases(time.monotonic, settings.max_queued_samples)
         self._roster = Roster(time.monotonic)
         self._tally = Tally(time.monotonic)

@@ -1,4 +1,6 @@
-"""One service with two replicas, for all the tests in this folder."""
+"""One service with two replicas and two ingresses, for all the tests in this folder."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.support.service import Service
 def service(base, model_folder, tmp_path_factory):
     flags = ["--replicas", 2, "--max-lora-rank", 12, "--max-loras", 2]
     flags += ["--keep-versions", 3, "--keep-idle-seconds", 1]
+    flags += ["--ingress-replicas", 2, "--tool-call-parser", "hermes", "--max-queued-samples", 4096]
     with Service(model_folder, tmp_path_factory.mktemp("fleet") / "store", *flags) as started:
         yield started.wait_until_ready()
 
@@ -37,3 +40,18 @@ def each_client(service, request):
 def http(service):
     with service.http() as opened:
         yield opened
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(8) as threads:
+        yield threads
+
+
+@pytest.fixture(scope="module")
+def engines_live(service):
+    before = [replica.pid for replica in service.status().replicas]
+    yield
+    assert [replica.pid for replica in service.wait_until_idle().replicas] == before
+    with service.client() as client:
+        assert all(group.samples for group in client.rollout([[5]] * 8, max_tokens=1))

@@ -2,7 +2,6 @@ import asyncio
 import json
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -30,16 +29,6 @@ def nothing_is_left_running(service):
     assert max(worker.cpu_percent(0.5) for worker in workers) < 30
 
 
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(8) as threads:
-        yield threads
-
-
-def generated(service):
-    return sum(replica.generated_tokens for replica in service.status().replicas)
-
-
 def send_raw(service, start, content_type, body, length=None):
     connection = socket.create_connection((service.host, service.port))
     head = f"{start} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {keys.find('admin_key')}\r\n"
@@ -49,9 +38,9 @@ def send_raw(service, start, content_type, body, length=None):
 
 
 def test_an_abort_gives_the_caller_its_partial_samples(service, each_client, base, pool):
-    before = generated(service)
+    before = service.generated()
     running = pool.submit(each_client.rollout, ["The quick"], n=2, request_id="run:1", **ENDLESS)
-    wait_for(lambda: generated(service) > before + 20)
+    wait_for(lambda: service.generated() > before + 20)
     with pytest.raises(rollserve.ConflictError):
         each_client.rollout([[5]], request_id="run:1")
     assert each_client.abort("run:1")
@@ -188,11 +177,12 @@ def test_memory_disk_and_loaded_adapters_level_off_over_200_pushes(service, clie
         wait_for(lambda: len(list((service.store / "weights").iterdir())) == 3)
         return {process: process.memory_info().rss for process in service.processes()}
 
-    early, late = memory_after(40), memory_after(160)
+    early, late = memory_after(20), memory_after(180)
     # A process that kept each adapter, even in float32, would grow by half of what was pushed.
-    pushed = 160 * sum(tensor.nbytes for tensor in tensors.values())
+    pushed = 180 * sum(tensor.nbytes for tensor in tensors.values())
     growth = {
         process.name(): late[process] - early[process] for process in early.keys() & late.keys()
     }
+    assert all(late[each] < 1.1 * early[each] for each in early.keys() & late.keys()), growth
     assert max(growth.values()) < pushed / 4, growth
     assert all(len(replica.loaded_versions) <= 2 for replica in service.status().replicas)

@@ -14,14 +14,7 @@ from tests.support.models import CONTEXT, EOS, VOCAB
 JSON = {"Content-Type": "application/json"}
 OPEN_ROUTES = ["/healthz", "/readyz", "/metrics", "/docs", "/openapi.json"]
 
-
-@pytest.fixture(scope="module", autouse=True)
-def engines_live(service):
-    before = [replica.pid for replica in service.status().replicas]
-    yield
-    assert [replica.pid for replica in service.wait_until_idle().replicas] == before
-    with service.client() as client:
-        assert all(group.samples for group in client.rollout([[5]] * 8, max_tokens=1))
+pytestmark = pytest.mark.usefixtures("engines_live")
 
 
 def assert_error(reply, status, named):
@@ -158,7 +151,10 @@ def test_other_mistakes_have_the_same_shape(http):
     [
         ({"config": b"{}"}, "weights is missing"),
         ({"config": b"{", "weights": b""}, "config is not valid JSON"),
-        ({"config": b'{"r": 1, "lora_alpha": 1}', "weights": b"\x80\x04pickle"}, "not a safetensors file"),
+        (
+            {"config": b'{"r": 1, "lora_alpha": 1}', "weights": b"\x80\x04pickle"},
+            "not a safetensors file",
+        ),
         ({"config": b"{}", "weights": b"", "metadata": b"[" * 99 + b"]" * 99}, "metadata"),
         ({"config": b"{}", "weights": b"", "policy": b'"other"'}, "policy"),
     ],
@@ -223,10 +219,12 @@ def test_every_route_checks_its_key(service):
         assert len(routes) > 10
         for method, path in routes:
             url = re.sub(r"{\w+}", "0", path)
-            assert_error(nobody.request(method, url), 401, "Bearer")
-            assert_error(
-                nobody.request(method, url, headers={"Authorization": b"Bearer \xe9"}), 401, "key"
-            )
+            for headers in ({}, {"Authorization": b"Bearer \xe9"}):
+                refusal = nobody.request(method, url, headers=headers)
+                assert (refusal.status_code, refusal.json()["error"]["code"]) == (
+                    401,
+                    "unauthorized",
+                )
             assert (sampler.request(method, url).status_code == 403) == path.startswith("/admin")
 
 

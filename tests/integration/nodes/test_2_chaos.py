@@ -63,7 +63,7 @@ class Run:
                 if victim == "node":
                     node = self.cluster.node_of(self.random.choice(pids))
                     await asyncio.to_thread(self.cluster.kill_node, node)
-                    self.cluster.add_node("gpu")
+                    await asyncio.to_thread(self.cluster.add_node, "gpu")
                 else:
                     psutil.Process(self.random.choice(pids)).kill()
                 self.kills[victim] += 1

@@ -1,3 +1,5 @@
+"""This runs last, and leaves the service one replica short."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -20,7 +22,7 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
     prompts = [{"token_ids": [5, 6], "sampling": greedy | {"stop": [stop]}}] * 12
     prompts += [[7 + index] for index in range(12)]
     prompts += [{"token_ids": [9], "sampling": {"presence_penalty": 1e-6}}] * 8
-    victim = service.wait_until_idle().replicas[0]
+    victim, survivor = service.wait_until_idle().replicas
     engine = psutil.Process(victim.pid).children(recursive=True)
 
     def drawn_per_sample():
@@ -42,18 +44,18 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
     assert [len(group.samples[0].token_ids) for group in groups[12:]] == [200] * 20
     wait_for(lambda: not set(engine) & set(service.processes()))
 
-    def both_serve():
-        assert_exact(model, client.rollout([[5]] * 8, policy=name, max_tokens=2), 1)
-        replicas = [each for each in service.status().replicas if each.id != victim.id]
-        return len(replicas) == 2 and all(each.generated_tokens for each in replicas)
-
+    # Now the other one's engine dies, and leaves its samples to the first one's replacement.
+    (core,) = [each for each in psutil.Process(survivor.pid).children() if "Core" in each.name()]
+    with ThreadPoolExecutor(1) as pool:
+        before = service.generated()
+        running = pool.submit(
+            client.rollout, [[5]] * 2, policy=name, max_tokens=150, ignore_eos=True
+        )
+        wait_for(lambda: service.generated() > before)
+        core.kill()
+        assert_exact(model, running.result(START_SECONDS), 1)
+    wait_for(lambda: not psutil.pid_exists(survivor.pid))
     wait_for(
-        lambda: (
-            sum(
-                each.state == "ready" and each.id != victim.id for each in service.status().replicas
-            )
-            == 2
-        ),
-        START_SECONDS,
+        lambda: len({each.id for each in service.status().replicas} - {victim.id, survivor.id}) == 2
     )
-    wait_for(both_serve)
+    assert '"event": "engine died"' in service.log()

@@ -1,0 +1,187 @@
+"""A rollout's samples as each route's choices. These run on the tokenizer's thread."""
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rollserve.api.openai import logprobs
+from rollserve.api.openai.logprobs import Scored, as_id
+from rollserve.api.openai.requests import ChatRequest, CompletionRequest, GenerateRequest
+from rollserve.api.tokenizer import Tokenizer
+from rollserve.core.results import Group, Sample
+from rollserve.settings import Settings
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is new of one choice. Without streaming, that is all of it."""
+
+    index: int
+    group: Group
+    """Until the choice ends, it has only the prompt."""
+    run: Scored
+    text: str
+    offset: int
+    """The length of the text before it."""
+    first: bool
+    sample: Sample | None
+    """The whole sample, once it has ended."""
+
+
+class Dialect(ABC):
+    request: CompletionRequest | ChatRequest | GenerateRequest
+    live = True
+    """Whether a stream can give tokens before their sample has ended."""
+
+    def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._settings = settings
+        self._created = int(time.time())
+
+    @abstractmethod
+    def choice(self, piece: Piece) -> Json: ...
+
+    @abstractmethod
+    def envelope(self, request_id: str, group: Group | None) -> Json:
+        """All but the choices and the usage. A stream's first message is given the group."""
+
+    def _head(self, kind: str, request_id: str) -> Json:
+        model = self.request.model or self._settings.model_name
+        head = {"id": request_id, "object": kind, "created": self._created, "model": model}
+        unused = (
+            ()
+            if self.request.stream
+            else ("service_tier", "system_fingerprint", "kv_transfer_params")
+        )
+        return head | dict.fromkeys(unused)
+
+    @staticmethod
+    def _ending(piece: Piece) -> Json:
+        if (sample := piece.sample) is None:
+            return {"index": piece.index, "finish_reason": None, "stop_reason": None}
+        ending = sample.model_dump(include={"finish_reason", "stop_reason", "versions"})
+        return {"index": piece.index, **ending}
+
+
+class Completion(Dialect):
+    request: CompletionRequest
+
+    def __init__(
+        self, request: CompletionRequest, settings: Settings, tokenizer: Tokenizer
+    ) -> None:
+        super().__init__(settings, tokenizer)
+        self.request, self.live = request, not request.echo and request.prompt_logprobs is None
+        self._texts = [prompt.get("text") for prompt in request.prompts()]
+
+    def envelope(self, request_id: str, group: Group | None) -> Json:
+        return self._head("text_completion", request_id)
+
+    def choice(self, piece: Piece) -> Json:
+        request, group, runs, text = self.request, piece.group, [piece.run], piece.text
+        choice = self._ending(piece)
+        if request.echo:
+            if request.max_tokens == 0:
+                runs, text = [], ""
+                choice |= {"finish_reason": "length", "stop_reason": None}
+            runs.insert(0, Scored.of_prompt(group))
+            prompt = self._texts[group.index] or self.tokenizer.decoder(False)(
+                group.prompt_token_ids
+            )
+            text = prompt + text
+        name = as_id if request.return_tokens_as_token_ids else self.tokenizer.token_text
+        count, ids = request.logprobs, request.return_token_ids
+        return choice | {
+            "text": text,
+            "logprobs": None
+            if count is None
+            else logprobs.for_completion(runs, name, count, piece.offset),
+            "token_ids": (piece.run.token_ids if request.max_tokens != 0 else []) if ids else None,
+            "prompt_token_ids": group.prompt_token_ids if ids and piece.first else None,
+            "prompt_logprobs": logprobs.for_prompt(group, self.tokenizer.token_text),
+        }
+
+
+class Chat(Dialect):
+    request: ChatRequest
+
+    def __init__(self, request: ChatRequest, settings: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(settings, tokenizer)
+        calls = bool(request.tools) and request.tool_choice != "none"
+        self.request, self.live = request, not (calls or settings.reasoning_parser)
+
+    def envelope(self, request_id: str, group: Group | None) -> Json:
+        stream, ids = self.request.stream, self.request.return_token_ids
+        head = self._head("chat.completion" + ".chunk" * stream, request_id)
+        if group is not None:
+            head["prompt_token_ids"] = group.prompt_token_ids if ids else None
+            head["prompt_logprobs"] = logprobs.for_prompt(group, self.tokenizer.token_text)
+        return head
+
+    def choice(self, piece: Piece) -> Json:
+        request, text = self.request, self.tokenizer.token_text
+        name = as_id if request.return_tokens_as_token_ids else text
+        choice = self._ending(piece) | {
+            "logprobs": logprobs.for_chat(piece.run, name, text) if request.logprobs else None,
+            "token_ids": piece.run.token_ids if request.return_token_ids else None,
+        }
+        if (request.stream and self.live) or piece.sample is None:
+            role = {"role": "assistant"} if piece.first else {}
+            return choice | {"delta": role | {"content": piece.text}}
+        message = self._message(piece.sample)
+        # As with OpenAI, a call that was asked for by name ends with `stop`.
+        if message["tool_calls"] and choice["finish_reason"] == "stop" and not request.forced:
+            choice["finish_reason"] = "tool_calls"
+        if request.stream:
+            calls = [call | {"index": index} for index, call in enumerate(message["tool_calls"])]
+            return choice | {"delta": message | {"tool_calls": calls or None}}
+        if request.return_token_ids:  # Sent back as it is, the message keeps the next turn exact.
+            message["prompt_token_ids"] = piece.group.prompt_token_ids
+            message["generation_token_ids"] = piece.sample.token_ids
+            message["generation_log_probs"] = piece.sample.logprobs
+        unused = dict.fromkeys(["refusal", "annotations", "audio", "function_call"])
+        return choice | {"message": message | unused}
+
+    def _message(self, sample: Sample) -> Json:
+        request = self.request
+        message: Json = {"reasoning": None, "tool_calls": [], **(sample.message or {})}
+        content = message["content"] or ""
+        if request.forced:
+            message |= {"content": "", "tool_calls": [_call(request.forced, content)]}
+        elif request.tool_choice == "required":
+            with suppress(ValueError, KeyError, TypeError):  # It may have been cut short.
+                drawn = ((each["name"], each["parameters"]) for each in json.loads(content))
+                calls = [
+                    _call(name, json.dumps(given, ensure_ascii=False)) for name, given in drawn
+                ]
+                message |= {"content": "", "tool_calls": calls}
+        if not request.parallel_tool_calls:
+            del message["tool_calls"][1:]
+        return message if request.include_reasoning else message | {"reasoning": None}
+
+
+class Generate(Dialect):
+    request: GenerateRequest
+
+    def __init__(self, request: GenerateRequest, settings: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(settings, tokenizer)
+        self.request = request
+
+    def envelope(self, request_id: str, group: Group | None) -> Json:
+        scores = group and logprobs.for_prompt(group, None)
+        return {"request_id": request_id, "prompt_logprobs": scores, "kv_transfer_params": None}
+
+    def choice(self, piece: Piece) -> Json:
+        wanted = "logprobs" in self.request.sampling_params.model_fields_set
+        scores = logprobs.for_chat(piece.run, as_id, None) if wanted else None
+        return self._ending(piece) | {"token_ids": piece.run.token_ids, "logprobs": scores}
+
+
+def _call(name: str, arguments: str) -> Json:
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"chatcmpl-tool-{uuid.uuid4().hex}", "type": "function", "function": function}

@@ -1,0 +1,76 @@
+"""Reads reasoning and tool calls out of samples, with vLLM's parsers for the model's format."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+
+from rollserve.core.jobs import ParseJob
+from rollserve.core.results import Sample
+from rollserve.core.text import sample_text
+from rollserve.engine import versions
+from rollserve.errors import BadRequestError, StartError, quote
+from rollserve.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+def find_parsers(settings: Settings) -> tuple[Any, Any]:
+    """The classes for reasoning and for tool calls, or None. It fails before an engine starts."""
+    reasoning, tools = settings.reasoning_parser, settings.tool_call_parser
+    try:
+        return (
+            reasoning and ReasoningParserManager.get_reasoning_parser(reasoning),
+            tools and ToolParserManager.get_tool_parser(tools),
+        )
+    except KeyError as error:
+        raise StartError(f"vLLM has no such parser: {error}") from None
+
+
+class Parsers:
+    def __init__(self, classes: tuple[Any, Any], tokenizer: Any) -> None:
+        self._reasoning, self._tools = classes
+        self._tokenizer = tokenizer
+
+    def parse(self, job: ParseJob) -> list[dict[str, Any]]:
+        try:
+            request = versions.chat_request(
+                messages=[], tools=job.tools, chat_template_kwargs=job.chat_template_kwargs
+            )
+        except ValueError as error:
+            raise BadRequestError(f"tools are not in OpenAI's form: {quote(str(error))}") from None
+        request.skip_special_tokens = job.sampling.skip_special_tokens
+        reasoning = self._reasoning and self._reasoning(
+            self._tokenizer, chat_template_kwargs=job.chat_template_kwargs
+        )
+        tools = (
+            job.tools
+            and self._tools
+            and versions.tool_parser(self._tools, self._tokenizer, request)
+        )
+        for parser in filter(None, (reasoning, tools)):
+            if hasattr(parser, "adjust_request"):  # A format may be marked by special tokens.
+                request = parser.adjust_request(request)
+        return [self._message(job, sample, request, reasoning, tools) for sample in job.samples]
+
+    def _message(
+        self, job: ParseJob, sample: Sample, request: Any, reasoning: Any, tools: Any
+    ) -> dict[str, Any]:
+        decode = partial(self._tokenizer.decode, skip_special_tokens=request.skip_special_tokens)
+        text = sample_text(decode, job.prompt_end, sample, job.sampling)
+        message: dict[str, Any] = {"role": "assistant", "content": text}
+        try:
+            if reasoning:
+                message["reasoning"], message["content"] = reasoning.extract_reasoning(
+                    text, request
+                )
+            found = tools and tools.extract_tool_calls(message["content"] or "", request)
+        except Exception:  # A model in training writes anything, and its tokens must not be lost.
+            _log.exception("a parser failed")
+            return message
+        if found and found.tools_called:
+            message["content"] = found.content
+            message["tool_calls"] = [call.model_dump() for call in found.tool_calls]
+        return message

@@ -1,0 +1,83 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.support.models import CONTEXT, assert_matches, with_adapter
+from tests.support.service import COMMAND, wait_for
+
+
+@pytest.fixture
+def command(service, tmp_path):
+    return [COMMAND, "eval", tmp_path / "in.jsonl", tmp_path / "out.jsonl", "--url", service.url]
+
+
+def write(tmp_path, rows):
+    lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+
+
+def results(tmp_path):
+    return [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+
+
+def test_a_killed_run_resumes_on_its_version_and_reports_bad_rows(
+    client, base, name, command, tmp_path
+):
+    client.push(name, model := with_adapter(base, seed=1))
+    rows = [{"id": index, "prompt": [5 + index]} for index in range(60)]
+    rows[3], rows[40], rows[41] = (
+        "{oops",
+        {"prompt": [5] * CONTEXT},
+        {"messages": [{"content": "a"}]},
+    )
+    write(tmp_path, rows)
+    command += ["--policy", name, "-n", "2", "--max-tokens", "3", "--concurrency", "4", "--json"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+        wait_for(lambda: (tmp_path / "out.jsonl").exists() and len(results(tmp_path)) > 4)
+        first.kill()
+    early = results(tmp_path)
+    with (tmp_path / "out.jsonl").open("a") as output:
+        output.write('{"line": 99, "sam')
+    for _ in range(4):
+        client.push(name, with_adapter(base, seed=2))
+    wait_for(lambda: [info.version for info in client.policy(name).versions] == [1, 3, 4, 5])
+
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == {
+        "rows": 60,
+        "failed": 3,
+        "resumed": len(early),
+        "policy": f"{name}@1",
+    }
+    assert "in.jsonl:41: the prompt has 1024 tokens" in done.stderr
+    found = results(tmp_path)
+    assert (found[: len(early)], [each["line"] for each in found]) == (early, list(range(1, 61)))
+    for index, result in enumerate(found):
+        assert ("error" in result) == (index in (3, 40, 41))
+        for sample in result.get("samples", []):
+            assert result["id"] == index
+            assert_matches(model, [5 + index], sample["token_ids"], sample["logprobs"])
+    assert not [pin for pin in client.pins() if pin.policy == name]
+    changed = subprocess.run([*command, "--seed", "1"], capture_output=True, text=True)
+    assert "was begun with other options" in changed.stderr
+
+
+def test_continuations_are_scored(base, tokenizer, command, tmp_path):
+    chat = [{"role": "user", "content": "Hi"}]
+    rows = [
+        {"prompt": "The quick", "continuation": " brown fox"},
+        {"prompt": [5], "continuation": [6, 7]},
+    ]
+    write(tmp_path, [*rows, {"messages": chat, "continuation": "dog"}, {"prompt": "no answer"}])
+    subprocess.run([*command, "--score"], check=True)
+    *scored, failed = results(tmp_path)
+    assert "no continuation" in failed["error"]["message"]
+    assert [each["token_ids"] for each in scored] == [
+        tokenizer.encode(" brown fox"),
+        [6, 7],
+        tokenizer.encode("dog"),
+    ]
+    for each in scored:
+        assert_matches(base, each["prompt_token_ids"], each["token_ids"], each["logprobs"])
+        assert each["logprob"] == sum(each["logprobs"])
