@@ -44,7 +44,7 @@ async def sample(server: Ours | Stock, config: Any, prompts: int) -> tuple[list[
     """Draws on the base model and on each version, with every push landing in a running batch."""
     batches, policy = [], None
     for version in range(PUSHES + 1):
-        batch = models.random_prompts(prompts, 200, version)
+        batch = [(ids, {}) for ids in models.random_prompts(prompts, 200, version)]
         batches.append(asyncio.create_task(server.draw(batch, policy, n=4, max_tokens=150)))
         if version < PUSHES:
             policy = await server.push(*models.random_adapter(config, version + 1))

@@ -15,17 +15,19 @@ QWEN_7B = (3584, 18944, 28, 28, 4)
 SMALL = (512, 1536, 4, 8, 2)
 
 
-def save_config(folder: Path, shape: tuple[int, ...], tokenizer: str) -> Qwen2Config:
+def save_config(
+    folder: Path, shape: tuple[int, ...], tokenizer: str, vocab: int = VOCAB
+) -> Qwen2Config:
     hidden, mlp, layers, heads, kv_heads = shape
     config = Qwen2Config(
         architectures=["Qwen2ForCausalLM"],
-        vocab_size=VOCAB,
+        vocab_size=vocab,
         hidden_size=hidden,
         intermediate_size=mlp,
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
-        max_position_embeddings=4096,
+        max_position_embeddings=8192,
         initializer_range=0.05,
         eos_token_id=2,
         tie_word_embeddings=shape == SMALL,
@@ -80,5 +82,5 @@ def shared_engine_arguments(kv_cache_gib: float) -> dict[str, Any]:
     """Fixed sizes let several engines share one device."""
     arguments: dict[str, Any] = {"kv_cache_memory_bytes": int(kv_cache_gib * 2**30)}
     if torch.cuda.is_available():
-        return arguments | {"gpu_memory_utilization": 0.2}
+        return arguments | {"gpu_memory_utilization": 0.1}
     return arguments | {"enforce_eager": True, "enable_chunked_prefill": False}

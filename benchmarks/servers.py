@@ -14,20 +14,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import httpx
 import numpy as np
+from pydantic_core import from_json
 from safetensors.torch import save_file
 
 import rollserve
 
 Drawn = tuple[list[int], list[int], list[float]]
 """A sample: its prompt, its tokens and their logprobs."""
+Prompt = tuple[list[int], dict[str, Any]]
+"""Its tokens, and the sampling fields that are its own."""
 
 _START_SECONDS = 900
 _REQUEST_SECONDS = 600
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -48,7 +52,7 @@ class Server:
 
     def __init__(self, name: str, logs: Path) -> None:
         self.name = name
-        self.port = _free_port()
+        self.port, self.key = free_port(), os.urandom(16).hex()
         self.url = f"http://127.0.0.1:{self.port}"
         self.folder = logs / name.replace(" ", "-")
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -87,6 +91,39 @@ class Server:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
+    async def post(self, path: str, bodies: list[dict[str, Any]]) -> list[Any]:
+        """All at once. httpx would be the limit with hundreds of connections."""
+
+        async def one(body: dict[str, Any]) -> Any:
+            async with http.post(path, json=body) as reply:
+                if not reply.ok:
+                    raise RuntimeError(f"{self.name} {path}: {await reply.text()}")
+                data = await reply.read()
+            return from_json(data) if reply.content_type == "application/json" else None
+
+        async with aiohttp.ClientSession(
+            self.url,
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {self.key}"},
+            timeout=aiohttp.ClientTimeout(_REQUEST_SECONDS),
+        ) as http:
+            return await asyncio.gather(*map(one, bodies))
+
+    async def complete(
+        self, prompts: list[Prompt], policy: str | None, **sampling: Any
+    ) -> list[Drawn]:
+        """Through the OpenAI route, with a request for each prompt."""
+        body = {"model": policy or "base", "logprobs": 0, "return_token_ids": True} | sampling
+        body["return_tokens_as_token_ids"] = True
+        replies = await self.post(
+            "/v1/completions", [body | own | {"prompt": ids} for ids, own in prompts]
+        )
+        return [
+            (prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+            for (prompt, _), reply in zip(prompts, replies, strict=True)
+            for choice in reply["choices"]
+        ]
+
     def steps(self) -> np.ndarray:
         """When each engine step began, on the monotonic clock."""
         return np.fromfile(self.folder / "steps")
@@ -100,29 +137,28 @@ class Ours(Server):
     ) -> None:
         super().__init__(name, logs)
         self._store = tempfile.mkdtemp()
-        own = {"port": self.port, "grpc_port": _free_port(), "store": self._store}
-        self._key = os.urandom(16).hex()
+        own = {"port": self.port, "grpc_port": free_port(), "store": self._store}
+        own["served_model_name"] = "base"
         self.launch(
             ["rollserve", "serve", *_flags(settings | own | {"engine_args": engine})],
             {
-                "ROLLSERVE_ADMIN_KEY": self._key,
+                "ROLLSERVE_ADMIN_KEY": self.key,
                 "ROLLSERVE_API_KEY": os.urandom(16).hex(),
                 "XDG_STATE_HOME": str(self.folder),
             },
         )
 
     def client(self) -> rollserve.AsyncClient:
-        return rollserve.AsyncClient(self.url, admin_key=self._key)
+        return rollserve.AsyncClient(self.url, admin_key=self.key)
 
     async def push(self, tensors: dict[str, Any], config: dict[str, Any]) -> str:
         async with self.client() as client:
             return f"bench@{await client.push('bench', tensors, config)}"
 
-    async def draw(
-        self, prompts: list[list[int]], policy: str | None, **sampling: Any
-    ) -> list[Drawn]:
+    async def draw(self, prompts: list[Prompt], policy: str | None, **sampling: Any) -> list[Drawn]:
         async with self.client() as client:
-            groups = await client.rollout(prompts, policy=policy, **sampling)
+            asked = [{"token_ids": ids, "sampling": own} for ids, own in prompts]
+            groups = await client.rollout(asked, policy=policy, **sampling)
         return [
             (group.prompt_token_ids, sample.token_ids, sample.logprobs)
             for group in groups
@@ -136,6 +172,7 @@ class Ours(Server):
 
 class Stock(Server):
     health = "/health"
+    draw = Server.complete
 
     def __init__(
         self, name: str, logs: Path, settings: dict[str, Any], engine: dict[str, Any]
@@ -152,61 +189,42 @@ class Stock(Server):
             "disable_uvicorn_access_log": None,
         }
         flags = [flag.removesuffix("=None") for flag in _flags(settings | engine | own)]
-        self.launch(
-            ["vllm.entrypoints.openai.api_server", *flags],
-            {
-                "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-                "VLLM_HOST_IP": "127.0.0.1",
-                "VLLM_NO_USAGE_STATS": "1",
-            },
-        )
+        environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        if "api_server_count" in settings:  # It then takes adapters only at the start.
+            self.launch(["vllm.entrypoints.cli.main", "serve", *flags], environment)
+        else:
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+            self.launch(["vllm.entrypoints.openai.api_server", *flags], environment)
 
     async def push(self, tensors: dict[str, Any], config: dict[str, Any]) -> str:
         folder = Path(tempfile.mkdtemp(dir=self._adapters))
-        await asyncio.to_thread(save_file, tensors, folder / "adapter_model.safetensors")
-        (folder / "adapter_config.json").write_text(json.dumps(config))
-        await self._post(
+        await asyncio.to_thread(save_adapter, folder, tensors, config)
+        await self.post(
             "/v1/load_lora_adapter", [{"lora_name": folder.name, "lora_path": str(folder)}]
         )
         return folder.name
 
-    async def draw(
-        self, prompts: list[list[int]], policy: str | None, **sampling: Any
-    ) -> list[Drawn]:
-        """Through the OpenAI route."""
-        body = sampling | {"model": policy or "base", "logprobs": 0, "return_token_ids": True}
-        body["return_tokens_as_token_ids"] = True
-        replies = await self._post("/v1/completions", [body | {"prompt": ids} for ids in prompts])
-        return [
-            (prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
-            for prompt, reply in zip(prompts, replies, strict=True)
-            for choice in reply.json()["choices"]
-        ]
-
     async def draw_tokens(
-        self, prompts: list[list[int]], policy: str | None, **sampling: Any
+        self, prompts: list[Prompt], policy: str | None, **sampling: Any
     ) -> list[Drawn]:
         """Through the token route, without detokenizing. Output kind 2 holds all until the end."""
         sampling |= {"logprobs": 0, "detokenize": False, "output_kind": 2}
-        body = {"model": policy or "base", "sampling_params": sampling}
-        bodies = [body | {"token_ids": ids} for ids in prompts]
-        replies = await self._post("/inference/v1/generate", bodies)
+        bodies = [
+            {"model": policy or "base", "token_ids": ids, "sampling_params": sampling | own}
+            for ids, own in prompts
+        ]
+        replies = await self.post("/inference/v1/generate", bodies)
         return [
             (prompt, choice["token_ids"], [at["logprob"] for at in choice["logprobs"]["content"]])
-            for prompt, reply in zip(prompts, replies, strict=True)
-            for choice in reply.json()["choices"]
+            for (prompt, _), reply in zip(prompts, replies, strict=True)
+            for choice in reply["choices"]
         ]
 
     def close(self) -> None:
         super().close()
         shutil.rmtree(self._adapters)
 
-    async def _post(self, path: str, bodies: list[dict[str, Any]]) -> list[httpx.Response]:
-        async with httpx.AsyncClient(
-            base_url=self.url, timeout=_REQUEST_SECONDS, trust_env=False
-        ) as http:
-            replies = await asyncio.gather(*(http.post(path, json=body) for body in bodies))
-        for reply in replies:
-            if not reply.is_success:
-                raise RuntimeError(f"{self.name} {path}: {reply.text}")
-        return replies
+
+def save_adapter(folder: Path, tensors: dict[str, Any], config: dict[str, Any]) -> None:
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config))

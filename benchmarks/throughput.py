@@ -1,141 +1,166 @@
-"""Tokens per second, and the stall that a push causes, beside stock `vllm serve`.
+"""Tokens per second, and what a push costs, beside stock `vllm serve`.
 
-    python -m benchmarks.throughput
+    python -m benchmarks.throughput [ROW ...]
 
-Both servers share the first GPU (80 GB), and take turns. Without one, a tiny workload checks that
-the benchmark runs.
+The servers share the first GPU, each taking 27 GB, and take turns. Without a GPU, a tiny workload
+checks that the benchmark runs.
 """
 
 import asyncio
-import statistics
+import itertools
 import tempfile
 import time
-from collections import defaultdict
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import cyclopts
 import numpy as np
 import torch
 
 from benchmarks import models
-from benchmarks.servers import Ours, Stock
+from benchmarks.figures import OURS, Figures, alternating
+from benchmarks.servers import Ours, Stock, save_adapter
+from benchmarks.workloads import Workload
 
+Row = Literal["batch", "best", "pushes", "few", "trl", "tail"]
+
+_PUSH_SECONDS = 3.0
 _SETTLE_SECONDS = 0.3
+_BEST = {"api_server_count": 4, "stream_interval": 32}
 
 
-@dataclass(frozen=True)
-class Workload:
-    shape: tuple[int, ...]
-    dtype: str
-    kv_cache_gib: float
-    prompts: int
-    prompt_tokens: int
-    n: int
-    new_tokens: int
+class Comparison:
+    def __init__(
+        self, ours: Ours, stock: Stock, config: Any, figures: Figures, rounds: int
+    ) -> None:
+        self._servers = ours, stock
+        self._figures = figures
+        self._rounds = rounds
+        self._adapters = [models.random_adapter(config, seed) for seed in range(2)]
+        self._policies: dict[str, str | None] = {ours.name: None, stock.name: None}
 
-    async def run(self, draw: Any, policy: str, seed: int) -> float:
-        """Tokens per second, from the first byte sent to the last reply parsed."""
-        prompts = models.random_prompts(self.prompts, self.prompt_tokens, seed)
-        began = time.monotonic()
-        samples = await draw(prompts, policy, n=self.n, max_tokens=self.new_tokens, ignore_eos=True)
-        seconds = time.monotonic() - began
-        lengths = [(len(tokens), len(logprobs)) for _, tokens, logprobs in samples]
-        if lengths != [(self.new_tokens, self.new_tokens)] * self.prompts * self.n:
-            raise RuntimeError("a server did not do the whole workload")
-        return self.prompts * self.n * self.new_tokens / seconds
+    async def run(self, rows: tuple[Row, ...], batch: Workload, best: Stock | None) -> None:
+        ours, stock = self._servers
+        for server in self._servers:
+            # Each engine's very first adapter comes in mid-decode, on a warm engine.
+            await batch.but(new_tokens=8).run(server.draw, None)
+            if "pushes" in rows:
+                await self._with_pushes(
+                    server, batch.but(new_tokens=batch.new_tokens // 2), first=True
+                )
+            else:
+                self._policies[server.name] = await server.push(*self._adapters[0])
+        arms = [(OURS, ours, ours.draw), (stock.name, stock, stock.draw)]
+        if "batch" in rows:
+            more = [(f"{stock.name}, token route", stock, stock.draw_tokens)]
+            if best is not None:
+                self._policies[best.name] = "bench"
+                more.append((best.name, best, best.draw))
+            await self._rates("batch", batch, arms + more)
+        if "pushes" in rows:
+            for server in alternating(self._servers, self._rounds):
+                await self._with_pushes(server, batch, first=False)
+        if "few" in rows:
+            await self._rates("16 sequences", batch.but(prompts=2), arms)
+        if "trl" in rows:
+            await self._rates(
+                "as TRL", batch.but(as_trl=True), [(OURS, ours, ours.complete), arms[1]]
+            )
+        if "tail" in rows:
+            tail = batch.but(new_tokens=batch.new_tokens // 2, longest=batch.new_tokens * 8)
+            await self._rates("long tail", tail, arms)
 
+    async def _rates(self, row: str, workload: Workload, arms: list[Any]) -> None:
+        warm_up = workload.but(new_tokens=32, longest=workload.longest and 128)
+        for _, server, draw in arms:
+            await warm_up.run(draw, self._policies[server.name])
+        for arm, server, draw in alternating(arms, self._rounds):
+            before = len(server.steps())
+            self._figures.note(
+                f"{row}, tokens/s", arm, await workload.run(draw, self._policies[server.name])
+            )
+            self._figures.note(
+                f"{row}, median step, ms", arm, np.median(np.diff(server.steps()[before:])) * 1000
+            )
 
-ON_GPU = Workload(models.QWEN_7B, "bfloat16", 14, 32, 512, 8, 512)
-ON_CPU = Workload(models.SMALL, "float32", 1, 2, 32, 2, 128)
-
-
-async def measure_push(
-    server: Ours | Stock, workload: Workload, policy: str, adapter: Any, seed: int
-) -> dict[str, float]:
-    """Pushes in mid-decode, and watches the engine until the new version has drawn a token."""
-    steps_before = len(server.steps())
-    load = asyncio.create_task(workload.run(server.draw, policy, seed))
-    while len(server.steps()) < steps_before + workload.new_tokens // 5:  # noqa: ASYNC110
-        await asyncio.sleep(0.05)
-    began = time.monotonic()
-    await server.draw([[100, 101]], await server.push(*adapter), max_tokens=1)
-    ended = time.monotonic()
-    await load
-    steps = server.steps()
-    if steps[-1] < ended + _SETTLE_SECONDS:
-        raise RuntimeError("the workload ended before the push did")
-    during = (steps[1:] >= began) & (steps[:-1] <= ended + _SETTLE_SECONDS)
-    return {
-        "longest gap between steps during a push, ms": np.diff(steps)[during].max() * 1000,
-        "median gap between steps, ms": np.median(np.diff(steps[steps_before:])) * 1000,
-        "push to first token, s": ended - began,
-    }
-
-
-async def compare(ours: Ours, stock: Stock, workload: Workload, config: Any, rounds: int) -> None:
-    figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-
-    def note(figure: str, arm: str, value: float) -> None:
-        figures[figure][arm].append(value)
-        print(f"  {arm}: {figure}: {value:.2f}", flush=True)
-
-    policies = {}
-    for server in (ours, stock):
-        policies[server] = await server.push(*models.random_adapter(config, 0))
-    arms = [
-        ("rollserve", ours, ours.draw),
-        ("vllm serve, /v1/completions", stock, stock.draw),
-        ("vllm serve, /inference/v1/generate", stock, stock.draw_tokens),
-    ]
-    seeds = iter(range(10**6))  # No prompt comes twice, so no round gains from another's cache.
-    for turn in range(rounds + 1):
-        print(f"round {turn}" if turn else "warm-up", flush=True)
-        for arm, server, draw in arms[:: -1 if turn % 2 else 1]:
-            rate = await workload.run(draw, policies[server], next(seeds))
-            if turn:
-                note("tokens/s", arm, rate)
-    for turn in range(1, rounds + 1):
-        adapter = models.random_adapter(config, turn)
-        size = sum(tensor.nbytes for tensor in adapter[0].values())
-        print(f"push {turn}, {size / 2**20:.0f} MiB", flush=True)
-        for server in (ours, stock)[:: -1 if turn % 2 else 1]:
-            measured = await measure_push(server, workload, policies[server], adapter, next(seeds))
-            for figure, value in measured.items():
-                note(figure, server.name, value)
-
-    print(f"\n{models.device_name()}, {rounds} rounds: median (lowest to highest), ours / theirs")
-    for figure, by_arm in figures.items():
-        print(figure)
-        for arm, values in by_arm.items():
-            median = statistics.median(values)
-            ratio = statistics.median(by_arm["rollserve"]) / median
-            print(f"  {arm:36} {median:9.2f} ({min(values):.2f} to {max(values):.2f})  {ratio:.2f}")
+    async def _with_pushes(self, server: Ours | Stock, workload: Workload, first: bool) -> None:
+        """Pushes from mid-decode on, and watches the engine until each has drawn a token."""
+        before, windows = len(server.steps()), []
+        load = asyncio.create_task(workload.run(server.draw, self._policies[server.name]))
+        while len(server.steps()) < before + 32 and not load.done():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        for adapter in itertools.cycle(self._adapters):
+            began = time.monotonic()
+            self._policies[server.name] = policy = await server.push(*adapter)
+            await server.draw([([100, 101], {})], policy, max_tokens=1)
+            windows.append((began, time.monotonic()))
+            await asyncio.wait(
+                [load], timeout=None if first else began + _PUSH_SECONDS - time.monotonic()
+            )
+            if load.done():
+                break
+        rate, steps, note = await load, server.steps()[before:], self._figures.note
+        if not first:
+            note("with pushes, tokens/s", server.name, rate)
+        # Only while the batch is still running do gaps say anything.
+        decoding = steps[min(workload.new_tokens, len(steps)) - 1]
+        for began, ended in windows:
+            if ended < decoding:
+                during = (steps[1:] >= began) & (
+                    steps[1:] <= min(decoding, ended + _SETTLE_SECONDS)
+                )
+                which = "first push" if first else "later pushes"
+                note(f"{which}, longest gap, ms", server.name, np.diff(steps)[during].max() * 1000)
+                note(f"{which}, to the first token, s", server.name, ended - began)
 
 
-def main(*, rounds: int = 5, tokenizer: str = models.TOKENIZER, logs: Path | None = None) -> None:
-    workload = ON_GPU if torch.cuda.is_available() else ON_CPU
+def main(
+    *rows: Row,
+    rounds: int = 5,
+    vocab: int = models.VOCAB,
+    tokenizer: str = models.TOKENIZER,
+    logs: Path | None = None,
+    output: Path | None = None,
+) -> None:
+    """Without rows it runs them all. `output` gets the figures as JSON."""
+    rows, on_gpu = rows or get_args(Row), torch.cuda.is_available()
+    batch = Workload(32, 512, 8, 512) if on_gpu else Workload(2, 32, 2, 40)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        config = models.save_config(folder / "model", workload.shape, tokenizer)
+        shape = models.QWEN_7B if on_gpu else models.SMALL
+        config = models.save_config(folder / "model", shape, tokenizer, vocab)
         settings = {
             "model": folder / "model",
-            "dtype": workload.dtype,
-            "max_model_len": 2048,
+            "dtype": "bfloat16" if on_gpu else "float32",
+            "max_model_len": batch.prompt_tokens + 8 * batch.new_tokens,
             "max_lora_rank": models.RANK,
             "max_loras": 8,
         }
-        engine = models.shared_engine_arguments(workload.kv_cache_gib) | {
+        engine = models.shared_engine_arguments(10 if on_gpu else 1) | {
             "load_format": "dummy",
             "worker_cls": "benchmarks.step_clock.ClockedWorker",
         }
-        ours = stack.enter_context(closing(Ours("rollserve", logs or folder, settings, engine)))
-        stock = stack.enter_context(closing(Stock("vllm serve", logs or folder, settings, engine)))
-        for server in (ours, stock):
+        starts = [(Ours, OURS, settings), (Stock, "vllm serve", settings)]
+        if "best" in rows and "batch" in rows and on_gpu:
+            save_adapter(folder, *models.random_adapter(config, 0))
+            starts.append(
+                (
+                    Stock,
+                    "vllm serve at its best",
+                    settings | _BEST | {"lora_modules": f"bench={folder}"},
+                )
+            )
+        ours, stock, *best = (
+            stack.enter_context(closing(kind(name, logs or folder, own, engine)))
+            for kind, name, own in starts
+        )
+        figures = Figures(models.device_name(), output)
+        stack.callback(figures.summarize)
+        comparison = Comparison(ours, stock, config, figures, rounds)
+        for server in (ours, stock, *best):
             server.wait_until_ready()
-        asyncio.run(compare(ours, stock, workload, config, rounds))
+        asyncio.run(comparison.run(rows, batch, best[0] if best else None))
 
 
 if __name__ == "__main__":

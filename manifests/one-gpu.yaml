@@ -84,7 +84,7 @@ spec:
               min_replicas: 0
               max_replicas: 1
               target_ongoing_requests: 256
-              downscale_delay_s: 86400
+              downscale_delay_s: 900
               policy: {policy_function: "rollserve.fleet.autoscaler:follow_registry"}
   rayClusterConfig:
     rayVersion: 2.53.0
@@ -164,6 +164,8 @@ spec:
                   value: "8"
                 - name: ROLLSERVE_MAX_QUEUED_SAMPLES
                   value: "262144"
+                - name: ROLLSERVE_MIN_REPLICAS
+                  value: "1"
                 - name: ROLLSERVE_MODEL
                   value: "Qwen/Qwen2.5-7B-Instruct"
                 - name: ROLLSERVE_PORT
@@ -275,6 +277,8 @@ spec:
                     value: "8"
                   - name: ROLLSERVE_MAX_QUEUED_SAMPLES
                     value: "262144"
+                  - name: ROLLSERVE_MIN_REPLICAS
+                    value: "1"
                   - name: ROLLSERVE_MODEL
                     value: "Qwen/Qwen2.5-7B-Instruct"
                   - name: ROLLSERVE_PORT
@@ -385,6 +389,8 @@ spec:
                     value: "8"
                   - name: ROLLSERVE_MAX_QUEUED_SAMPLES
                     value: "262144"
+                  - name: ROLLSERVE_MIN_REPLICAS
+                    value: "1"
                   - name: ROLLSERVE_MODEL
                     value: "Qwen/Qwen2.5-7B-Instruct"
                   - name: ROLLSERVE_PORT

@@ -33,8 +33,8 @@ reasoningParser: null
 # Further vLLM engine arguments, such as {gpu_memory_utilization: 0.85}.
 engineArgs: {}
 
-# Replicas that a new cluster starts before it takes traffic. Default: minReplicas, and at least
-# 1. If it is above minReplicas, a change in place also returns the fleet to it for a moment.
+# Replicas that a new cluster starts before it takes traffic. Default: minReplicas. If it is above
+# that, Serve also drains the fleet down to it at each change in place.
 replicas: null
 # The fewest replicas. With 0, an idle fleet frees every GPU. In place.
 minReplicas: 1
@@ -182,8 +182,9 @@ serviceAccount:
 # How one cluster replaces another.
 upgrade:
   # With spare GPUs, the new cluster starts its replicas before it takes traffic. Without, it takes
-  # traffic at once, and rollouts wait until the old cluster frees its GPUs. That needs minReplicas
-  # 0, and a capacityTimeoutSeconds at least 600 above longestRolloutSeconds.
+  # traffic at once, and rollouts wait until the old cluster frees its GPUs. That needs a
+  # capacityTimeoutSeconds at least 600 above longestRolloutSeconds, and minReplicas is then no
+  # longer changed in place.
   spareGpus: true
 
 # Ray itself.

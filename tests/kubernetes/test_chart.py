@@ -104,8 +104,8 @@ def test_every_value_has_a_comment_and_a_place_in_the_schema():
         ({"store": "/some/folder"}, "store"),
         ({"store": "s3://b", "storeVolume": {"existingClaim": "c"}}, "existingClaim"),
         ({"modelCache": {"size": "1Gi", "existingClaim": "c"}}, "size"),
-        ({"upgrade": {"spareGpus": False}}, "minReplicas"),
-        ({"upgrade": {"spareGpus": False}, "minReplicas": 0}, "capacityTimeoutSeconds"),
+        ({"upgrade": {"spareGpus": False}, "replicas": 2}, "replicas"),
+        ({"upgrade": {"spareGpus": False}}, "capacityTimeoutSeconds"),
         ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 2}}}}, "tensorParallelSize"),
         ({"ingress": {"rest": {"tlsSecret": "tls"}}}, "host"),
         ({"monitoring": {"rules": True}}, "podMonitor"),
@@ -163,7 +163,7 @@ def test_a_new_cluster_starts_a_replica_unless_there_is_no_spare_gpu():
         scaling = deployments(service_spec(render(**values)))["Replica"].autoscaling_config
         return scaling.get("initial_replicas", scaling["min_replicas"])
 
-    assert (first(), first(minReplicas=0), first(**EXAMPLES["one-gpu"])) == (1, 1, 0)
+    assert (first(), first(replicas=3), first(**EXAMPLES["one-gpu"])) == (1, 3, 0)
 
 
 def test_pods_and_the_old_cluster_outlive_the_longest_rollout():

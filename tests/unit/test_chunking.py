@@ -1,91 +1,183 @@
-"""The engine core's chunking, with vLLM's own types but without an engine."""
+"""Our schedulers beside vLLM's own, driving a pretended model that reads its KV blocks."""
 
-from collections import defaultdict
+import gc
+import random
+import zlib
+from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
 from vllm.logprobs import FlatLogprobs
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.outputs import LogprobsLists
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
 
-from rollserve.engine import scheduler, translate
+from rollserve.engine import chunker, scheduler, translate
+from tests.support.models import save_model
+
+BLOCK, CONTEXT, WIDTH, END = 8, 150, 4, 0
 
 
-def open_request(chunker, name, top):
-    params = SimpleNamespace(logprobs=top, extra_args=None)
-    chunker.open(SimpleNamespace(request_id=name, client_index=0, sampling_params=params))
+def next_token(context):
+    return zlib.crc32(bytes(context)) % 120
 
 
-def run_step(chunker, counts, width, first, finishing=()):
-    """Gives each request its count of tokens. Returns what stock vLLM sends, and what we do."""
-    ids = np.arange(first, first + sum(counts.values()) * width, dtype=np.int32).reshape(-1, width)
-    starts = np.cumsum([0, *counts.values()]).tolist()
-    arrays = LogprobsLists(
-        ids, -ids.astype(np.float32) / 7, ids[:, 0], starts if max(counts.values()) > 1 else None
+def row(context):
+    ids = [next_token(context), 7, 8, 9]
+    return ids, [-(len(context) + token) / 4 for token in ids]
+
+
+@pytest.fixture(scope="module")
+def make_scheduler(tmp_path_factory):
+    save_model(folder := tmp_path_factory.mktemp("model"), seed=0)
+    arguments = EngineArgs(
+        str(folder), max_model_len=CONTEXT, max_num_seqs=6, skip_tokenizer_init=True
     )
-    indices = {name: index for index, name in enumerate(counts)}
-    stock = {name: arrays.slice_request(indices[name], count) for name, count in counts.items()}
-    outputs = [
-        EngineCoreOutput(
-            name,
-            rows.logprob_token_ids[:, 0].tolist(),
-            finish_reason=FinishReason.LENGTH if name in finishing else None,
+    config = arguments.create_engine_config()
+    config.scheduler_config.max_num_scheduled_tokens = 40
+    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    kv_cache_utils.init_none_hash(sha256)
+
+    def make(kind, blocks):
+        config.cache_config.num_gpu_blocks, config.cache_config.block_size = blocks, BLOCK
+        cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)])
+        return kind(config, cache, StructuredOutputManager(config), BLOCK, log_stats=True)
+
+    thresholds = gc.get_threshold()
+    yield make
+    gc.set_threshold(*thresholds)
+
+
+class Core:
+    """As in the engine core, an asynchronous scheduler is one step ahead of the outputs."""
+
+    def __init__(self, made):
+        self.scheduler, self.pending = made, deque()
+        self.memory, self.tables, self.tokens, self.prompts = {}, {}, {}, {}
+        self.received, self.sizes = defaultdict(list), defaultdict(list)
+
+    def add(self, name, prompt, **options):
+        params = SamplingParams(**options)
+        params.update_from_generation_config({}, END)
+        hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+        self.scheduler.add_request(Request(name, prompt, params, None, block_hasher=hasher))
+        self.tokens[name], self.prompts[name] = list(prompt), prompt
+
+    def step(self):
+        planned = self.scheduler.schedule()
+        self.pending.append((planned, self.run_model(planned)))
+        if len(self.pending) > isinstance(self.scheduler, AsyncScheduler):
+            for outputs in self.scheduler.update_from_output(*self.pending.popleft()).values():
+                for output in outputs.outputs:
+                    self.receive(output)
+
+    def run_model(self, planned):
+        starts, cached = {}, planned.scheduled_cached_reqs
+        for new in planned.scheduled_new_reqs:
+            self.tables[new.req_id], starts[new.req_id] = (
+                list(new.block_ids[0]),
+                new.num_computed_tokens,
+            )
+        for name, blocks, start in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        ):
+            kept = [] if name in cached.resumed_req_ids else self.tables[name]
+            self.tables[name], starts[name] = kept + (blocks[0] if blocks else []), start
+        ends = {name: start + planned.num_scheduled_tokens[name] for name, start in starts.items()}
+        for name, start in starts.items():
+            for place in range(start, ends[name]):
+                self.memory[self.tables[name][place // BLOCK], place % BLOCK] = self.tokens[name][
+                    place
+                ]
+        rows, sampled = [], []
+        for name, end in ends.items():
+            table = self.tables[name]
+            rows.append(row([self.memory[table[at // BLOCK], at % BLOCK] for at in range(end)]))
+            sampled.append(rows[-1][0][:1] if end == len(self.tokens[name]) else [])
+            self.tokens[name] += sampled[-1]
+        ids, logprobs = (
+            np.array([each[part] for each in rows]).reshape(-1, WIDTH) for part in (0, 1)
         )
-        for name, rows in stock.items()
-    ]
-    step = {0: EngineCoreOutputs(outputs=outputs)}
-    chunker.regroup(step, SimpleNamespace(logprobs=arrays, req_id_to_index=indices))
-    return stock, step[0].outputs if step else []
+        arrays = LogprobsLists(ids, logprobs, ids[:, 0]) if rows else None
+        return ModelRunnerOutput(
+            list(ends), {name: index for index, name in enumerate(ends)}, sampled, arrays
+        )
+
+    def receive(self, output):
+        rows = output.new_logprobs
+        assert rows.logprob_token_ids[:, 0].tolist() == output.new_token_ids
+        self.received[output.request_id] += zip(
+            rows.logprob_token_ids.tolist(), rows.logprobs.tolist(), strict=True
+        )
+        self.sizes[output.request_id].append(len(output.new_token_ids))
+        if output.finished:
+            self.received[output.request_id].append((output.finish_reason, output.stop_reason))
 
 
-def positions(rows, width):
-    columns = rows.logprob_token_ids[:, :width], rows.logprobs[:, :width], rows.sampled_token_ranks
-    return list(zip(*(column.tolist() for column in columns), strict=True))
+def play(made, seed):
+    """Random arrivals, prefixes, stops and aborts, in so few blocks that some are preempted."""
+    core, chance, widths = Core(made), random.Random(seed), {}
+    for index in range(40):
+        name, prompt = str(index), [index % 3] * chance.randint(1, 60)
+        widths[name] = chance.randint(1, WIDTH)
+        options = {
+            "max_tokens": chance.randint(5, CONTEXT - len(prompt)),
+            "logprobs": widths[name] - 1,
+        }
+        options |= {"min_tokens": chance.choice([0, 5]), "stop_token_ids": chance.choice([[], [5]])}
+        core.add(name, prompt, ignore_eos=chance.random() < 0.5, **options)
+        for _ in range(chance.randrange(30)):
+            core.step()
+        if index % 5 == 0:
+            made.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+            del widths[name]
+    while made.has_requests():
+        core.step()
+    assert made.kv_cache_manager.usage == 0
+    cut = {
+        name: [(ids[:width], each[:width]) for ids, each in core.received[name][:-1]]
+        for name, width in widths.items()
+    }
+    return {name: (rows, core.received[name][-1]) for name, rows in cut.items()}, core
 
 
-@given(
-    st.lists(st.tuples(st.integers(0, 3), st.integers(1, 80)), min_size=1, max_size=5), st.randoms()
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("stock", "ours"),
+    [(Scheduler, scheduler.ChunkingScheduler), (AsyncScheduler, scheduler.AsyncChunkingScheduler)],
 )
-def test_chunks_add_up_to_the_stock_outputs(requests, random):
-    chunker, expected, received = scheduler.Chunker(), defaultdict(list), defaultdict(list)
-    widths = {str(index): top + 1 for index, (top, _) in enumerate(requests)}
-    left = {str(index): steps for index, (_, steps) in enumerate(requests)}
-    for name, width in widths.items():
-        open_request(chunker, name, width - 1)
-    while left:
-        running = random.sample(list(left), random.randint(1, len(left)))
-        counts = {name: random.choice([1, 1, 1, 2]) for name in running}
-        left = {name: steps - (name in counts) for name, steps in left.items()}
-        finishing = [name for name in counts if not left[name]]
-        left = {name: steps for name, steps in left.items() if steps}
-        width = max(widths[name] for name in counts)
-        stock, sent = run_step(chunker, counts, width, sum(left.values()) * 100, finishing)
-        for name, rows in stock.items():
-            expected[name] += positions(rows, widths[name])
-        for output in sent:
-            assert output.new_token_ids == output.new_logprobs.logprob_token_ids[:, 0].tolist()
-            received[output.request_id] += positions(output.new_logprobs, 99)
-    assert received == expected
+def test_chunks_add_up_to_the_stock_outputs(make_scheduler, stock, ours, seed):
+    expected, _ = play(make_scheduler(stock, blocks=30), seed)
+    found, core = play(made := make_scheduler(ours, blocks=30), seed)
+    assert found == expected
+    for name, (rows, _) in found.items():
+        drawn = [ids[0] for ids, _ in rows]
+        assert drawn == [next_token(core.prompts[name] + drawn[:at]) for at in range(len(drawn))]
+    assert max(map(max, core.sizes.values())) == chunker.CHUNK_TOKENS
+    assert not made._chunker._held
 
 
-def test_tokens_leave_in_chunks_or_in_time_and_not_after_an_abort(monkeypatch):
+def test_tokens_leave_in_chunks_or_in_time_and_not_after_an_abort(make_scheduler, monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    chunker = scheduler.Chunker()
-    for name in ("running", "preempted", "aborted"):
-        open_request(chunker, name, 0)
-
-    def sizes(*names):
-        sent = run_step(chunker, dict.fromkeys(names, 1), 1, 0)[1]
-        return {output.request_id: len(output.new_token_ids) for output in sent}
-
-    steps = [sizes("running", "preempted", "aborted") for _ in range(70)]
-    assert [step["running"] for step in steps if step] == [1, 32, 32]
-    chunker.close("aborted")
+    monkeypatch.setattr(chunker, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    core = Core(make_scheduler(scheduler.ChunkingScheduler, blocks=60))
+    for name in ("running", "aborted"):
+        core.add(name, [1], max_tokens=140, logprobs=0, ignore_eos=True)
+    for _ in range(70):
+        core.step()
+    core.scheduler.finish_requests("aborted", RequestStatus.FINISHED_ABORTED)
     clock.now = 1
-    assert sizes("running") == {"running": 6, "preempted": 5}
+    core.step()
+    assert core.sizes == {"running": [1, 32, 32, 6], "aborted": [1, 32, 32]}
 
 
 def test_top_logprobs_survive_vllm_merging_two_outputs():

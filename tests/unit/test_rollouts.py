@@ -186,3 +186,16 @@ async def test_a_newcomer_gets_groups_that_were_waiting(tmp_path):
             newcomer = fleet.groups[fleet.add_replica()]
             await until(lambda: newcomer.running_samples)
             assert len(fleet.jobs) == 2
+
+
+async def test_a_leaving_replica_wastes_no_token_and_gets_no_more_work(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        prompts = [[1], {"token_ids": [2], "sampling": {"presence_penalty": 1}}]
+        running = await start(fleet, ingress, prompts, max_tokens=200)
+        fleet.groups["replica-0"].leave()
+        fleet.add_replica()
+        await ingress.run(request([[3]] * 4))
+        for group in (await running).groups:
+            assert_scripted(group, fleet.marks)
+    assert fleet.drawn() == 440
+    assert 200 < fleet.groups["replica-0"].generated_tokens < 400

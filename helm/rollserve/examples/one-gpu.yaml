@@ -1,7 +1,5 @@
 # One replica on one GPU, on a cluster that has no other. An upgrade waits for the old replica.
 model: Qwen/Qwen2.5-7B-Instruct
-minReplicas: 0
 maxReplicas: 1
-scaleDownIdleSeconds: 86400
 longestRolloutSeconds: 600
 upgrade: {spareGpus: false}

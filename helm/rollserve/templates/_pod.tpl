@@ -13,6 +13,9 @@
 {{- define "rollserve.env" -}}
 {{- $v := .Values }}
 {{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "keepVersions" "keepIdleSeconds" }}
+{{- if not $v.upgrade.spareGpus }}
+{{- $_ := set $settings "minReplicas" $v.minReplicas }}
+{{- end }}
 {{- range $name, $value := set $settings "store" ($v.store | default "/store") }}
 {{- if not (kindIs "invalid" $value) }}
 {{ include "rollserve.variable" (dict "name" (printf "ROLLSERVE_%s" (snakecase $name | upper)) "value" $value) }}
@@ -117,7 +120,7 @@ spec:
         {{- end }}
       {{- if not $head }}
       lifecycle:
-        {{- /* Serve then moves work off the node, and Ray leaves once it is idle. */}}
+        {{- /* The replica then hands its samples on, and Ray leaves once the node is idle. */}}
         preStop:
           exec:
             command:

@@ -4,7 +4,8 @@
 {{- $memory := printf "%dGi" (mul 32 $gpus) }}
 {{- $worker := deepCopy ($v.worker.resources | default (dict "requests" (dict "cpu" (toString (mul 4 $gpus)) "memory" $memory) "limits" (dict "memory" $memory))) }}
 {{- $_ := set $worker "limits" (set ($worker.limits | default dict) $v.worker.gpuResource $gpus) }}
-{{- $first := kindIs "invalid" $v.replicas | ternary (max (int $v.minReplicas) ($v.upgrade.spareGpus | ternary 1 0)) (int $v.replicas) -}}
+{{- /* A cluster is ready once it has Serve's minimum. Without spare GPUs, the registry keeps ours. */}}
+{{- $fewest := $v.upgrade.spareGpus | ternary (int $v.minReplicas) 0 -}}
 apiVersion: ray.io/v1
 kind: RayService
 metadata: {{- include "rollserve.metadata" (dict "root" . "name" .Release.Name) | nindent 2 }}
@@ -35,11 +36,10 @@ spec:
           - name: Replica
             ray_actor_options: {num_cpus: 0, num_gpus: {{ $gpus }}, resources: {replica: 1}}
             autoscaling_config:
-              min_replicas: {{ int $v.minReplicas }}
+              min_replicas: {{ $fewest }}
               max_replicas: {{ int $v.maxReplicas }}
-              {{- /* Serve returns to this count whenever the config changes, so it is set only if needed. */}}
-              {{- if gt (int $first) (int $v.minReplicas) }}
-              initial_replicas: {{ $first }}
+              {{- if gt (int $v.replicas) (int $v.minReplicas) }}
+              initial_replicas: {{ int $v.replicas }}
               {{- end }}
               target_ongoing_requests: {{ int $v.sequencesPerReplica }}
               downscale_delay_s: {{ toJson $v.scaleDownIdleSeconds }}

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Protocol
 
 from rollserve import logs
@@ -175,6 +176,8 @@ class Drawing:
                                 await until_first_token.aclose()
         if stop == "paused":
             progress.abort(stop)
+        elif stop == "drained":
+            shared.router.shun(place.replica)
         elif stop == "kept":
             await self._sit_out(stopped_by)
         elif stop is None and not progress.finished:
@@ -185,7 +188,7 @@ class Drawing:
         self, chunks: list[Chunk], job: GroupJob, progress: GroupProgress, place: Placement
     ) -> str | None:
         resumable = None
-        going_on = ("kept", "update") if self._request.on_update == "switch" else ("kept",)
+        going_on = {"kept", "drained", *["update"] * (self._request.on_update == "switch")}
         for chunk in chunks:
             if chunk.finish_reason == "abort" and chunk.stop_reason in going_on:
                 resumable = str(chunk.stop_reason)
@@ -225,10 +228,18 @@ class Drawing:
         return Terms(version, pause, self._yields_to_update, draws_first, self._request.cache_salt)
 
     def _route(self, progress: GroupProgress) -> Route:
-        home, load = self._request.prompts[progress.index].session, progress.load
-        if self._shared.liaison.news.ingresses < 2:
-            home = None
-        elif home is None and self._request.samples == 1:
-            home = str(hash(tuple(progress.prompt)))  # The rest of its group may come by itself.
+        prompt, load = self._request.prompts[progress.index], progress.load
         cache = self.grant and self.grant.version, self._request.cache_salt
-        return Route(progress.prompt, cache, home, load)
+        if self._shared.liaison.news.ingresses < 2:
+            return Route(progress.prompt, cache, None, load)
+        if prompt.session is not None or self._request.samples > 1:
+            return Route(progress.prompt, cache, prompt.session, load)
+        # The rest of its group, and its later turns, may come by themselves to other ingresses.
+        if prompt.messages is not None:
+            opening = takewhile(lambda message: message["role"] != "assistant", prompt.messages)
+            return Route(
+                progress.prompt, cache, str([each.get("content") for each in opening]), load
+            )
+        return Route(
+            progress.prompt, cache, str(hash(tuple(progress.prompt))), load, home_is_guess=True
+        )

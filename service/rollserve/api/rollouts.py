@@ -63,6 +63,10 @@ class Rollouts:
         serving = self._shared.fleet.replicas() or self.liaison.news.may_sleep
         return bool(serving) and self._tokenizer.loaded
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
     async def card(self) -> ModelCard:
         if self.liaison.news.card is None:
             await self.liaison.heard.wait(_GLANCE_SECONDS)  # This ingress may have just started.

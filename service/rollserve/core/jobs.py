@@ -10,8 +10,8 @@ from rollserve.core.results import FinishReason, Sample
 
 Top = tuple[list[int], list[float]]
 
-HandBack = Literal["update", "paused", "kept"]
-"""Why a replica gives unfinished samples back: a new version, or a pause to abort or to keep."""
+HandBack = Literal["update", "paused", "kept", "drained"]
+"""Why a replica gives samples back: a new version, a pause to abort or keep, or its leaving."""
 
 
 class PauseNotice(NamedTuple):

@@ -34,6 +34,8 @@ class Route:
     home: str | None
     """Ingresses do not see each other's choices, but all send one `home` to the same replica."""
     load: Load
+    home_is_guess: bool = False
+    """Then a replica that is known to have some of the prompt comes first."""
 
 
 class Placement:
@@ -59,6 +61,7 @@ class Router:
         self._replicas = replicas
         self._loads: dict[str, Load] = {}
         self._holders: OrderedDict[int, frozenset[str]] = OrderedDict()  # least recent first
+        self._shunned: set[str] = set()
         self._entrance = asyncio.Lock()
         self._room = Signal()
 
@@ -81,9 +84,15 @@ class Router:
         finally:
             placement.set_load(Load())
 
+    def shun(self, replica: str) -> None:
+        """It is leaving, though Serve still lists it."""
+        self._shunned.add(replica)
+
     def _with_room(self, full_at: int) -> list[str]:
         """Those that were chosen longest ago come first."""
         present = set(self._replicas())
+        self._shunned &= present
+        present -= self._shunned
         if present != self._loads.keys():
             kept = {
                 key: load for key, load in self._loads.items() if key in present or load.samples
@@ -97,7 +106,7 @@ class Router:
     def _choose(self, route: Route, free: list[str]) -> str:
         blocks = _block_keys(route)
         cached = self._cached_shares(blocks)
-        if route.home is not None:
+        if route.home is not None and not (route.home_is_guess and cached):
             cached[max(self._replicas(), key=lambda key: _weight(route.home, key))] = 1.0
         mean = sum(self._loads[key].tokens for key in free) / len(free)
         slack = _SLACK_SHARE * mean + _SLACK_SEQUENCES * route.load.tokens / route.load.samples

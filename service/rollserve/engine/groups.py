@@ -80,6 +80,7 @@ class Groups:
         self._groups: set[_Group] = set()
         self._orders = Orders()
         self._pause = PauseNotice()
+        self._leaving = False
         self._switch_to: dict[str, int] = {}
         self._meters = CollectorRegistry()
         self._tokens = Counter("rollserve_generated_tokens", "Tokens drawn.", registry=self._meters)
@@ -108,6 +109,13 @@ class Groups:
                 fits = place < self.backend.record.card.max_loras
                 spawn(self._offer(version, self.slots.prefetch(version) if fits else None))
 
+    def leave(self) -> None:
+        """Hands back all that can go on elsewhere, and takes nothing new."""
+        self._leaving = True
+        for group in self._groups:
+            if group.hand_back is None and group.job.sampling.can_continue:
+                group.stop("drained")
+
     async def generate(self, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
         if self.backend.dead:
             raise ReplicaLostError("the engine is dead")
@@ -116,6 +124,8 @@ class Groups:
         group.waiting = drawing = spawn(self._draw_group(group))
         self._groups.add(group)
         drawing.add_done_callback(lambda _: self._groups.discard(group))
+        if self._leaving:
+            group.stop("drained")
         self._check(group)
         try:
             while not drawing.done():

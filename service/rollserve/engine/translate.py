@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Top
-from rollserve.engine.scheduler import CHUNK_TOKENS_ARGUMENT
+from rollserve.engine.chunker import CHUNK_TOKENS_ARGUMENT
 from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
 
 # Stop strings are found outside the engine core, and what it drew past one is wasted.

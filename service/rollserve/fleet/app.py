@@ -14,6 +14,7 @@ GRPC_SERVICES = ["rollserve.api.grpc.add_services"]
 # At INFO, Serve writes a line for every group.
 LOGGING = {"log_level": "WARNING"}
 
+_ROUTER = "rollserve.fleet.router:AddressedRouter"
 # The ingress has its own limits, so Serve's only has to stay out of the way.
 _ONGOING_REQUESTS = 20_000
 # Serve gives up on a replica after this many checks.
@@ -33,7 +34,8 @@ def application(_arguments: dict[str, Any]) -> Any:
     return build(Settings())
 
 
-def build(settings: Settings, replica_class: type[Replica] = Replica) -> Any:
+def build(settings: Settings, replica_class: type[Replica] = Replica, router: str = _ROUTER) -> Any:
+    """Tests and benchmarks bring their own replicas and routers."""
     patience = settings.hang_timeout_seconds / _HEALTH_CHECKS
     common = {
         "max_ongoing_requests": _ONGOING_REQUESTS,
@@ -54,7 +56,7 @@ def build(settings: Settings, replica_class: type[Replica] = Replica) -> Any:
         replica_class,
         name="Replica",
         autoscaling_config=scaling,
-        request_router_config={"request_router_class": "rollserve.fleet.router:AddressedRouter"},
+        request_router_config={"request_router_class": router},
         ray_actor_options={"num_cpus": 0, "num_gpus": gpus_per_replica(settings)},
         **common,
     )

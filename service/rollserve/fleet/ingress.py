@@ -12,6 +12,7 @@ from rollserve.api.rest import create_app
 from rollserve.api.service import Service
 from rollserve.core.tasks import spawn
 from rollserve.fleet import registry
+from rollserve.fleet.leaving import leave_with_node
 from rollserve.fleet.links import ReplicaLink
 from rollserve.settings import Settings
 
@@ -29,6 +30,7 @@ class Ingress(GrpcMethods):
         self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas))
         _constructed.append(self.service)
         spawn(self.service.rollouts.follow_registry())
+        spawn(leave_with_node(lambda: None, lambda: self.service.rollouts.busy))
         logs.tell("ready")
 
 

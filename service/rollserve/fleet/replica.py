@@ -21,6 +21,7 @@ from rollserve.core.tasks import spawn
 from rollserve.engine.groups import Backend, Groups
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 from rollserve.fleet import registry
+from rollserve.fleet.leaving import leave_with_node
 from rollserve.fleet.links import own_errors
 from rollserve.settings import Settings
 
@@ -52,8 +53,10 @@ class Replica:
             logs.warn("start failed", replica=self._status.id, error=self._status.error)
             await self._registry.report(self._status)
             raise
-        self._groups, self._status.state = Groups(backend), "ready"
-        self._watching = [spawn(self._obey(self._groups)), spawn(_exit_when_dead(backend))]
+        self._groups = groups = Groups(backend)
+        self._status.state = "ready"
+        leaving = leave_with_node(groups.leave, lambda: groups.running_samples)
+        self._watching = list(map(spawn, [self._obey(groups), _exit_when_dead(backend), leaving]))
         logs.tell("ready", replica=self._status.id)
         # Keeps full collections from walking everything that the imports built.
         gc.freeze()

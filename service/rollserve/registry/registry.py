@@ -156,6 +156,9 @@ class Registry:
         return await self.status(), self._catalog.newest_versions(), families
 
     async def wanted_replicas(self, rules: Rules, present: int) -> int:
+        rules = replace(
+            rules, min_replicas=max(rules.min_replicas, self._settings.min_replicas or 0)
+        )
         reserved = sum(each.replicas for each in self._holds.current(holds.Reservation))
         # Nothing can be checked or pushed until one replica has described the model.
         floor = max(reserved, self._record is None)

@@ -39,6 +39,7 @@ def test_load_takes_the_fleet_from_one_to_three_to_none_to_one(cluster, client, 
     def count():
         return len(ready(cluster, client))
 
+    wait_for(count)  # On a new store, one starts to describe the model.
     marks = {client.push("p", tensors(5), CONFIG): 5}
     draw(client, marks)
     assert count() == 1
@@ -48,7 +49,7 @@ def test_load_takes_the_fleet_from_one_to_three_to_none_to_one(cluster, client, 
     before = {each.pid for each in ready(cluster, client)}
     cluster.submit(maxReplicas=3)
     wait_for(lambda: count() == 3)
-    assert before & {each.pid for each in ready(cluster, client)}
+    assert before < {each.pid for each in ready(cluster, client)}
     client.abort("burst")
     burst.result()
 
@@ -88,14 +89,15 @@ def test_a_reservation_brings_replicas_up_ahead_of_load_and_expires(cluster, cli
     assert [each.reservation_id for each in client.reservations()] == ["first"]
 
 
-def test_a_pod_that_ends_gets_a_successor_and_finishes_its_rollouts(cluster, client, pool):
+def test_a_pod_that_ends_hands_its_samples_to_a_successor(cluster, client, pool):
     (leaving,) = ready(cluster, client)
     node = cluster.node_of(leaving.pid)
-    running = pool.submit(draw, client, {2: 6}, max_tokens=600)
+    running = pool.submit(draw, client, {2: 6}, max_tokens=500)
     wait_for(lambda: ready(cluster, client)[0].running_samples)
     hook = cluster.end_pod(node)
-    wait_for(lambda: len(ready(cluster, client)) == 2)
-    running.result()
+    wait_for(lambda: not psutil.pid_exists(leaving.pid))
+    assert not running.done()
+    running.result(60)
     wait_for(lambda: cluster.nodes[node].poll() is not None)  # Its container ends by itself.
     assert not [line for line in cluster.log() if line["event"] == "replica lost"]
     cluster.kill_node(node)

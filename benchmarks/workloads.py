@@ -1,0 +1,64 @@
+"""The batches that the engine benchmarks draw."""
+
+import itertools
+import math
+import random
+import time
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Any
+
+from benchmarks import models
+from benchmarks.servers import Prompt
+
+# No prompt comes twice, so no round gains from another's cache.
+_seeds = itertools.count()
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    prompt_tokens: int
+    n: int
+    new_tokens: int
+    longest: int | None = None
+    """With this, lengths are log-normal, and `new_tokens` is their median."""
+    as_trl: bool = False
+    """Each sample is a request with its own seed, and asks for the eight likeliest tokens."""
+
+    def but(self, **changes: Any) -> "Workload":
+        return replace(self, **changes)
+
+    async def run(self, draw: Any, policy: str | None) -> float:
+        """Tokens per second, from the first byte sent to the last reply parsed."""
+        lengths = self._lengths()
+        ids = models.random_prompts(self.prompts, self.prompt_tokens, next(_seeds))
+        prompts: list[Prompt] = [(each, {}) for each in ids]
+        options = {"n": self.n, "max_tokens": self.new_tokens, "ignore_eos": True}
+        if self.longest or self.as_trl:
+            options |= {"n": 1} | ({"logprobs": 8} if self.as_trl else {})
+            prompts = [
+                (
+                    ids[place // self.n],
+                    {"max_tokens": length} | ({"seed": place} if self.as_trl else {}),
+                )
+                for place, length in enumerate(lengths)
+            ]
+        began = time.monotonic()
+        samples = await draw(prompts, policy, **options)
+        seconds = time.monotonic() - began
+        if [(len(tokens), len(scores)) for _, tokens, scores in samples] != [
+            (n, n) for n in lengths
+        ]:
+            raise RuntimeError("a server did not do the whole workload")
+        return sum(lengths) / seconds
+
+    def _lengths(self) -> list[int]:
+        count = self.prompts * self.n
+        if self.longest is None:
+            return [self.new_tokens] * count
+        places = [NormalDist().inv_cdf((rank + 0.5) / count) for rank in range(count)]
+        spread = math.log(self.longest / self.new_tokens) / places[-1]
+        lengths = [round(self.new_tokens * math.exp(spread * place)) for place in places]
+        random.Random(0).shuffle(lengths)
+        return lengths
