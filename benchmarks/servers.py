@@ -191,7 +191,10 @@ class Stock(Server):
         flags = [flag.removesuffix("=None") for flag in _flags(settings | engine | own)]
         environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
         if "api_server_count" in settings:  # It then takes adapters only at the start.
-            self.launch(["vllm.entrypoints.cli.main", "serve", *flags], environment)
+            flags.remove(f"--model={settings['model']}")
+            self.launch(
+                ["vllm.entrypoints.cli.main", "serve", str(settings["model"]), *flags], environment
+            )
         else:
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
             self.launch(["vllm.entrypoints.openai.api_server", *flags], environment)

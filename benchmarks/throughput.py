@@ -158,8 +158,14 @@ def main(
         figures = Figures(models.device_name(), output)
         stack.callback(figures.summarize)
         comparison = Comparison(ours, stock, config, figures, rounds)
-        for server in (ours, stock, *best):
+        for server in (ours, stock):
             server.wait_until_ready()
+        try:
+            for server in best:
+                server.wait_until_ready()
+        except RuntimeError as error:  # The other rows are still worth having.
+            print(error)
+            best = []
         asyncio.run(comparison.run(rows, batch, best[0] if best else None))
 
 

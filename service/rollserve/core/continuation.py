@@ -1,6 +1,7 @@
 """A group's tokens so far, kept by the ingress so that any replica can go on from them."""
 
 import hashlib
+from array import array
 from dataclasses import dataclass, field
 
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms, Top
@@ -16,8 +17,10 @@ def derive_seed(*parts: object) -> int:
 
 @dataclass
 class _Draft:
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    """Packed, a token takes 8 bytes instead of 70. An engine's logprobs are float32 anyway."""
+
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
     top: list[Top] = field(default_factory=list)
     versions: list[VersionSpan] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -71,8 +74,8 @@ class GroupProgress:
     def add(self, chunk: Chunk, version: int) -> None:
         draft = self._drafts[chunk.index]
         start = len(draft.token_ids)
-        draft.token_ids += chunk.token_ids
-        draft.logprobs += chunk.logprobs
+        draft.token_ids.fromlist(chunk.token_ids)
+        draft.logprobs.fromlist(chunk.logprobs)
         draft.top += chunk.top
         draft.finish_reason, draft.stop_reason = chunk.finish_reason, chunk.stop_reason
         if draft.versions and draft.versions[-1].version == version:
@@ -98,8 +101,8 @@ class GroupProgress:
         )
         group.samples = [
             Sample(
-                token_ids=draft.token_ids,
-                logprobs=draft.logprobs,
+                token_ids=draft.token_ids.tolist(),
+                logprobs=draft.logprobs.tolist(),
                 versions=draft.versions,
                 finish_reason=draft.finish_reason or "abort",
                 stop_reason=draft.stop_reason,
@@ -117,7 +120,7 @@ class GroupProgress:
     def _seed(self, index: int, draft: _Draft) -> int | None:
         if self.sampling.seed is None:
             return None
-        return derive_seed(self.sampling.seed, self.index, index, draft.token_ids)
+        return derive_seed(self.sampling.seed, self.index, index, draft.token_ids.tolist())
 
 
 def _tops(positions: list[Top]) -> list[TopLogprobs]:

@@ -1,5 +1,6 @@
 """What passes between the ingress and a replica."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -84,6 +85,21 @@ class Chunk:
     prompt_scores: tuple[list[float], list[Top]] | None = None
     """From the prompt's second token on."""
 
+    def extend(self, later: "Chunk") -> None:
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.top += later.top
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It crosses to the ingress as packed arrays."""
+        rest = self.top, self.finish_reason, self.stop_reason, self.prompt_scores
+        return _unpack, (self.index, array("i", self.token_ids), array("f", self.logprobs), *rest)
+
     def stop_after(self, count: int, stop: str) -> None:
         del self.token_ids[count:], self.logprobs[count:], self.top[count:]
         self.finish_reason, self.stop_reason = "stop", stop
+
+
+def _unpack(index: int, token_ids: "array[int]", logprobs: "array[float]", *rest: Any) -> Chunk:
+    return Chunk(index, token_ids.tolist(), logprobs.tolist(), *rest)

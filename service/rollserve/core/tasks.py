@@ -1,7 +1,8 @@
-"""Small tools for asyncio."""
+"""Small tools for long-running processes and their event loops."""
 
 import asyncio
 import contextvars
+import gc
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -42,3 +43,8 @@ class Signal:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._event.wait()
+
+
+def collect_rarely() -> None:
+    """Tokens come in many short-lived containers, and by default Python collects after 700."""
+    gc.set_threshold(50_000, 20, 100)

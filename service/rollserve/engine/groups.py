@@ -58,12 +58,16 @@ class Backend(Protocol):
 class _Group:
     def __init__(self, job: GroupJob) -> None:
         self.job = job
-        self.outbox: list[Chunk] = []
+        self.outbox: dict[int, Chunk] = {}
         self.hand_back: HandBack | None = None
         self.unfinished = {sample.index for sample in job.samples}
         self.unstarted: dict[int, asyncio.Task[None]] = {}
         self.waiting: asyncio.Task[None] | None = None
         """The whole group's task, until its version is loaded."""
+
+    def take(self) -> list[Chunk]:
+        chunks, self.outbox = list(self.outbox.values()), {}
+        return chunks
 
     def stop(self, cause: HandBack) -> None:
         self.hand_back = cause
@@ -131,16 +135,16 @@ class Groups:
             while not drawing.done():
                 await asyncio.wait([drawing], timeout=_SEND_SECONDS)
                 if group.outbox and not drawing.done():
-                    chunks, group.outbox = group.outbox, []
-                    yield chunks
+                    yield group.take()
             failure = None if drawing.cancelled() else drawing.exception()
+            last = group.take()
             if failure is None and group.hand_back is not None:
-                group.outbox += [
+                last += [
                     Chunk(index, [], [], finish_reason="abort", stop_reason=group.hand_back)
                     for index in group.unfinished
                 ]
-            if group.outbox:
-                yield group.outbox
+            if last:
+                yield last
             if failure is not None:
                 raise failure
         finally:
@@ -199,7 +203,8 @@ class Groups:
         async with aclosing(self.backend.draw(request_id, group.job, sample, loaded)) as chunks:
             async for chunk in chunks:
                 group.unstarted.pop(sample.index, None)
-                group.outbox.append(chunk)
+                if (unsent := group.outbox.setdefault(sample.index, chunk)) is not chunk:
+                    unsent.extend(chunk)
                 self.generated_tokens += len(chunk.token_ids)
                 self._tokens.inc(len(chunk.token_ids))
                 if chunk.finish_reason is not None:

@@ -44,10 +44,13 @@ def write_plain_adapter(
     with (folder / WEIGHTS_FILE).open("wb") as file:
         file.write(encode_header(specs))
         for spec, scale in sources.values():
-            data = bytearray(weights.read(spec.name))
-            tensor = torch.frombuffer(data, dtype=_TORCH_DTYPES[spec.dtype])
-            if scale != 1:
-                tensor = tensor.float() * scale
+            data, given = weights.read(spec.name), _TORCH_DTYPES[spec.dtype]
+            if (given, scale) == (dtype, 1):
+                file.write(data)
+                continue
+            tensor = torch.frombuffer(bytearray(data), dtype=given)
+            if scale != 1:  # In place, torch also multiplies in float32 and rounds once.
+                tensor = (tensor if given == dtype else tensor.float()).mul_(scale)
             file.write(tensor.to(dtype).view(torch.uint8).numpy())
     rank = max(weights.specs[layer.a].shape[0] for layer in layers)
     plain = {"r": rank, "lora_alpha": rank, "target_modules": []}

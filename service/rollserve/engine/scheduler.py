@@ -5,7 +5,6 @@ needs no new block and ends nothing, so it can skip vLLM's bookkeeping and send 
 """
 
 import copy
-import gc
 import time
 from typing import Any
 
@@ -14,10 +13,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.request import RequestStatus
 
+from rollserve.core.tasks import collect_rarely
 from rollserve.engine.chunker import CHUNK_SECONDS, Chunker
 
-# A step makes thousands of short-lived containers, and Python's default collects after 700.
-_COLLECT_AFTER = 50_000
 _RUNNING = RequestStatus.RUNNING
 
 
@@ -48,7 +46,7 @@ class _QuickCache:
 class ChunkingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        gc.set_threshold(_COLLECT_AFTER)
+        collect_rarely()
         specs = [type(group.kv_cache_spec) for group in self.kv_cache_config.kv_cache_groups]
         # Windows, recurrent state, drafts and connectors all have work to do at every step.
         plain = specs == [FullAttentionSpec] and not (

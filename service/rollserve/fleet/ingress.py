@@ -10,7 +10,7 @@ from rollserve import logs
 from rollserve.api.grpc import GrpcMethods
 from rollserve.api.rest import create_app
 from rollserve.api.service import Service
-from rollserve.core.tasks import spawn
+from rollserve.core.tasks import collect_rarely, spawn
 from rollserve.fleet import registry
 from rollserve.fleet.leaving import leave_with_node
 from rollserve.fleet.links import ReplicaLink
@@ -31,6 +31,7 @@ class Ingress(GrpcMethods):
         _constructed.append(self.service)
         spawn(self.service.rollouts.follow_registry())
         spawn(leave_with_node(lambda: None, lambda: self.service.rollouts.busy))
+        collect_rarely()
         logs.tell("ready")
 
 

@@ -17,7 +17,7 @@ from rollserve.core.jobs import Chunk, GroupJob, ParseJob
 from rollserve.core.messages import Orders
 from rollserve.core.policies import VersionId
 from rollserve.core.status import ReplicaStatus
-from rollserve.core.tasks import spawn
+from rollserve.core.tasks import collect_rarely, spawn
 from rollserve.engine.groups import Backend, Groups
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 from rollserve.fleet import registry
@@ -60,6 +60,7 @@ class Replica:
         logs.tell("ready", replica=self._status.id)
         # Keeps full collections from walking everything that the imports built.
         gc.freeze()
+        collect_rarely()
 
     async def generate(self, _replica: str, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
         """The first argument is for the router."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -29,6 +30,7 @@ class Scored:
         return zip(self.token_ids, self.logprobs, top, strict=False)
 
 
+@cache
 def as_id(token: int) -> str:
     return f"token_id:{token}"
 
@@ -40,9 +42,9 @@ def for_completion(runs: list[Scored], name: TokenText, count: int, offset: int)
             tokens.append(name(token))
             logprobs.append(logprob)
             named = {tokens[-1]: logprob}
-            for other, value in zip(top.token_ids[:count], top.logprobs, strict=False):
-                # Several tokens can have one text. The likeliest stands for it.
-                named[name(other)] = max(value, named.get(name(other), value))
+            likeliest = list(zip(map(name, top.token_ids[:count]), top.logprobs, strict=False))
+            named.update(likeliest)
+            named.update(reversed(likeliest))  # Of tokens with one text, the likeliest stands.
             tops.append(None if logprob is None else named)
     offsets = list(accumulate(map(len, tokens), initial=offset))[:-1]
     return {
