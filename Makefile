@@ -11,7 +11,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test chaos lint bench image manifests lock proto
+.PHONY: install demo test test-clients test-memory chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -35,6 +35,13 @@ test: install
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra server --extra cpu \
 		--constraint requirements/cpu.txt --override requirements/cpu-overrides.txt > /dev/null
 	$(BIN)/pytest
+
+test-clients: install
+	tests/clients/install
+	$(BIN)/pytest -m long tests/clients
+
+test-memory: install
+	$(BIN)/pytest -m long -s tests/integration/test_large_push.py
 
 chaos: install
 	$(BIN)/pytest -m long -s tests/integration/nodes/test_2_chaos.py

@@ -5,9 +5,12 @@ import itertools
 import json
 import tempfile
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -21,7 +24,8 @@ from rollserve.errors import RollserveError
 
 Fetch = Callable[[VersionId], Awaitable[tuple[dict[str, Any], list[Any]]]]
 
-_STAGE_POLL_SECONDS = 0.02
+_WRITERS = 4
+_STAGE_POLL_SECONDS = 0.005
 _TORCH_DTYPES = {code: getattr(torch, name) for name, code in DTYPE_NAMES.items()}
 _DTYPE_CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
 
@@ -40,21 +44,39 @@ def write_plain_adapter(
         for layer in layers
         for matrix, name, scale in (("A", layer.a, 1.0), ("B", layer.b, layer.scale))
     }
-    specs = (TensorSpec(key, _DTYPE_CODES[dtype], spec.shape) for key, (spec, _) in sources.items())
-    with (folder / WEIGHTS_FILE).open("wb") as file:
-        file.write(encode_header(specs))
-        for spec, scale in sources.values():
-            data, given = weights.read(spec.name), _TORCH_DTYPES[spec.dtype]
-            if (given, scale) == (dtype, 1):
-                file.write(data)
-                continue
-            tensor = torch.frombuffer(bytearray(data), dtype=given)
-            if scale != 1:  # In place, torch also multiplies in float32 and rounds once.
-                tensor = (tensor if given == dtype else tensor.float()).mul_(scale)
-            file.write(tensor.to(dtype).view(torch.uint8).numpy())
+    specs = [TensorSpec(key, _DTYPE_CODES[dtype], spec.shape) for key, (spec, _) in sources.items()]
+    header = encode_header(specs)
+    *offsets, size = itertools.accumulate((spec.size for spec in specs), initial=len(header))
+    jobs = list(zip(offsets, sources.values(), strict=True))
+
+    def write(share: int) -> None:
+        with (folder / WEIGHTS_FILE).open("r+b") as file:
+            for offset, (spec, scale) in jobs[share::_WRITERS]:
+                file.seek(offset)
+                file.write(
+                    _converted(weights.read(spec.name), _TORCH_DTYPES[spec.dtype], scale, dtype)
+                )
+
+    # Writing over the last adapter spares the kernel finding new pages.
+    (folder / WEIGHTS_FILE).touch()
+    with (folder / WEIGHTS_FILE).open("r+b") as file:
+        file.write(header)
+        file.truncate(size)
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        list(writers.map(write, range(_WRITERS)))
     rank = max(weights.specs[layer.a].shape[0] for layer in layers)
     plain = {"r": rank, "lora_alpha": rank, "target_modules": []}
     (folder / "adapter_config.json").write_text(json.dumps(plain))
+
+
+def _converted(data: memoryview, given: torch.dtype, scale: float, wanted: torch.dtype) -> Any:
+    if (given, scale) == (wanted, 1):
+        return data
+    # numpy copies without the interpreter's lock.
+    tensor = torch.from_numpy(np.frombuffer(data, np.uint8).copy()).view(given)
+    if scale != 1:  # In place, torch also multiplies in float32 and rounds once.
+        tensor = (tensor if given == wanted else tensor.float()).mul_(scale)
+    return tensor.to(wanted).view(torch.uint8).numpy()
 
 
 class Loader:
@@ -65,6 +87,7 @@ class Loader:
         self._tuned = tuned
         self._ids = itertools.count(1)
         self._stage = asyncio.Lock()
+        self._stage_folder = tempfile.TemporaryDirectory(prefix="rollserve-adapter-")
 
     async def prepare(self) -> None:
         if self._tuned and self._record.modules:
@@ -73,17 +96,20 @@ class Loader:
 
     async def load(self, version: VersionId) -> LoRARequest:
         config, parts = await self._fetch(version)
-        with tempfile.TemporaryDirectory(prefix="rollserve-adapter-") as folder:
-            await asyncio.to_thread(
-                write_plain_adapter, Path(folder), config, parts, self._record, self._dtype
-            )
-            # The prefix cache is keyed by the name, which never means other weights. vLLM
-            # would reread the folder only after evicting the adapter, which it never has to.
-            adapter = LoRARequest(str(version), next(self._ids), folder)
-            if self._tuned:
-                await self._load_staged(adapter)
-            else:
-                await self._llm.add_lora(adapter)
+        async with self._stage:
+            # Stock vLLM may keep the file mapped, so there each adapter needs one of its own.
+            with (
+                nullcontext(self._stage_folder.name)
+                if self._tuned
+                else tempfile.TemporaryDirectory() as folder
+            ):
+                await asyncio.to_thread(
+                    write_plain_adapter, Path(folder), config, parts, self._record, self._dtype
+                )
+                # The prefix cache is keyed by the name, which never means other weights. vLLM
+                # would reread the folder only after evicting the adapter, which it never has to.
+                adapter = LoRARequest(str(version), next(self._ids), folder)
+                await (self._load_staged(adapter) if self._tuned else self._llm.add_lora(adapter))
         return adapter
 
     async def unload(self, adapter: LoRARequest) -> None:
@@ -95,12 +121,10 @@ class Loader:
 
     async def _load_staged(self, adapter: LoRARequest) -> None:
         call = self._llm.collective_rpc
-        async with self._stage:
-            await call("rollserve_stage", args=(adapter.lora_int_id, adapter.lora_path))
-            # One call commits on all ranks, so they must all be ready first.
-            while not all(await call("rollserve_staged")):  # noqa: ASYNC110
-                await asyncio.sleep(_STAGE_POLL_SECONDS)
-            failure = next(filter(None, await call("rollserve_commit")), None)
-        if failure is not None:
+        await call("rollserve_stage", args=(adapter.lora_int_id, adapter.lora_path))
+        # One call commits on all ranks, so they must all be ready first.
+        while not all(await call("rollserve_staged")):  # noqa: ASYNC110
+            await asyncio.sleep(_STAGE_POLL_SECONDS)
+        if failure := next(filter(None, await call("rollserve_commit")), None):
             await self.unload(adapter)
             raise RollserveError(f"the engine could not load {adapter.lora_name}: {failure}")

@@ -17,7 +17,6 @@ from rollserve.core.results import ErrorInfo, Group
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
-    ExpiredError,
     ForbiddenError,
     RollserveError,
 )
@@ -81,21 +80,19 @@ async def evaluate(
 
 
 async def _plan(client: AsyncClient, task: Task, earlier: Plan | None) -> Plan:
-    """It asks with a rollout, which the sampling key may do too."""
-    policy = earlier.policy if earlier else task.policy
-    try:
-        probe = await client.rollout([[0]], policy=policy, max_tokens=1)
-    except ExpiredError as error:
-        raise ExpiredError(f"{error}. Evaluate another version, into a new file") from None
-    if policy is not None:
-        policy = f"{split_reference(policy)[0]}@{min(probe.metadata)}"
     options = task.options | {"policy": task.policy, "score": task.score}
-    plan = Plan(input_sha256=fingerprint(task.source), options=options, policy=policy)
-    for field, differs in (("input_sha256", "another input"), ("options", "other options")):
-        if earlier is not None and getattr(earlier, field) != getattr(plan, field):
-            raise ConflictError(
-                f"{task.output} was begun with {differs}; remove it or choose another"
-            )
+    plan = Plan(input_sha256=fingerprint(task.source), options=options, policy=task.policy)
+    if earlier is not None:
+        for field, differs in (("input_sha256", "another input"), ("options", "other options")):
+            if getattr(earlier, field) != getattr(plan, field):
+                raise ConflictError(
+                    f"{task.output} was begun with {differs}; remove it or choose another"
+                )
+        return earlier
+    if task.policy is not None:
+        # A rollout finds the version, since the sampling key may ask for one.
+        probe = await client.rollout([[0]], policy=task.policy, max_tokens=1)
+        plan.policy = f"{split_reference(task.policy)[0]}@{min(probe.metadata)}"
     return plan
 
 

@@ -29,7 +29,8 @@ def test_five_turns_extend_each_other_and_match_peft(each_client, base, tokenize
             added = tokenizer.decode(tokens[len(before) : -len(drawn)])
             assert added == f"{ended}\n<|start|>tool\n{turn - 1}<|end|>\n<|start|>assistant\n"
         said, before = [{"role": "tool", "content": str(turn)}], list(tokens)
-        models[each_client.push(name, model := with_adapter(base, seed=turn))] = model
+        models[turn + 1] = with_adapter(base, seed=turn)
+        each_client.push(name, models[turn + 1])
         if not follow:
             each_client.pin(f"{name}@1", seconds=30, pin_id=name)
 

@@ -105,6 +105,7 @@ def test_prime_rl_reuses_one_name(trainer, load):
 def test_areal_aborts_and_keeps_a_name_that_retention_would_take(
     service, trainer, load, base, pool
 ):
+    service.wait_until_idle()
     first, before = with_adapter(base, seed=0), service.generated()
     running = pool.submit(complete, trainer, "run-v0", max_tokens=1000)
     wait_for(lambda: service.generated() > before + 1)

@@ -1,0 +1,55 @@
+import threading
+
+import psutil
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from rollserve.core.limits import MIB
+from tests.support.models import VOCAB, assert_exact, with_adapter
+from tests.support.service import Service, wait_for
+
+
+@pytest.mark.long
+def test_a_push_of_1_5_gib_is_held_about_once_in_any_process(tokenizer, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 32768, "num_hidden_layers": 8}
+    base = LlamaForCausalLM(
+        LlamaConfig(vocab_size=VOCAB, num_attention_heads=4, eos_token_id=0, **sizes)
+    ).eval()
+    for part in (base, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    model = with_adapter(base, seed=1, r=512, lora_alpha=8)
+    size = sum(each.nbytes for name, each in model.named_parameters() if "lora_" in name)
+    assert size > 1536 * MIB
+    # vLLM's CPU kernels copy the adapter for each token, so the engine is given few at once.
+    flags = ["--max-lora-rank", 512, "--max-loras", 1, "--max-model-len", 8, "--engine-args"]
+    flags.append(
+        '{"max_num_seqs": 1, "max_num_batched_tokens": 8, "kv_cache_memory_bytes": 67108864}'
+    )
+    with Service(tmp_path / "model", tmp_path / "store", *flags) as service:
+        client = service.wait_until_ready().client()
+        before = {each: each.memory_info().rss for each in [*service.processes(), psutil.Process()]}
+        peaks, loaded = dict(before), threading.Event()
+
+        def watch():
+            while not loaded.wait(0.02):
+                for each in filter(psutil.Process.is_running, peaks):
+                    peaks[each] = max(peaks[each], each.memory_info().rss)
+
+        (watcher := threading.Thread(target=watch)).start()
+        try:
+            client.push("large", model)
+            wait_for(lambda: client.status().replicas[0].loaded_versions, pause=0.5)
+        finally:
+            loaded.set()
+            watcher.join()
+        growth = {
+            f"{each.name()} {each.pid}": (peaks[each] - before[each]) // MIB for each in before
+        }
+        print(f"{size // MIB} MiB pushed; growth in MiB: {growth}")
+        assert_exact(model, client.rollout([[5, 6]], policy="large", max_tokens=2), 1)
+        client.close()
+    assert max(growth.values()) * MIB <= 1.5 * size
+    (proxy,) = (grown for name, grown in growth.items() if "Proxy" in name)
+    assert proxy < 256
