@@ -38,6 +38,8 @@ REPEATABLE = [
     {"max_tokens": 70, "temperature": 0.7, "top_k": 3, "logprobs": 8, "presence_penalty": 0.5},
     {"max_tokens": 70, "structured_outputs": {"regex": "[a-z]{150}"}},
 ]
+# vLLM's LoRA kernel adds in no fixed order, so an engine is also held against itself.
+REPEATS = [("base", "a"), ("adapter", "a"), ("adapter", "b")]
 
 
 async def sample(server: Ours | Stock, config: Any, prompts: int) -> tuple[list[Any], list[Any]]:
@@ -54,7 +56,9 @@ async def sample(server: Ours | Stock, config: Any, prompts: int) -> tuple[list[
         async with server.client() as client:
             for seed, options in enumerate(REPEATABLE):
                 prompt = models.random_prompts(1, 50, 100 + seed)
-                repeated += await client.rollout(prompt, policy=policy, seed=seed, **options)
+                for asked, salt in REPEATS:
+                    own = {"policy": policy if asked == "adapter" else None, "cache_salt": salt}
+                    repeated += await client.rollout(prompt, seed=seed, **own, **options)
     return drawn, repeated
 
 
@@ -108,9 +112,16 @@ def main(
     for name, gap in joined.items():
         spread = f"99% {gap.quantile(0.99):.4f}  max {gap.max():.4f}"
         print(f"  {name:28} {len(gap):6} tokens  mean {gap.mean():.5f}  {spread}")
-    same = [a == b for a, b in zip(results["tuned"][1], results["untuned"][1], strict=True)]
-    print(f"Seeded requests identical with the tuned path on and off: {sum(same)} of {len(same)}")
-    if not all(same) or any(
+    tuned, untuned, step = results["tuned"][1], results["untuned"][1], len(REPEATS)
+    pairs = {
+        "base model, tuned against untuned": (tuned[0::step], untuned[0::step]),
+        "adapter, tuned against untuned": (tuned[1::step], untuned[1::step]),
+        "control: adapter, untuned against itself": (untuned[2::step], untuned[1::step]),
+    }
+    print("Which seeded requests give identical replies")
+    for name, pair in pairs.items():
+        print(f"  {name:42} {[a == b for a, b in zip(*pair, strict=True)]}")
+    if any(a != b for a, b in list(pairs.values())[:2]) or any(
         joined[arm].mean() > joined["vllm serve"].mean() * NOISE for arm in ARMS
     ):
         sys.exit("FAILED")

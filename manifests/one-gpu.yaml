@@ -308,14 +308,7 @@ spec:
                   - {name: serve-grpc, containerPort: 9000}
                 lifecycle:
                   preStop:
-                    exec:
-                      command:
-                        - bash
-                        - -c
-                        - >-
-                          ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message "the pod is ending"
-                          --deadline-remaining-seconds 600
-                          && while ray health-check; do sleep 5; done
+                    exec: {command: [python, -m, rollserve.fleet.leaving, "600"]}
                 volumeMounts:
                   - {name: models, mountPath: /models}
                   - {name: compiled, mountPath: /compiled}
@@ -420,14 +413,7 @@ spec:
                   - {name: serve-grpc, containerPort: 9000}
                 lifecycle:
                   preStop:
-                    exec:
-                      command:
-                        - bash
-                        - -c
-                        - >-
-                          ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message "the pod is ending"
-                          --deadline-remaining-seconds 600
-                          && while ray health-check; do sleep 5; done
+                    exec: {command: [python, -m, rollserve.fleet.leaving, "600"]}
                 volumeMounts:
                   - {name: models, mountPath: /models}
             volumes:

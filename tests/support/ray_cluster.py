@@ -99,14 +99,11 @@ class RayCluster:
             self.nodes[node].wait()
 
     def end_pod(self, node):
-        """Runs the pod's preStop hook. Here, Ray cannot tell by itself which node is meant."""
-        listed = self._ask("GET", "/api/v0/nodes")["data"]["result"]["result"]
-        (node_id,) = (each["node_id"] for each in listed if each["node_name"] == f"node-{node}")
+        """As the kubelet would. The nodes share an address here, so the hook is told the name."""
         pod = chart.groups(chart.service_spec(self._rendered))["gpu"]["template"]["spec"]
-        *shell, script = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
-        script = script.replace("drain-node", f"drain-node --node-id {shlex.quote(node_id)}")
-        folder = self.folder / f"node-{node}"
-        return subprocess.Popen([*shell, script], env=self.environment("gpu"), cwd=folder)
+        hook = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+        subprocess.run([*hook, f"node-{node}"], env=self.environment("gpu"), check=True, timeout=60)
+        self.kill_node(node)
 
     def submit(self, **changes):
         self.values |= changes

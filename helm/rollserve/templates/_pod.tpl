@@ -122,14 +122,7 @@ spec:
       lifecycle:
         {{- /* The replica then hands its samples on, and Ray leaves once the node is idle. */}}
         preStop:
-          exec:
-            command:
-              - bash
-              - -c
-              - >-
-                ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message "the pod is ending"
-                --deadline-remaining-seconds {{ int $v.longestRolloutSeconds }}
-                && while ray health-check; do sleep 5; done
+          exec: {command: [python, -m, rollserve.fleet.leaving, {{ int $v.longestRolloutSeconds | quote }}]}
       {{- end }}
       volumeMounts:
         - {name: models, mountPath: /models}

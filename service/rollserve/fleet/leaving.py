@@ -1,16 +1,24 @@
-"""Leaves a node that Ray is draining, as when its pod ends. Serve takes no notice of that."""
+"""Leaves a node that Ray is draining, as when its pod ends. Serve takes no notice of that.
+
+As a program, this is the pod's preStop hook: `python -m rollserve.fleet.leaving SECONDS [NODE]`.
+"""
 
 import asyncio
 import os
+import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import ray
 from ray._private.state import state
+from ray._raylet import GcsClient
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
 from rollserve import logs
 
 _POLL_SECONDS = 2.0
+_ASK_SECONDS = 30
 _LAST_REPLY_SECONDS = 1.0
 
 
@@ -32,3 +40,25 @@ def _is_draining(node: str) -> bool:
     with suppress(Exception):  # While the head restarts, there is nobody to ask.
         return node in state.get_draining_nodes()
     return False
+
+
+def drain(seconds: str, name: str | None = None) -> None:
+    """Returns once Ray has left this node, which it does when nothing runs there any more."""
+    head = GcsClient(address=os.environ["RAY_ADDRESS"])
+    name = name or ray.util.get_node_ip_address()
+    deadline = int((time.time() + float(seconds)) * 1000)
+
+    def living() -> list[bytes]:
+        nodes = head.get_all_node_info(timeout=_ASK_SECONDS).values()
+        return [
+            each.node_id for each in nodes if each.node_name == name and each.state == each.ALIVE
+        ]
+
+    for node in living():
+        head.drain_node(node.hex(), DRAIN_NODE_REASON_PREEMPTION, "the pod is ending", deadline)
+    while living():
+        time.sleep(_POLL_SECONDS)
+
+
+if __name__ == "__main__":
+    drain(*sys.argv[1:])

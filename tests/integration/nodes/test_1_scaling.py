@@ -94,14 +94,10 @@ def test_a_pod_that_ends_hands_its_samples_to_a_successor(cluster, client, pool)
     node = cluster.node_of(leaving.pid)
     running = pool.submit(draw, client, {2: 6}, max_tokens=500)
     wait_for(lambda: ready(cluster, client)[0].running_samples)
-    hook = cluster.end_pod(node)
-    wait_for(lambda: not psutil.pid_exists(leaving.pid))
-    assert not running.done()
+    cluster.end_pod(node)
     running.result(60)
-    wait_for(lambda: cluster.nodes[node].poll() is not None)  # Its container ends by itself.
-    assert not [line for line in cluster.log() if line["event"] == "replica lost"]
-    cluster.kill_node(node)
-    hook.wait()
+    logged = [line["event"] for line in cluster.log()]
+    assert ("leaving" in logged, "replica lost" in logged) == (True, False)
     cluster.add_node("gpu")
 
 
