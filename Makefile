@@ -53,8 +53,14 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.front_door
+	$(BIN)/python -m benchmarks.routing
+ifeq ($(DEVICE),gpu)
+	$(BIN)/python -m benchmarks.throughput --output docs/throughput.json
+	$(BIN)/python -m benchmarks.throughput batch --vocab 152064
 	$(BIN)/python -m benchmarks.agreement
+endif
+	$(BIN)/python -m benchmarks.chart docs/throughput.json docs/throughput.svg
 
 image:
 	docker build --tag $(IMAGE):$(TAG) .

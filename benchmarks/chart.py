@@ -1,0 +1,44 @@
+"""Draws the README's chart from the figures that `benchmarks.throughput --output` wrote."""
+
+import json
+import statistics
+from html import escape
+from pathlib import Path
+
+import cyclopts
+
+from benchmarks.figures import OURS
+
+_LEFT, _LONGEST, _BAR, _ROW = 120, 400, 18, 52
+_COLOURS = "#0969da", "#8c959f"
+
+
+def main(figures: Path, chart: Path) -> None:
+    """The peer of each row is the fastest way in which stock vLLM ran it."""
+    given = json.loads(figures.read_text())
+    rows = {}
+    for name, arms in given["figures"].items():
+        if name.endswith(", tokens/s"):
+            medians = {arm: statistics.median(values) for arm, values in arms.items()}
+            rows[name.removesuffix(", tokens/s")] = medians.pop(OURS), max(medians.values())
+    scale, height = _LONGEST / max(map(max, rows.values())), 44 + _ROW * len(rows)
+    shapes = [
+        f'<rect width="720" height="{height}" fill="white"/>',
+        f'<text x="8" y="22" font-weight="bold">Tokens per second, {escape(given["hardware"])}</text>',
+    ]
+    for index, (name, (ours, theirs)) in enumerate(rows.items()):
+        top = 40 + _ROW * index
+        shapes.append(f'<text x="8" y="{top + _BAR + 4}">{escape(name)}</text>')
+        labels = f"{OURS} {ours:,.0f} ({ours / theirs:.2f} times)", f"vllm serve {theirs:,.0f}"
+        for place, (rate, label) in enumerate(zip((ours, theirs), labels, strict=True)):
+            y, width = top + place * (_BAR + 2), round(rate * scale)
+            size = f'width="{width}" height="{_BAR}"'
+            shapes.append(f'<rect x="{_LEFT}" y="{y}" {size} fill="{_COLOURS[place]}"/>')
+            shapes.append(f'<text x="{_LEFT + width + 6}" y="{y + 14}">{label}</text>')
+    frame = f'viewBox="0 0 720 {height}" width="720" font-family="sans-serif" font-size="13"'
+    body = "\n".join(shapes)
+    chart.write_text(f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>\n{body}\n</svg>\n')
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
