@@ -11,7 +11,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test test-clients test-memory chaos lint bench image manifests lock proto
+.PHONY: install demo test test-clients test-long chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -40,8 +40,8 @@ test-clients: install
 	tests/clients/install
 	$(BIN)/pytest -m long tests/clients
 
-test-memory: install
-	$(BIN)/pytest -m long -s tests/integration/test_large_push.py
+test-long: install
+	$(BIN)/pytest -m long -s tests/integration/test_*.py
 
 chaos: install
 	$(BIN)/pytest -m long -s tests/integration/nodes/test_2_chaos.py

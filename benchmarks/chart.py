@@ -22,9 +22,10 @@ def main(figures: Path, chart: Path) -> None:
             medians = {arm: statistics.median(values) for arm, values in arms.items()}
             rows[name.removesuffix(", tokens/s")] = medians.pop(OURS), max(medians.values())
     scale, height = _LONGEST / max(map(max, rows.values())), 44 + _ROW * len(rows)
+    title = escape(f"Tokens per second, {given['hardware']}")
     shapes = [
         f'<rect width="720" height="{height}" fill="white"/>',
-        f'<text x="8" y="22" font-weight="bold">Tokens per second, {escape(given["hardware"])}</text>',
+        f'<text x="8" y="22" font-weight="bold">{title}</text>',
     ]
     for index, (name, (ours, theirs)) in enumerate(rows.items()):
         top = 40 + _ROW * index

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,9 +42,9 @@ def draw_repeatable(client):
 def test_a_store_outlives_a_kill_and_gives_identical_results_off_the_tuned_path(
     base, model_folder, tmp_path
 ):
-    """The first run is of the wheel, installed as the README says."""
+    """The first run is of the package, installed from git as the README says."""
     overrides = wheel.ROOT / "requirements/cpu-overrides.txt"
-    requirement = f"{wheel.build_wheel(tmp_path / 'dist')}[server,cpu]"
+    requirement = f"rollserve[server,cpu] @ {wheel.git_url(tmp_path / 'clone')}"
     installed = wheel.install(tmp_path / "venv", requirement, "--override", overrides)
     store, before = tmp_path / "store", leftovers()
     sizes = ["--max-lora-rank", 200, "--max-loras", 2]
@@ -77,7 +78,7 @@ def test_a_store_outlives_a_kill_and_gives_identical_results_off_the_tuned_path(
         kill.join()
 
     flags = ["--no-tuned", "--max-model-len", "auto", "--no-async-scheduling", "--no-auth"]
-    with Service(model_folder, store, *sizes, *flags, host="::1") as service:
+    with Service(model_folder, store, *sizes, *flags, host="[::1]") as service:
         with service.wait_until_ready().client(api_key="any") as client:
             assert (client.status().tuned, client.status().limits.max_model_len) == (False, CONTEXT)
             cut, *others = client.policies()
@@ -86,7 +87,9 @@ def test_a_store_outlives_a_kill_and_gives_identical_results_off_the_tuned_path(
             assert_exact([model, other][cut.version - 1], groups, cut.version)
             assert draw_repeatable(client) == tuned
             assert client.push("kept", model) == 3
-        assert service.stop(signal.SIGTERM) == 0
+        assert f"http://[::1]:{service.port}\n" in service.output()
+        assert f"grpc://[::1]:{service.grpc_port}\n" in service.output()
+        assert service.stop(signal.SIGINT) == 0
         assert service.processes() == []
     assert leftovers() <= before
 
@@ -97,6 +100,7 @@ def test_a_store_outlives_a_kill_and_gives_identical_results_off_the_tuned_path(
     assert f"this is {tmp_path / 'twin'}" in refusal
 
 
+@pytest.mark.long
 def test_a_model_without_lora_is_served_as_it_is(tokenizer, base, tmp_path):
     torch.manual_seed(0)
     config = GPT2Config(
@@ -128,7 +132,11 @@ def test_stopping_during_the_start_leaves_nothing(base, model_folder, tmp_path):
     ("engine_args", "named"),
     [
         ({"max_num_seq": 4}, "no argument 'max_num_seq'; did you mean max_num_seqs?"),
-        ({"kv_cache_memory_bytes": 2**50}, "less than requested memory for kv"),
+        pytest.param(
+            {"kv_cache_memory_bytes": 2**50},
+            "less than requested memory for kv",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_an_engine_that_cannot_start_says_why(base, model_folder, tmp_path, engine_args, named):
@@ -150,3 +158,21 @@ def test_a_port_in_use_is_named(tmp_path):
         done = subprocess.run([COMMAND, "serve", *flags], capture_output=True, text=True)
     assert done.returncode == 1
     assert f":{port}: Address already in use" in done.stderr
+
+
+@pytest.mark.long
+def test_a_hung_engine_is_ended_and_its_samples_go_on(base, model_folder, tmp_path):
+    flags = ["--hang-timeout-seconds", 24, "--max-loras", 0]
+    with (
+        Service(model_folder, tmp_path / "store", *flags) as service,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        client = service.wait_until_ready().client()
+        engine = [each for each in service.processes() if "VLLM::" in each.name()]
+        running = pool.submit(client.rollout, [[5]], n=8, max_tokens=1000, ignore_eos=True)
+        wait_for(service.generated)
+        next(each for each in engine if "Worker" in each.name()).suspend()
+        assert_exact(base, running.result(START_SECONDS), 0)
+        assert "replica lost" in service.log()
+        assert not set(engine) & set(service.processes())
+        client.close()

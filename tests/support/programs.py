@@ -23,7 +23,7 @@ _CONDA = {
 @functools.cache
 def find(name):
     """Skips the test if the program cannot be had."""
-    prefix = _PREFIX / name
+    prefix = _PREFIX / ("conda" if name in _CONDA else name)
     path = os.pathsep.join([os.environ["PATH"], str(prefix / "bin"), str(prefix / "usr/bin")])
     if not shutil.which(name, path=path):
         _install(name, prefix)
@@ -33,7 +33,8 @@ def find(name):
 def _install(name, prefix):
     if name in _CONDA and shutil.which("micromamba"):
         channel = ["--override-channels", "--channel", "conda-forge"]
-        subprocess.run(["micromamba", "create", "-q", "-y", "-p", prefix, *channel, _CONDA[name]])
+        command = ["micromamba", "create", "-q", "-y", "-p", prefix, *channel]
+        subprocess.run([*command, *_CONDA.values()])  # One solve for all takes no longer.
     elif name in _DEBIAN and shutil.which("apt-get"):
         # Unpacked, not installed, so it needs no root and starts no service.
         prefix.mkdir(parents=True, exist_ok=True)

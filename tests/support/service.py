@@ -35,6 +35,13 @@ def wait_for(condition, seconds=60, pause=0.1):
     return result
 
 
+def openai_client(url, key):
+    import openai
+
+    http = httpx.Client(trust_env=False, timeout=120)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=http)
+
+
 class Service:
     def __init__(self, model, store, *flags, host="127.0.0.1", command=COMMAND):
         self.store = Path(store)
@@ -113,11 +120,7 @@ class Service:
         return sum(replica.generated_tokens for replica in self.status().replicas)
 
     def openai(self):
-        import openai
-
-        http = httpx.Client(trust_env=False, timeout=120)
-        options = {"api_key": keys.find("api_key"), "max_retries": 0, "http_client": http}
-        return openai.OpenAI(base_url=f"{self.url}/v1", **options)
+        return openai_client(self.url, keys.find("api_key"))
 
     def log(self):
         return Path(os.environ["XDG_STATE_HOME"], f"rollserve/serve-{self.port}.jsonl").read_text()
@@ -149,7 +152,7 @@ class Service:
             status = self.status()
             if status.running_rollouts or any(each.running_samples for each in status.replicas):
                 quiet_since = time.monotonic()
-            return time.monotonic() - quiet_since > 2.5 and status
+            return time.monotonic() - quiet_since > 1.6 and status
 
         return wait_for(idle, 15)
 

@@ -36,6 +36,13 @@ def build_wheel(folder):
     return wheel
 
 
+def git_url(folder):
+    git = ["git", "-C", copy_project(folder), "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        subprocess.run([*git, *arguments], check=True)
+    return f"git+file://{folder}"
+
+
 def install(venv, requirement, *options):
     """Returns the new environment's bin folder."""
     uv("venv", "--python", sys.executable, venv)

@@ -38,6 +38,7 @@ def read(tmp_path, name, data):
         lambda text: text.replace("\n", "\r"),
         lambda text: f"\n \n{text}\n\n",
         lambda text: text.rstrip(),
+        lambda text: text.replace(",p", ", p").replace(',"', ', "'),
         lambda text: text.replace("prompt", "Prompt").replace("id", "ID"),
     ],
 )

@@ -33,7 +33,7 @@ def read_rows(path: Path) -> Iterator[Row]:
     with _open(path) as file:
         start = file.read(4096).lstrip()
         file.seek(0)
-        if start.startswith("[") and path.suffix.lower() == ".json":
+        if start.startswith("["):
             raise BadRequestError(
                 f"{path} is one JSON array; write one object on each line instead"
             )
@@ -96,7 +96,9 @@ def _from_csv(path: Path, file: TextIO) -> Iterator[Row]:
     if repeated := [name for name in _FIELDS if names.count(name) > 1]:
         raise BadRequestError(f"{path} has two columns named {repeated[0]}")
     csv.field_size_limit(_ROW_CHARACTERS)
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    # Only if the header is spaced so is a space after a delimiter no part of the prompt.
+    spaced = f"{delimiter} " in first
+    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         line = skipped + reader.line_num + 2
         try:

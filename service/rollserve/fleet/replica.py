@@ -103,13 +103,16 @@ class Replica:
             return config, list(await asyncio.gather(*handles))
 
     async def _report_for_good(self) -> None:
+        skips = 0
         while True:
             if (groups := self._groups) is not None:
                 self._status.running_samples = groups.running_samples
                 self._status.generated_tokens = groups.generated_tokens
                 self._status.loaded_versions = [str(version) for version in groups.slots.loaded()]
             with suppress(UnavailableError):
-                await self._registry.report(self._status, groups.metrics() if groups else None)
+                metrics = groups.metrics() if groups and not skips else None
+                allowed = await self._registry.report(self._status, metrics)
+                skips = skips - 1 if skips else allowed
             await asyncio.sleep(_REPORT_SECONDS if groups else _PULSE_SECONDS)
 
     async def _obey(self, groups: Groups) -> None:

@@ -37,6 +37,7 @@ _ORPHAN_SWEEP_SECONDS = 3600.0
 # Shorter than the idle timeout of common load balancers.
 _SETTLE_SECONDS = 50.0
 _GLANCE_SECONDS = 0.05
+_METRICS_PER_SECOND = 50
 # Uploads must not keep a rollout's look-up waiting for a thread.
 _THREADS = 128
 
@@ -161,7 +162,7 @@ class Registry:
         )
         reserved = sum(each.replicas for each in self._holds.current(holds.Reservation))
         # Nothing can be checked or pushed until one replica has described the model.
-        floor = max(reserved, self._record is None)
+        floor = max(reserved, 0 if self._record else 1)
         wanted = self._scaler.decide(rules, present, self._leases.take_peak_samples(), floor)
         if self._scale is None or wanted != self._scale.wanted_replicas:
             logs.tell("scaling", present=present, wanted=wanted, samples=self._leases.samples)
@@ -212,10 +213,12 @@ class Registry:
         self._record = record
         self._changed.send()
 
-    async def report(self, report: ReplicaStatus, metrics: list[Metric] | None = None) -> None:
+    async def report(self, report: ReplicaStatus, metrics: list[Metric] | None = None) -> int:
+        """Returns how many reports may go by without metrics, which are the costly part."""
         self._roster.note_replica(report)
         if metrics is not None:
             self._tally.add(report.id, metrics)
+        return len(self._roster.replicas) // _METRICS_PER_SECOND
 
     async def retire(self, replica: str, metrics: list[Metric]) -> None:
         self._tally.add(replica, metrics)
@@ -305,6 +308,6 @@ async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         try:
             await chore()
-        except RollserveError as error:
-            logs.warn("upkeep failed", error=error)
+        except Exception as error:
+            logs.warn("upkeep failed", error=logs.for_caller(error))
         await asyncio.sleep(seconds)

@@ -88,15 +88,8 @@ def test_a_failure_is_one_plain_line(run, tmp_path):
 def test_the_base_install_is_light_and_can_push_and_sample(
     run, service, model, folder, name, tmp_path, source
 ):
-    if source == "wheel":
-        requirement = wheel.build_wheel(tmp_path / "dist")
-    else:
-        repository = wheel.copy_project(tmp_path / "repository")
-        git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
-            subprocess.run([*git, *arguments], check=True)
-        requirement = f"git+file://{repository}"
-    installed = wheel.install(tmp_path / "venv", requirement)
+    make = wheel.build_wheel if source == "wheel" else wheel.git_url
+    installed = wheel.install(tmp_path / "venv", make(tmp_path / source))
 
     heavy = (
         "from importlib.util import find_spec; print(*filter(find_spec, ['ray', 'vllm', 'torch']))"

@@ -125,7 +125,7 @@ async def _generate(service: Service, http: Request, dialect: Dialect) -> Respon
     asked, session = dialect.request, http.headers.get("x-session-id")
     fields = asked.model_dump(include={"cache_salt", "on_update", "timeout_seconds"}) | {
         "policy": _policy(service, asked.model),
-        "request_id": http.headers.get("x-request-id") or asked.request_id,
+        "request_id": asked.request_id or http.headers.get("x-request-id"),
         "n": asked.n,
         "prompts": [prompt | {"session": session} for prompt in asked.prompts()],
         "sampling": asked.sampling(),
