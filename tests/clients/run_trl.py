@@ -74,7 +74,7 @@ def main(model, url, output, seed):
         fields = ("input_ids", "completion_mask", "old_log_probs")
         kept = {field: getattr(sample, field).tolist() for field in fields}
         with Path(output, "samples.jsonl").open("a") as file:
-            print(json.dumps(kept | {"version": sample.model_version}), file=file)
+            print(json.dumps(kept), file=file)
         return sample
 
     trainer.vllm_client.load_lora_adapter, queue.get = keep_and_load, get_and_keep

@@ -3,7 +3,9 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -61,6 +63,8 @@ def differences(theirs, ours, path=""):
     elif isinstance(theirs, list) and isinstance(ours, list) and len(theirs) == len(ours):
         for index, pair in enumerate(zip(theirs, ours, strict=True)):
             yield from differences(*pair, f"{path}[{index}]")
+    elif path.endswith((".text", ".content")) and ours.rstrip("\ufffd") == theirs.rstrip("\ufffd"):
+        return  # vLLM drops a character that the sample's end cuts short.
     elif ours != (pytest.approx(theirs, abs=TOLERANCE) if isinstance(theirs, float) else theirs):
         yield f"{path}: {theirs!r} against our {ours!r}"
 
@@ -108,8 +112,39 @@ def test_replies_agree_with_vllm_serve(service, base, model_folder, tmp_path):
     assert not found, "\n".join(found)
 
 
+@contextmanager
+def tap(url):
+    """Passes calls on, and notes which adapter each sequence was asked of.
+
+    TRL labels a sample with the version at its group's start, though it may name a later one.
+    """
+    named = {}
+
+    class Handler(BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            reply = http.request(self.command, self.path, content=body)
+            if self.path == "/v1/completions" and reply.is_success:
+                asked = json.loads(body)
+                named[(*asked["prompt"], *reply.json()["choices"][0]["token_ids"])] = asked["model"]
+            self.send_response_only(reply.status_code)
+            self.send_header("Content-Type", reply.headers["content-type"])
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        do_GET = do_POST = forward  # noqa: N815
+
+    with (
+        httpx.Client(base_url=url, trust_env=False, timeout=120) as http,
+        ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+    ):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", named
+        server.shutdown()
+
+
 def test_trl_trains_twice_through_one_relay(service, base, model_folder, tmp_path, run_in):
-    with relay(service, tmp_path) as url:
+    with relay(service, tmp_path) as relayed, tap(relayed) as (url, named):
         for seed in (1, 2):
             output = tmp_path / f"run-{seed}"
             assert "steps 6" in run_in(
@@ -118,18 +153,16 @@ def test_trl_trains_twice_through_one_relay(service, base, model_folder, tmp_pat
             samples = [
                 json.loads(line) for line in (output / "samples.jsonl").read_text().splitlines()
             ]
-            versions = {sample["version"] for sample in samples}
-            assert len(versions) >= 4
+            names = [named[tuple(sample["input_ids"])] for sample in samples]
             models = {
-                version: PeftModel.from_pretrained(
-                    copy.deepcopy(base), output / f"kept/trl-policy-v{version}"
-                )
-                for version in versions
+                name: PeftModel.from_pretrained(copy.deepcopy(base), output / "kept" / name)
+                for name in set(names)
             }
-            for sample in samples:
+            assert len(models) >= 4
+            for name, sample in zip(names, samples, strict=True):
                 start, tokens = sample["completion_mask"].index(1), sample["input_ids"]
                 drawn = tokens[:start], tokens[start:], sample["old_log_probs"][start:]
-                assert_matches(models[sample["version"]], *drawn)
+                assert_matches(models[name], *drawn)
             with pytest.raises(AssertionError):  # Training has moved the adapter.
                 assert_matches(base, *drawn)
     assert all(replica.generated_tokens for replica in service.status().replicas)

@@ -37,7 +37,15 @@ def build_wheel(folder):
 
 
 def git_url(folder):
-    git = ["git", "-C", copy_project(folder), "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    git = [
+        "git",
+        "-C",
+        copy_project(folder),
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.com",
+    ]
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         subprocess.run([*git, *arguments], check=True)
     return f"git+file://{folder}"

@@ -10,6 +10,9 @@ from ray.serve.request_router import FIFOMixin, RequestRouter
 class AddressedRouter(FIFOMixin, RequestRouter):
     """Sends a call to the replica that its first argument names, or else to any."""
 
+    # After Serve's tenth of a second, a replica that is merely busy would lose its group.
+    queue_len_response_deadline_s = 2.0
+
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> list[list[Any]]:

@@ -89,7 +89,7 @@ class Relay:
             renamed = (
                 [_model_field(model) for model in (body["model"], name)] if body["model"] else []
             )
-            return await self._forward(request, body, {"x-request-id": request_id}, renamed)
+            return await self._forward(request, body | {"request_id": request_id}, renamed)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         return await self._forward(request, await _read(request))
@@ -98,7 +98,6 @@ class Relay:
         self,
         request: web.Request,
         body: dict[str, Any] | None = None,
-        headers: dict[str, str] | None = None,
         renamed: list[bytes] | None = None,
     ) -> web.StreamResponse:
         """Trainers give up at a 429, and some after a few 503s, so the relay waits those out."""
@@ -110,7 +109,7 @@ class Relay:
             with attempt:
                 try:
                     reply = await self._session.request(
-                        request.method, url, json=body, headers=session | (headers or {})
+                        request.method, url, json=body, headers=session
                     )
                     streams = reply.content_type == "text/event-stream"
                     whole = b"" if streams else await reply.read()
