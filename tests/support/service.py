@@ -131,7 +131,9 @@ class Service:
         files = {
             Path(process.environ()["TMPDIR"]) for process in processes if "raylet" in process.name()
         }
-        shared = {Path(each.path) for process in processes for each in process.memory_maps()}
+        # A semaphore is mapped under a name that it no longer has, so they are known by inode.
+        maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in processes)
+        shared = {int(line.split()[4]) for line in maps.splitlines() if " /dev/shm/" in line}
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
@@ -139,9 +141,9 @@ class Service:
         wait_for(lambda: self.process.poll() is not None and not self.processes())
         for folder in files:
             shutil.rmtree(folder)
-        for path in shared:
-            if path.parent == Path("/dev/shm"):
-                path.unlink(missing_ok=True)
+        for path in Path("/dev/shm").iterdir():
+            if path.stat().st_ino in shared:
+                path.unlink()
 
     def wait_until_idle(self):
         """Replicas report once a second, so idle must last longer than that."""

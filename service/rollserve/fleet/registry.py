@@ -40,6 +40,7 @@ def connect(settings: Settings) -> Registry:
             num_cpus=0,
             resources={"node:__internal_head__": 0.001},
             max_restarts=-1,
+            enable_task_events=False,  # The head would keep a record of each call.
             max_task_retries=-1,
             max_concurrency=_CONCURRENT_CALLS,
         )
