@@ -188,6 +188,7 @@ spec:
                 - {name: VLLM_NO_USAGE_STATS, value: "1"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
+                - {name: RAY_max_direct_call_object_size, value: "9437184"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_process_group_cleanup_enabled, value: "1"}
               ports:
@@ -301,6 +302,7 @@ spec:
                   - {name: VLLM_NO_USAGE_STATS, value: "1"}
                   - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                   - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
+                  - {name: RAY_max_direct_call_object_size, value: "9437184"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                   - {name: RAY_process_group_cleanup_enabled, value: "1"}
                 ports:
@@ -406,6 +408,7 @@ spec:
                   - {name: VLLM_NO_USAGE_STATS, value: "1"}
                   - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                   - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
+                  - {name: RAY_max_direct_call_object_size, value: "9437184"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                   - {name: RAY_process_group_cleanup_enabled, value: "1"}
                 ports:

@@ -36,6 +36,8 @@
 - {name: VLLM_NO_USAGE_STATS, value: "1"}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
+{{- /* A push's parts then pass through the proxy inside calls, not through shared memory. */}}
+- {name: RAY_max_direct_call_object_size, value: "9437184"}
 {{- /* Without these two, a hung replica and its engine would keep their GPUs. */}}
 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
 - {name: RAY_process_group_cleanup_enabled, value: "1"}

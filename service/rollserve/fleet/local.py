@@ -66,6 +66,9 @@ def private_environment(folder: Path) -> dict[str, str]:
         "RAY_COLOR_PREFIX": "0",
         "RAY_DEDUP_LOGS": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # A push's parts then pass through the proxy inside calls. In the object store, they would
+        # leave it holding pages from all over shared memory.
+        "RAY_max_direct_call_object_size": str(limits.PART_BYTES + limits.MIB),
         "RAY_process_group_cleanup_enabled": "1",
         "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(limits.MULTIPART_BYTES),
