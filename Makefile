@@ -11,7 +11,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test test-clients test-long chaos lint bench image manifests lock proto
+.PHONY: install demo test test-clients test-long test-matrix chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -42,6 +42,9 @@ test-clients: install
 
 test-long: install
 	$(BIN)/pytest -m long -s tests/integration/test_*.py
+
+test-matrix: install
+	tests/matrix $(VLLM)
 
 chaos: install
 	$(BIN)/pytest -m long -s tests/integration/nodes/test_2_chaos.py

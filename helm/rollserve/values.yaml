@@ -22,6 +22,13 @@ maxModelLen: null
 maxLoraRank: 32
 # Versions that a replica holds at once.
 maxLoras: 8
+# Take pushes of the whole model, for one policy, in place of adapters. The store must hold
+# keepVersions + 1 of them, and each GPU pod's disk one.
+fullWeights: false
+# vLLM's settings for speculative decoding, such as {method: ngram, num_speculative_tokens: 3}.
+speculativeConfig: null
+# Have each replica prove at its start that new weights take effect.
+selfCheck: true
 # Let vLLM schedule a step while the last one runs.
 asyncScheduling: true
 # Prepare adapters off the engine's loop, and send tokens out of it in chunks.

@@ -20,6 +20,7 @@ _WINDOW_BYTES = 16 * 1024
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    weights: list[Path]
     identity: ModelIdentity
 
 
@@ -34,7 +35,7 @@ def locate(settings: Settings, recorded: ModelIdentity | None) -> Checkpoint:
     fingerprint = _fingerprint([folder / "config.json", *weights])
     identity = ModelIdentity(name=settings.model, revision=revision, fingerprint=fingerprint)
     identity.check_matches(recorded)
-    return Checkpoint(folder, identity)
+    return Checkpoint(folder, weights, identity)
 
 
 def locate_config(settings: Settings, recorded: ModelIdentity | None) -> tuple[Path, str | None]:

@@ -56,6 +56,12 @@ class Settings(BaseSettings):
     """The highest adapter rank to accept, rounded up to one that vLLM takes."""
     max_loras: Annotated[int, Field(ge=0)] = 8
     """Versions that a replica holds at once. 0 serves the base model only."""
+    full_weights: bool = False
+    """Take pushes of the whole model, for one policy, in place of adapters."""
+    speculative_config: dict[str, Any] | None = None
+    """vLLM's settings for speculative decoding, as a JSON object."""
+    self_check: bool = True
+    """Have each replica prove at its start that new weights take effect."""
     async_scheduling: bool = True
     """Let vLLM schedule a step while the last one runs, where it can."""
     tuned: bool = True

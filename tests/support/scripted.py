@@ -7,6 +7,7 @@ import zlib
 import numpy as np
 
 from rollserve.core.jobs import Chunk
+from rollserve.core.status import EngineBuild
 from rollserve.core.tensors import TensorFile
 from rollserve.errors import ReplicaLostError
 from tests.support.adapters import CARD, RECORD, A
@@ -45,6 +46,7 @@ class ScriptedBackend:
 
     def __init__(self, fetch, step_seconds=0.002, record=SCRIPTED):
         self.record, self.dead, self.step_seconds = record, False, step_seconds
+        self.build = EngineBuild(vllm="none", tuned=True)
         self._fetch = fetch
 
     async def load(self, version):

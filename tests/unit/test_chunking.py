@@ -24,6 +24,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 from rollserve.engine import chunker, scheduler, translate
 from tests.support.models import save_model
 
+pytestmark = pytest.mark.contract
+
 BLOCK, CONTEXT, WIDTH, END = 8, 150, 4, 0
 
 

@@ -12,7 +12,7 @@
 {{/* The settings that change in place are not here, but in serveConfigV2. */}}
 {{- define "rollserve.env" -}}
 {{- $v := .Values }}
-{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "keepVersions" "keepIdleSeconds" }}
+{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "keepVersions" "keepIdleSeconds" }}
 {{- if not $v.upgrade.spareGpus }}
 {{- $_ := set $settings "minReplicas" $v.minReplicas }}
 {{- end }}

@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any, Protocol
 
 from rollserve import logs
+from rollserve.api.lanes import Lanes, OutdatedError
 from rollserve.api.liaison import Liaison
 from rollserve.api.metrics import RolloutMeters
 from rollserve.core.continuation import GroupProgress
@@ -16,15 +17,17 @@ from rollserve.core.jobs import Chunk, GroupJob, ParseJob, Terms
 from rollserve.core.leases import Claim
 from rollserve.core.losses import Losses
 from rollserve.core.messages import Ask, Grant
-from rollserve.core.policies import VersionId
+from rollserve.core.policies import BASE, VersionId
 from rollserve.core.requests import RolloutRequest
-from rollserve.core.routing import Placement, Route, Router
+from rollserve.core.routing import Placement, Route
 from rollserve.core.tasks import spawn
 from rollserve.errors import NotFoundError, ReplicaLostError, RollserveError, UnavailableError
 
 # Long enough for a replica with a dead engine to leave the fleet.
 _RETRY_SECONDS = 1.5
 _GLANCE_SECONDS = 1.0
+# By then the ingress has heard which replicas hold which weights.
+_NEWS_SECONDS = 0.2
 
 
 class Fleet(Protocol):
@@ -44,7 +47,7 @@ class Shared:
 
     liaison: Liaison
     fleet: Fleet
-    router: Router
+    lanes: Lanes
     meters: RolloutMeters
     quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -88,8 +91,10 @@ class Drawing:
         return sum(not task.done() for task in self.tasks) > self._parked
 
     def claim(self) -> Claim:
-        granted = [self.grant.version] if self.grant and self.grant.version else []
-        return Claim(frozenset([*granted, *self._versions.values()]), self._open_samples())
+        granted = self.grant.version if self.grant else None
+        versions = frozenset(filter(None, [granted, *self._versions.values()]))
+        draws_on = None if self.held else granted or BASE
+        return Claim(versions, self._open_samples(), draws_on, self._yields_to_update)
 
     async def ask(self) -> None:
         """Finds what the policy stands for now. Groups that ask at once share the answer."""
@@ -103,7 +108,7 @@ class Drawing:
                     self.grant = answer
                 renewal.set_result(None if isinstance(answer, Grant) else answer)
 
-            ask = Ask(self.id, self._request.policy, self._open_samples())
+            ask = Ask(self.id, self._request.policy, self._open_samples(), self._yields_to_update)
             self._shared.liaison.ask(ask, on_answer)
         if failure := await asyncio.shield(self._renewal):
             raise failure
@@ -134,6 +139,10 @@ class Drawing:
             before = progress.load
             try:
                 resumable = await self._attempt(progress, losses, draws_first)
+            except OutdatedError:
+                resumable = "update" if self._request.on_update == "switch" else None
+                if resumable is None:
+                    progress.abort("update")
             except ReplicaLostError as loss:
                 logs.warn("replica lost", request_id=self.id, prompt=progress.index, error=loss)
                 losses.note(loss)
@@ -161,7 +170,9 @@ class Drawing:
         async with AsyncExitStack() as until_first_token:
             if losses.suspect:
                 await until_first_token.enter_async_context(shared.quarantine)
-            async with shared.router.place(self._route(progress), 2 * card.max_sequences) as place:
+            version, full_at = self.grant.version if self.grant else None, 2 * card.max_sequences
+            route = self._route(progress)
+            async with shared.lanes.place(route, full_at, version, self._yields_to_update) as place:
                 pause = shared.liaison.news.pause
                 stop: str | None = pause.stops(self.cleared_pause, progress.sampling)
                 # A replica may hand back for a pause that has not been heard of here.
@@ -177,7 +188,9 @@ class Drawing:
         if stop == "paused":
             progress.abort(stop)
         elif stop == "drained":
-            shared.router.shun(place.replica)
+            shared.lanes.shun(place.replica)
+        elif stop == "moved":
+            await asyncio.sleep(_NEWS_SECONDS)
         elif stop == "kept":
             await self._sit_out(stopped_by)
         elif stop is None and not progress.finished:
@@ -188,7 +201,7 @@ class Drawing:
         self, chunks: list[Chunk], job: GroupJob, progress: GroupProgress, place: Placement
     ) -> str | None:
         resumable = None
-        going_on = {"kept", "drained", *["update"] * (self._request.on_update == "switch")}
+        going_on = {"kept", "drained", "moved", *["update"] * (self._request.on_update == "switch")}
         for chunk in chunks:
             if chunk.finish_reason == "abort" and chunk.stop_reason in going_on:
                 resumable = str(chunk.stop_reason)

@@ -33,7 +33,7 @@ class RolloutMeters:
         # A series that appears with its first count shows no increase, and no alert fires.
         for outcome in ("finished", "internal", "overloaded", "unavailable"):
             self._rollouts.labels(outcome)
-        for cause in ("lost", "restart", "update", "kept", "drained"):
+        for cause in ("lost", "restart", "update", "kept", "drained", "moved"):
             self._continuations.labels(cause)
 
     def note_ended(self, outcome: str, seconds: float) -> None:

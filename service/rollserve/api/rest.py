@@ -34,7 +34,7 @@ from rollserve.logs import for_caller
 
 _BINARY = {"type": "string", "format": "binary"}
 _PUSH_FIELDS = {
-    "config": {"type": "string", "description": "PEFT's adapter_config.json."},
+    "config": {"type": "string", "description": 'PEFT\'s config, or {"full_weights": true}.'},
     "weights": {**_BINARY, "description": "A safetensors file."},
     "metadata": {"type": "string", "description": "A JSON object."},
     "expected_version": {"type": "integer"},
@@ -95,7 +95,7 @@ async def push(
     service: ServiceOf,
     idempotency_key: Annotated[str | None, Header()] = None,
 ) -> Response:
-    """Publishes an adapter as the policy's next version."""
+    """Publishes weights as the policy's next version."""
     given: dict[str, Any] = {"policy": check_name(name), "idempotency_key": idempotency_key}
     most = len(_PUSH_FIELDS)
     async with request.form(
@@ -138,7 +138,7 @@ async def put_part(upload_id: str, index: int, request: Request, service: Servic
 
 @_guarded.post("/admin/uploads/{upload_id}/commit", response_model=Published)
 async def commit_upload(upload_id: str, service: ServiceOf) -> Response:
-    """Checks and publishes the uploaded adapter."""
+    """Checks and publishes the uploaded weights."""
     return reply(await service.registry.commit_upload(upload_id))
 
 

@@ -8,6 +8,7 @@ from contextlib import aclosing
 
 from rollserve import logs
 from rollserve.api.drawing import Delta, Drawing, Fleet, Shared
+from rollserve.api.lanes import Lanes
 from rollserve.api.liaison import Liaison
 from rollserve.api.metrics import RolloutMeters
 from rollserve.api.tokenizer import Tokenizer
@@ -27,7 +28,6 @@ from rollserve.core.results import (
     RolloutResult,
     RolloutStart,
 )
-from rollserve.core.routing import Router
 from rollserve.core.tasks import spawn
 from rollserve.errors import (
     BadRequestError,
@@ -55,7 +55,10 @@ class Rollouts:
         self._registry = registry
         self._tokenizer = tokenizer
         self._wording = Wording(settings, tokenizer, fleet)
-        self._shared = Shared(self.liaison, fleet, Router(fleet.replicas), RolloutMeters())
+        # A replica may first have to start, and then to finish its rollouts on older weights.
+        patience = settings.capacity_timeout_seconds + settings.longest_rollout_seconds
+        lanes = Lanes(fleet.replicas, self.liaison, patience)
+        self._shared = Shared(self.liaison, fleet, lanes, RolloutMeters())
         self._running: dict[str, Drawing] = {}
 
     @property
@@ -256,7 +259,7 @@ class Rollouts:
             claims={each.id: each.claim() for each in running if each.grant is not None},
             drawing=any(each.drawing for each in running),
             pause=self.liaison.news.pause,
-            waiting_samples=self._shared.router.waiting_samples,
+            waiting_samples=self._shared.lanes.waiting_samples,
             metrics=list(self._shared.meters.registry.collect()),
         )
 

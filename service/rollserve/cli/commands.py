@@ -45,18 +45,20 @@ DEFAULTS = Common()
 
 def push(
     name: str,
-    adapter_dir: Path,
+    folder: Path,
     /,
     *,
+    draft: Path | None = None,
     metadata: str = "{}",
     expected_version: int | None = None,
     common: Common = DEFAULTS,
 ) -> None:
-    """Publish a PEFT adapter as a policy's next version.
+    """Publish a PEFT adapter, or a whole model, as a policy's next version.
 
     Args:
         name: The policy.
-        adapter_dir: A folder with adapter_config.json and adapter_model.safetensors.
+        folder: What save_pretrained wrote, in safetensors.
+        draft: An Eagle3 draft's folder, to go with a whole model.
         metadata: A JSON object to keep with the version.
         expected_version: Publish only if this is the newest version. 0 means that there is none.
     """
@@ -67,7 +69,8 @@ def push(
         task = bar.add_task("Pushing", total=None)
         version = client.push(
             name,
-            adapter_dir,
+            folder,
+            draft=draft,
             metadata=json_object(metadata, "--metadata"),
             expected_version=expected_version,
             progress=lambda sent, total: bar.update(task, completed=sent, total=total),

@@ -11,6 +11,7 @@ from rollserve.cli import commands, kube
 from rollserve.cli.evaluate import run_eval
 from rollserve.cli.relay import relay
 from rollserve.cli.serve import serve
+from rollserve.cli.verify import verify
 from rollserve.errors import RollserveError
 
 
@@ -30,6 +31,7 @@ app.command(serve, config=cyclopts.config.Env("ROLLSERVE_", command=False))
 app.command(kube.app)
 app.command(run_eval, name="eval")
 app.command(relay)
+app.command(verify)
 for command in (
     commands.push,
     commands.generate,

@@ -34,10 +34,14 @@ def samples(groups: Iterable[Group]) -> Table:
 def status(found: Status) -> RenderableType:
     lines = [f"Model     {found.model}" + (f" ({found.dtype})" if found.dtype else "")]
     if found.limits is not None:
-        lines.append(
-            f"Limits    {found.limits.max_model_len} tokens, rank {found.limits.max_lora_rank}, "
-            f"{found.limits.max_loras} versions at once"
-        )
+        held = f"rank {found.limits.max_lora_rank}, {found.limits.max_loras} versions at once"
+        held = "full weights" if found.full_weights else held
+        lines.append(f"Limits    {found.limits.max_model_len} tokens, {held}")
+    for engine in {
+        str(each.engine): each.engine for each in found.replicas if each.engine
+    }.values():
+        path = "tuned" if engine.tuned else f"not tuned: {engine.fallback or 'switched off'}"
+        lines.append(f"Engine    vLLM {engine.vllm}, {path}")
     if (scale := found.scale) is not None:
         lines.append(
             f"Replicas  {scale.wanted_replicas} wanted, of {scale.min_replicas} to "
@@ -52,7 +56,7 @@ def status(found: Status) -> RenderableType:
     rows = [
         [
             replica.id,
-            replica.state,
+            f"updating to {replica.updating_to}" if replica.updating_to else replica.state,
             replica.node,
             replica.pid,
             replica.running_samples,

@@ -6,12 +6,12 @@ from contextlib import aclosing
 from typing import Any, Self, Unpack
 
 from rollserve.client import push, rollout
-from rollserve.client.adapter import open_adapter
 from rollserve.client.endpoint import Endpoint, find_endpoint
 from rollserve.client.push import Progress
 from rollserve.client.retry import Patience
 from rollserve.client.rollout import Groups, PromptLike, RolloutOptions
 from rollserve.client.transport import Transport
+from rollserve.client.weights import open_weights
 from rollserve.core.holds import (
     Pause,
     PauseMode,
@@ -82,15 +82,16 @@ class AsyncClient:
     async def push(
         self,
         policy: str,
-        adapter: Any,
+        weights: Any,
         config: Any = None,
         *,
+        draft: Any = None,
         metadata: Mapping[str, Any] | None = None,
         expected_version: int | None = None,
         progress: Progress | None = None,
     ) -> int:
         """Tensors are read while they upload, so take no optimizer step until this returns."""
-        opened = await asyncio.to_thread(open_adapter, adapter, config)
+        opened = await asyncio.to_thread(open_weights, weights, config, draft)
         fields = {"policy": policy, "metadata": metadata, "expected_version": expected_version}
         published = await push.send(
             self._transport,

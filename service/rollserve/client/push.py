@@ -1,4 +1,4 @@
-"""Sends an adapter: whole if it is small, else in parts. Retries publish only once."""
+"""Sends weights: whole if they are small, else in parts. Retries publish only once."""
 
 import asyncio
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rollserve.client.adapter import Adapter
+from rollserve.client.payload import Payload
 from rollserve.client.retry import Patience
 from rollserve.client.transport import Transport
 from rollserve.core import limits
@@ -35,26 +35,26 @@ def report_when_slow(policy: str) -> Progress:
 
 
 async def send(
-    transport: Transport, push: Push, adapter: Adapter, progress: Progress, patience: Patience
+    transport: Transport, push: Push, payload: Payload, progress: Progress, patience: Patience
 ) -> Published:
     request = push.model_dump(exclude_none=True)
     async for attempt in patience.attempts():
         with attempt:
-            if adapter.size > limits.PART_BYTES:
-                reply = await _upload(transport, request, adapter, progress)
+            if payload.size > limits.PART_BYTES:
+                reply = await _upload(transport, request, payload, progress)
             else:
-                weights = await asyncio.to_thread(b"".join, adapter.parts(limits.PART_BYTES))
+                weights = await asyncio.to_thread(b"".join, payload.parts(limits.PART_BYTES))
                 reply = await transport.call("Push", request | {"weights": weights})
-                progress(adapter.size, adapter.size)
+                progress(payload.size, payload.size)
     return Published.model_validate(reply)
 
 
 async def _upload(
-    transport: Transport, request: dict[str, Any], adapter: Adapter, progress: Progress
+    transport: Transport, request: dict[str, Any], payload: Payload, progress: Progress
 ) -> dict[str, Any]:
-    upload = Upload(**await transport.call("BeginUpload", request | {"size": adapter.size}))
+    upload = Upload(**await transport.call("BeginUpload", request | {"size": payload.size}))
     target = {"upload_id": upload.upload_id}
-    parts, reading = enumerate(adapter.parts(upload.part_size)), asyncio.Lock()
+    parts, reading = enumerate(payload.parts(upload.part_size)), asyncio.Lock()
     sent = 0
 
     async def send_parts() -> None:
@@ -67,7 +67,7 @@ async def _upload(
             index, data = part
             await transport.call("PutPart", target | {"index": index, "data": data})
             sent += len(data)
-            progress(sent, adapter.size)
+            progress(sent, payload.size)
 
     senders = [asyncio.create_task(send_parts()) for _ in range(_PARTS_IN_FLIGHT)]
     try:

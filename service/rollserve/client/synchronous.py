@@ -57,22 +57,27 @@ class Client:
     def push(
         self,
         policy: str,
-        adapter: Any,
+        weights: Any,
         config: Any = None,
         *,
+        draft: Any = None,
         metadata: Mapping[str, Any] | None = None,
         expected_version: int | None = None,
         progress: Progress | None = None,
     ) -> int:
         """Publishes a PEFT model's adapter, a folder, or a state dict with its `config`.
 
+        A service with `full_weights` takes a transformers model, its folder or its state dict
+        instead, and in the same forms an Eagle3 `draft`.
+
         Returns the new version once it is durable. `progress` is called with the bytes sent and
         their total; without it, a slow upload reports on standard error.
         """
         pushing = self._client.push(
             policy,
-            adapter,
+            weights,
             config,
+            draft=draft,
             metadata=metadata,
             expected_version=expected_version,
             progress=progress,

@@ -5,17 +5,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from rollserve.core import limits
 from rollserve.core.lora_config import read_config
 from rollserve.core.model import ModelRecord, Module
 from rollserve.core.tensors import ITEM_BYTES, TensorFile, TensorSpec
+from rollserve.core.values import check_is_float, check_magnitude, unwrapped
 from rollserve.errors import BadRequestError, quote
 
-_WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"}
 _KEY = re.compile(
-    r"(?:module\.)*(?:base_model\.model\.)?"
+    r"(?:base_model\.model\.)?"
     r"(?P<module>.+)\.lora_(?P<matrix>[AB])(?:\.(?P<adapter>[^.]+))?\.weight"
 )
 
@@ -57,14 +55,7 @@ def plan(config: dict[str, Any], weights: TensorFile, record: ModelRecord) -> li
 def check_values(layers: list[Layer], weights: TensorFile) -> None:
     for layer in layers:
         for name, scale in ((layer.a, 1.0), (layer.b, abs(layer.scale))):
-            largest = _largest_magnitude(weights.read(name), weights.specs[name].dtype)
-            if not np.isfinite(largest):
-                raise BadRequestError(f"{quote(name)} holds NaN or infinity")
-            if max(largest, scale, largest * scale) > limits.WEIGHT_MAGNITUDE:
-                raise BadRequestError(
-                    f"{quote(name)} holds {largest:.3g} at a scale of {scale:.3g}; the limit for "
-                    f"either and for their product is {limits.WEIGHT_MAGNITUDE:.0f}"
-                )
+            check_magnitude(weights.specs[name], weights.read(name), scale)
 
 
 def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpec, TensorSpec]]:
@@ -72,7 +63,8 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
     first_keys: dict[tuple[str, str], str] = {}
     adapters: set[str | None] = set()
     for key, spec in weights.specs.items():
-        match = _KEY.fullmatch(".".join(part for part in key.split(".") if part not in _WRAPPERS))
+        check_is_float(spec)
+        match = _KEY.fullmatch(unwrapped(key))
         if match is None:
             raise BadRequestError(f"{quote(key)} is not the lora_A or lora_B of a linear layer")
         module, matrix = match["module"], match["matrix"]
@@ -105,16 +97,3 @@ def _check_shapes(a: TensorSpec, b: TensorSpec, rank: int, module: Module) -> No
                 f"{quote(spec.name)} has the shape {list(spec.shape)}, but this model and the "
                 f"config's rank of {rank} need {list(expected)}"
             )
-
-
-def _largest_magnitude(data: memoryview, dtype: str) -> float:
-    """Without its sign, a float's bits sort as it does, with infinity and NaN on top.
-
-    That takes one integer pass, and works for bfloat16, which numpy lacks.
-    """
-    width = ITEM_BYTES[dtype]
-    bits = np.frombuffer(data, f"<u{width}")
-    largest = int((bits & bits.dtype.type(2 ** (8 * width - 1) - 1)).max())
-    if dtype == "BF16":
-        largest, width = largest << 16, 4
-    return float(np.frombuffer(largest.to_bytes(width, "little"), f"<f{width}")[0])

@@ -11,8 +11,9 @@ from rollserve.core.results import FinishReason, Sample
 
 Top = tuple[list[int], list[float]]
 
-HandBack = Literal["update", "paused", "kept", "drained"]
-"""Why a replica gives samples back: a new version, a pause to abort or keep, or its leaving."""
+HandBack = Literal["update", "paused", "kept", "drained", "moved"]
+"""Why a replica gives samples back: a new version, a pause to abort or keep, its leaving, or its
+holding other full weights."""
 
 
 class PauseNotice(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollserve.core.policies import VersionId
 from rollserve.errors import ConflictError, NotFoundError, OverloadedError, TooLargeError
@@ -18,6 +18,10 @@ class Claim:
     versions: frozenset[VersionId]
     samples: int
     """Those that have not finished."""
+    draws_on: VersionId | None = None
+    """The version that they need a replica for, unless a pause keeps them from starting."""
+    yields: bool = False
+    """They give that version up for a newer one."""
 
 
 class Leases:
@@ -45,7 +49,7 @@ class Leases:
             owner, held = self._leases[request_id]
             if owner != ingress:
                 raise ConflictError(f"the rollout {request_id!r} is still running")
-            claim = Claim(held.versions | claim.versions, claim.samples)
+            claim = replace(claim, versions=held.versions | claim.versions)
         elif claim.samples > self._max_samples:
             raise TooLargeError(
                 f"the request has {claim.samples} samples, and this service's max_queued_samples "
@@ -92,6 +96,16 @@ class Leases:
 
     def in_use(self) -> set[VersionId]:
         return {version for _, claim in self._leases.values() for version in claim.versions}
+
+    def needed(self, newest: VersionId) -> set[VersionId]:
+        """The versions that some replica must hold."""
+        return {
+            claim.draws_on
+            for _, claim in self._leases.values()
+            if claim.draws_on is not None
+            and claim.samples
+            and not (claim.yields and newest.supersedes(claim.draws_on))
+        }
 
     def touch(self, version: VersionId) -> None:
         self._last_used[version] = self._clock()

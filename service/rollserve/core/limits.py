@@ -22,7 +22,13 @@ UPLOADS = 16
 UPLOAD_IDLE_SECONDS = 600
 # The largest float16. A trained weight is far below it, and beyond it an engine overflows.
 WEIGHT_MAGNITUDE = 65_504.0
+PADDING_ROWS = 8_192
+PARTS_AHEAD = 64
 
 ROLLOUTS_PER_INGRESS = 16_384
 HOLDS = 1_024
 HOLD_SECONDS = 30 * 24 * 3600
+
+
+def part_count(size: int) -> int:
+    return -(-size // PART_BYTES)

@@ -7,6 +7,7 @@ from rollserve.core.jobs import PauseNotice
 from rollserve.core.leases import Claim
 from rollserve.core.model import ModelCard
 from rollserve.core.policies import VersionId
+from rollserve.core.rotation import Placements, Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,7 @@ class Ask:
     request_id: str
     policy: str | None
     samples: int
+    yields: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,8 @@ class News:
     may_sleep: bool = False
     """The fleet may have no replica, and a rollout then wakes one."""
     ingresses: int = 1
+    placements: Placements | None = None
+    """Only with full weights."""
     aborts: set[str] = field(default_factory=set)
 
 
@@ -59,3 +63,5 @@ class Orders:
     newest: list[VersionId] = field(default_factory=list)
     """Each policy's newest version, in the order that they were pushed."""
     pause: PauseNotice = field(default_factory=PauseNotice)
+    turn: Turn | None = None
+    """Only with full weights."""

@@ -33,8 +33,11 @@ class ModelCard(Output):
     max_loras: int
     max_sequences: int = 256
     """How many samples an engine draws at once."""
+    full_weights: bool = False
 
     def check_takes_adapters(self) -> None:
+        if self.full_weights:
+            raise BadRequestError("this service takes full weights; merge the adapter into them")
         if not self.max_loras:
             raise BadRequestError(
                 "this service takes no adapters: max_loras is 0, or vLLM has no LoRA for "
@@ -51,6 +54,19 @@ class Module(Output):
     out_features: int
 
 
+class Tensor(Output):
+    """What a push of full weights must hold under one name."""
+
+    shape: tuple[int, ...]
+    floating: bool = True
+    required: bool = True
+    padded: bool = False
+    """It has a row for each token, and may come with more."""
+    tied_to: str | None = None
+    """The model uses that tensor in this one's place."""
+
+
 class ModelRecord(Output):
     card: ModelCard
     modules: dict[str, Module]
+    tensors: dict[str, Tensor] = {}

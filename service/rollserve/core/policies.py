@@ -62,13 +62,24 @@ class VersionId(NamedTuple):
     def __str__(self) -> str:
         return f"{self.policy}@{self.version}"
 
+    def supersedes(self, other: "VersionId") -> bool:
+        return self.policy == other.policy and self.version > other.version
+
+
+BASE = VersionId("", 0)
+FULL_WEIGHTS = {"full_weights": True}
+"""The config of a push that is no adapter."""
+
+DRAFT = "draft."
+"""Among full weights, this begins the names of the draft model's tensors."""
+
 
 class Push(Input):
     """Everything about a push but its weights."""
 
     policy: Annotated[str, AfterValidator(check_name)]
     config: Annotated[dict[str, Any], bounded_json(limits.CONFIG_BYTES)]
-    """PEFT's adapter_config.json."""
+    """PEFT's adapter_config.json, or {"full_weights": true}."""
     metadata: Metadata = Field(default_factory=dict)
     expected_version: _Expected = None
     """Publish only if this is the policy's newest version. 0 means that it has none."""

@@ -65,13 +65,20 @@ class Router:
         self._entrance = asyncio.Lock()
         self._room = Signal()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting_samples) or any(load.samples for load in self._loads.values())
+
     @asynccontextmanager
-    async def place(self, route: Route, full_at: int) -> AsyncIterator[Placement]:
-        """A replica with `full_at` samples takes no more."""
+    async def place(
+        self, route: Route, full_at: int, check: Callable[[], None] = lambda: None
+    ) -> AsyncIterator[Placement]:
+        """A replica with `full_at` samples takes no more. `check` may end a wait by raising."""
         self.waiting_samples += route.load.samples
         try:
             async with self._entrance:
                 while not (free := self._with_room(full_at)):
+                    check()
                     await self._room.wait(_NEWCOMER_SECONDS)
         finally:
             self.waiting_samples -= route.load.samples

@@ -4,6 +4,14 @@ from rollserve.core.holds import Pause
 from rollserve.core.schema import Output
 
 
+class EngineBuild(Output):
+    vllm: str
+    """Its version."""
+    tuned: bool
+    fallback: str | None = None
+    """Why the tuned path is off, though it was asked for."""
+
+
 class ReplicaStatus(Output):
     id: str
     state: str
@@ -15,6 +23,9 @@ class ReplicaStatus(Output):
     loaded_versions: list[str] = []
     version_lag: int = 0
     """How far behind its newest version a policy that is loaded here is, at most."""
+    updating_to: str | None = None
+    """The full weights that it is taking on."""
+    engine: EngineBuild | None = None
     error: str | None = None
 
 
@@ -40,6 +51,8 @@ class Status(Output):
     dtype: str | None = None
     logprobs_mode: str = "processed_logprobs"
     tuned: bool
+    """False if it is switched off, or if any replica had to fall back."""
+    full_weights: bool = False
     limits: Limits | None = None
     """Absent until the first replica has started."""
     running_rollouts: int

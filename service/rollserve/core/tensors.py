@@ -6,11 +6,12 @@ from a trainer's memory as they upload, and are read from the parts that they ar
 
 import json
 import math
+import os
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, BinaryIO
 
 from rollserve.core import limits
 from rollserve.core.schema import parse_json
@@ -18,7 +19,10 @@ from rollserve.errors import BadRequestError, quote
 
 ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 DTYPE_NAMES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+# A whole model may also hold tables.
+ALL_DTYPE_NAMES = DTYPE_NAMES | {"int64": "I64", "int32": "I32", "uint8": "U8", "bool": "BOOL"}
 
+_ALL_ITEM_BYTES = ITEM_BYTES | {"I64": 8, "I32": 4, "U8": 1, "BOOL": 1}
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 
@@ -31,7 +35,7 @@ class TensorSpec:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * _ALL_ITEM_BYTES[self.dtype]
 
 
 def encode_header(specs: Iterable[TensorSpec]) -> bytes:
@@ -46,13 +50,32 @@ def encode_header(specs: Iterable[TensorSpec]) -> bytes:
     return len(header).to_bytes(_LENGTH_BYTES, "little") + header
 
 
-class TensorFile:
-    """A safetensors file held as consecutive buffers. Its layout is checked on opening."""
+def header_size(start: Any, file_size: int) -> int:
+    """From a file's first bytes, where its first tensor begins."""
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if length > limits.HEADER_BYTES or _LENGTH_BYTES + length > file_size:
+        raise BadRequestError("the weights are not a safetensors file, or it is cut short")
+    return _LENGTH_BYTES + length
 
-    def __init__(self, parts: Sequence[Any]) -> None:
+
+def read_layout(file: BinaryIO) -> "TensorFile":
+    """An open file's specs and offsets, without its tensors."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    start = file.read(_LENGTH_BYTES)
+    return TensorFile([start + file.read(header_size(start, size) - _LENGTH_BYTES)], size)
+
+
+class TensorFile:
+    """A safetensors file held as consecutive buffers. Its layout is checked on opening.
+
+    Given the whole file's `size`, the buffers need only hold the header.
+    """
+
+    def __init__(self, parts: Sequence[Any], size: int | None = None) -> None:
         self.parts = [memoryview(part) for part in parts]
         self._starts = [0, *accumulate(len(part) for part in self.parts)]
-        self.size = self._starts[-1]
+        self.size = self._starts[-1] if size is None else size
         self.specs: dict[str, TensorSpec] = {}
         self.offsets: dict[str, int] = {}
         self._read_header()
@@ -70,11 +93,9 @@ class TensorFile:
         return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
     def _read_header(self) -> None:
-        length = int.from_bytes(self._read(0, min(self.size, _LENGTH_BYTES)), "little")
-        position = data = _LENGTH_BYTES + length
-        if length > limits.HEADER_BYTES or data > self.size:
-            raise BadRequestError("the weights are not a safetensors file, or it is cut short")
-        header = parse_json(bytes(self._read(_LENGTH_BYTES, length)), "the safetensors header")
+        position = data = header_size(self._read(0, min(self.size, _LENGTH_BYTES)), self.size)
+        text = bytes(self._read(_LENGTH_BYTES, data - _LENGTH_BYTES))
+        header = parse_json(text, "the safetensors header")
         if not isinstance(header, dict):
             raise BadRequestError("the safetensors header is not a JSON object")
         header.pop("__metadata__", None)
@@ -99,7 +120,7 @@ def _parse_entry(name: str, entry: Any) -> tuple[int, int, TensorSpec]:
         } if len(shape) <= 8 and all(
             type(length) is int and 0 <= length < 2**63 for length in shape
         ):
-            if dtype not in ITEM_BYTES:
+            if dtype not in _ALL_ITEM_BYTES:
                 raise BadRequestError(
                     f"{quote(name)} has the dtype {quote(dtype)}; use {', '.join(DTYPE_NAMES)}"
                 )

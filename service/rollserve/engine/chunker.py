@@ -13,7 +13,9 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
 
-CHUNK_TOKENS_ARGUMENT = "rollserve_chunk_tokens"
+from rollserve.engine.translate import CHUNK_TOKENS_ARGUMENT
+from rollserve.engine.versions import COUNTS_TOKENS_IN_FLIGHT
+
 CHUNK_TOKENS = 32
 CHUNK_SECONDS = 0.5
 
@@ -82,8 +84,12 @@ class Chunker:
         stops = frozenset(params.all_stop_token_ids)
         self._held[request.request_id] = _Held(request, params.logprobs + 1, limit, stops)
 
-    def close(self, request_id: str) -> None:
-        self._held.pop(request_id, None)
+    def drop_finished(self) -> None:
+        self._held = {
+            request_id: held
+            for request_id, held in self._held.items()
+            if not held.request.is_finished()
+        }
 
     def begin_step(self, scheduled: dict[str, int], model_output: Any) -> dict[str, int]:
         """Takes the tokens of requests whose step was quiet. Returns the others."""
@@ -102,6 +108,11 @@ class Chunker:
             if len(tokens) != 1 or tokens[0] in held.stops or request.status is not _RUNNING:
                 rest[request_id] = count
                 continue
+            if COUNTS_TOKENS_IN_FLIGHT:
+                if request.num_stale_output_tokens:
+                    rest[request_id] = count
+                    continue
+                request.num_in_flight_tokens -= 1
             request.append_output_token_ids(tokens[0])
             request.num_output_placeholders -= self._placeholders
             start = row * step.width

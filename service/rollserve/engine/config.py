@@ -1,5 +1,6 @@
 """Settings, turned into vLLM's configuration."""
 
+import copy
 import dataclasses
 import difflib
 import logging
@@ -17,6 +18,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from rollserve.core import limits
+from rollserve.engine import versions
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
@@ -43,7 +45,8 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
         "generation_config": "vllm",
         "seed": secrets.randbits(31),
         "worker_extension_cls": "rollserve.engine.worker.WorkerExtension",
-        "enable_lora": settings.max_loras > 0,
+        "speculative_config": copy.deepcopy(settings.speculative_config),
+        "enable_lora": settings.max_loras > 0 and not settings.full_weights,
         "max_loras": max(1, settings.max_loras),
         "max_lora_rank": min(
             rank for rank in get_args(MaxLoRARanks) if rank >= max(settings.max_lora_rank, ranks)
@@ -66,7 +69,7 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
         hint = "".join(
             f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1)
         )
-        raise StartError(f"engine_args: vLLM has no argument {key!r}{hint}")
+        raise StartError(f"engine_args: vLLM {versions.NAME} has no argument {key!r}{hint}")
     return arguments | settings.engine_args
 
 
@@ -80,24 +83,26 @@ def cpu_binding(cores: list[int], replica: int, replicas: int, ranks: int) -> st
     )
 
 
-def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
+def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> VllmConfig:
     # A fork after torch has run threads can hang.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     on_cpu = current_platform.is_cpu()
+    given = engine_arguments(settings, folder, on_cpu)
     if on_cpu:
+        versions.limit_cpu_cache(given)
         cores = sorted(os.sched_getaffinity(0))
         binding = cpu_binding(cores, replica, settings.most_replicas, settings.tensor_parallel_size)
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", binding)
         # The sampler's compiled helpers would need a C++ compiler, and gain little.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
-    arguments = AsyncEngineArgs(**engine_arguments(settings, folder, on_cpu))
+    arguments = AsyncEngineArgs(**given)
     if arguments.enable_lora and not supports_lora(get_model_cls(arguments.create_model_config())):
         _log.warning("vLLM has no LoRA for %s, so only the base model is served", settings.model)
         arguments.enable_lora = False
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    if settings.tuned:
+    if tuned:
         name = "AsyncChunking" if config.scheduler_config.async_scheduling else "Chunking"
         config.scheduler_config.scheduler_cls = f"rollserve.engine.scheduler.{name}Scheduler"
     return config

@@ -12,14 +12,18 @@ from prometheus_client.core import Metric
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from rollserve import logs
 from rollserve.checkpoint import Checkpoint
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob
 from rollserve.core.model import ModelCard, ModelRecord
-from rollserve.core.policies import VersionId
+from rollserve.core.status import EngineBuild
 from rollserve.core.text import StopScanner
+from rollserve.engine import versions
 from rollserve.engine.config import configure
 from rollserve.engine.loader import Fetch, Loader
 from rollserve.engine.parsers import Parsers, find_parsers
+from rollserve.engine.selfcheck import self_check
+from rollserve.engine.swapper import Swapper, describe_weights
 from rollserve.engine.translate import read_chunk, sampling_params
 from rollserve.errors import BadRequestError, quote
 from rollserve.settings import Settings
@@ -32,44 +36,55 @@ _PER_STEP_METRICS = {"vllm:inter_token_latency_seconds", "vllm:iteration_tokens_
 
 class Engine:
     def __init__(
-        self, llm: AsyncLLM, record: ModelRecord, loader: Loader, parsers: Parsers, tuned: bool
+        self,
+        llm: AsyncLLM,
+        record: ModelRecord,
+        build: EngineBuild,
+        loader: Loader,
+        swapper: Swapper,
+        parsers: Parsers,
     ) -> None:
         self.record = record
+        self.build = build
         self.parse = parsers.parse
+        self.load, self.unload, self.replace = loader.load, loader.unload, swapper.replace
         self._llm = llm
-        self._loader = loader
-        self._hidden_metrics = _ENDLESS_METRICS | (_PER_STEP_METRICS if tuned else set())
+        self._swapper = swapper
+        self._hidden_metrics = _ENDLESS_METRICS | (_PER_STEP_METRICS if build.tuned else set())
 
     @classmethod
     async def start(
         cls, settings: Settings, checkpoint: Checkpoint, replica: int, fetch: Fetch
     ) -> Self:
+        versions.check_settings(settings)
+        build = await asyncio.to_thread(_choose_path, settings)
         parser_classes = await asyncio.to_thread(find_parsers, settings)
-        config = await asyncio.to_thread(configure, settings, checkpoint.folder, replica)
+        config = await asyncio.to_thread(
+            configure, settings, checkpoint.folder, replica, build.tuned
+        )
+        tensors = describe_weights(config, checkpoint.weights) if settings.full_weights else {}
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
         modules, *_ = await llm.collective_rpc("rollserve_attach", args=(os.getpid(),))
-        record = ModelRecord(card=_card(llm, checkpoint), modules=modules)
-        loader = Loader(llm, record, fetch, settings.tuned)
+        record = ModelRecord(
+            card=_card(llm, checkpoint, settings), modules=modules, tensors=tensors
+        )
+        loader = Loader(llm, record, fetch, build.tuned)
         await loader.prepare()
-        return cls(llm, record, loader, Parsers(parser_classes, llm.tokenizer), settings.tuned)
+        swapper = Swapper(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
+        engine = cls(llm, record, build, loader, swapper, Parsers(parser_classes, llm.tokenizer))
+        if settings.self_check and (modules or tensors):
+            await self_check(record.card, engine.draw, (swapper if tensors else loader).probe())
+        return engine
 
     @property
     def dead(self) -> bool:
-        return bool(self._llm.errored)
-
-    async def load(self, version: VersionId) -> LoRARequest:
-        return await self._loader.load(version)
-
-    async def unload(self, loaded: LoRARequest) -> None:
-        await self._loader.unload(loaded)
+        return bool(self._llm.errored) or self._swapper.broken
 
     async def draw(
         self, request_id: str, job: GroupJob, sample: SampleJob, loaded: LoRARequest | None
     ) -> AsyncGenerator[Chunk]:
         scanner = self._scanner(job, sample)
-        prompt = {"type": "token", "prompt_token_ids": job.prompt + sample.drawn}
-        if job.terms.cache_salt is not None:
-            prompt["cache_salt"] = job.terms.cache_salt
+        prompt = versions.token_prompt(job.prompt + sample.drawn, job.terms.cache_salt)
         try:
             params = sampling_params(job, sample, self.record.card.max_model_len)
             outputs = self._llm.generate(prompt, params, request_id, lora_request=loaded)
@@ -81,14 +96,15 @@ class Engine:
                     yield chunk
                     if chunk.finish_reason and not output.finished:
                         return
-        except ValueError as error:
+        except versions.REFUSALS as error:
             raise BadRequestError(f"vLLM refused the request: {quote(str(error))}") from None
 
     async def abort(self, request_ids: Collection[str]) -> None:
         await self._llm.abort(request_ids)
 
     async def ping(self) -> None:
-        await self._llm.is_sleeping()
+        if not self._swapper.busy:  # That holds the loop, and has a deadline of its own.
+            await self._llm.is_sleeping()
 
     def metrics(self) -> list[Metric]:
         for family in (families := [*REGISTRY.collect()]):
@@ -113,7 +129,15 @@ class Engine:
         return StopScanner(decode, sampling.stop, sampling.min_tokens, job.prompt, sample.drawn)
 
 
-def _card(llm: AsyncLLM, checkpoint: Checkpoint) -> ModelCard:
+def _choose_path(settings: Settings) -> EngineBuild:
+    lacking = versions.tuned_path_lacks() if settings.tuned else None
+    fallback = lacking and f"vLLM {versions.NAME} lacks {lacking}"
+    if fallback:
+        logs.warn("falling back from the tuned path", reason=fallback)
+    return EngineBuild(vllm=versions.NAME, tuned=settings.tuned and not lacking, fallback=fallback)
+
+
+def _card(llm: AsyncLLM, checkpoint: Checkpoint, settings: Settings) -> ModelCard:
     model, lora = llm.model_config, llm.vllm_config.lora_config
     listed = model.try_get_generation_config().get("eos_token_id")
     eos = {llm.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
@@ -126,4 +150,5 @@ def _card(llm: AsyncLLM, checkpoint: Checkpoint) -> ModelCard:
         max_lora_rank=lora.max_lora_rank if lora else 0,
         max_loras=lora.max_loras if lora else 0,
         max_sequences=llm.vllm_config.scheduler_config.max_num_seqs,
+        full_weights=settings.full_weights,
     )

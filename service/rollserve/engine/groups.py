@@ -7,8 +7,9 @@ short samples, since an ending leaves the engine at once and other tokens wait f
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Collection
-from contextlib import aclosing, nullcontext
+from collections.abc import AsyncGenerator, Collection, Iterator
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -19,7 +20,9 @@ from rollserve.core.jobs import Chunk, GroupJob, HandBack, ParseJob, PauseNotice
 from rollserve.core.messages import Orders
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import VersionId
+from rollserve.core.rotation import Holding
 from rollserve.core.slots import Slots
+from rollserve.core.status import EngineBuild, ReplicaStatus
 from rollserve.core.tasks import spawn
 from rollserve.errors import EngineDiedError, ReplicaLostError
 
@@ -31,6 +34,7 @@ class Backend(Protocol):
     """An engine. `load` gives a handle to a version, which `draw` and `unload` take."""
 
     record: ModelRecord
+    build: EngineBuild
 
     @property
     def dead(self) -> bool: ...
@@ -38,6 +42,9 @@ class Backend(Protocol):
     async def load(self, version: VersionId) -> Any: ...
 
     async def unload(self, loaded: Any) -> None: ...
+
+    async def replace(self, file: Path | None) -> None:
+        """Takes on full weights, or the base model's. If that fails, it is dead."""
 
     def draw(
         self, request_id: str, job: GroupJob, sample: SampleJob, loaded: Any
@@ -55,7 +62,7 @@ class Backend(Protocol):
     def stop(self) -> None: ...
 
 
-class _Group:
+class RunningGroup:
     def __init__(self, job: GroupJob) -> None:
         self.job = job
         self.outbox: dict[int, Chunk] = {}
@@ -79,10 +86,11 @@ class _Group:
 class Groups:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.holding: Holding | None = None
         self.slots = Slots(backend.record.card.max_loras, self._load, backend.unload)
         self.generated_tokens = 0
-        self._groups: set[_Group] = set()
-        self._orders = Orders()
+        self._groups: set[RunningGroup] = set()
+        self._newest: list[VersionId] = []
         self._pause = PauseNotice()
         self._leaving = False
         self._switch_to: dict[str, int] = {}
@@ -102,16 +110,16 @@ class Groups:
     def metrics(self) -> list[Metric]:
         return [*self._meters.collect(), *self.backend.metrics()]
 
+    def describe(self, status: ReplicaStatus) -> None:
+        status.running_samples = self.running_samples
+        status.generated_tokens = self.generated_tokens
+        status.loaded_versions = [str(version) for version in self.slots.loaded()]
+
     def obey(self, orders: Orders) -> None:
-        """Loads new versions ahead of need. Samples yield to one only once it is loaded."""
-        known, self._orders = self._orders, orders
         if orders.pause.supersedes(self._pause):
             self._pause = orders.pause
             self._review()
-        for place, version in enumerate(reversed(orders.newest)):
-            if version not in known.newest:
-                fits = place < self.backend.record.card.max_loras
-                spawn(self._offer(version, self.slots.prefetch(version) if fits else None))
+        self._follow(orders)
 
     def leave(self) -> None:
         """Hands back all that can go on elsewhere, and takes nothing new."""
@@ -123,7 +131,7 @@ class Groups:
     async def generate(self, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
         if self.backend.dead:
             raise ReplicaLostError("the engine is dead")
-        group = _Group(job)
+        group = RunningGroup(job)
         # A task of its own is cancelled just once, so its clean-up is never cut short.
         group.waiting = drawing = spawn(self._draw_group(group))
         self._groups.add(group)
@@ -150,12 +158,34 @@ class Groups:
         finally:
             drawing.cancel()
 
+    def _follow(self, orders: Orders) -> None:
+        """Loads new versions ahead of need. Samples yield to one only once it is loaded."""
+        known, self._newest = self._newest, orders.newest
+        for place, version in enumerate(reversed(orders.newest)):
+            if version not in known:
+                fits = place < self.backend.record.card.max_loras
+                spawn(self._offer(version, self.slots.prefetch(version) if fits else None))
+
+    def _use(self, version: VersionId | None) -> AbstractAsyncContextManager[Any]:
+        return self.slots.use(version) if version else nullcontext()
+
+    def _outdated(self, group: RunningGroup) -> HandBack | None:
+        terms = group.job.terms
+        if not terms.yields_to_update or terms.version is None:
+            return None
+        newer = self._switch_to.get(terms.version.policy, 0) > terms.version.version
+        return "update" if newer else None
+
     async def _load(self, version: VersionId) -> Any:
+        with self._timing_load(version):
+            return await self.backend.load(version)
+
+    @contextmanager
+    def _timing_load(self, version: VersionId) -> Iterator[None]:
         began = time.monotonic()
-        loaded = await self.backend.load(version)
+        yield
         self._load_seconds.observe(seconds := time.monotonic() - began)
         logs.tell("loaded", **version._asdict(), seconds=round(seconds, 3))
-        return loaded
 
     async def _offer(self, version: VersionId, loading: asyncio.Task[Any] | None) -> None:
         if loading is not None:
@@ -169,20 +199,17 @@ class Groups:
         for group in self._groups:
             self._check(group)
 
-    def _check(self, group: _Group) -> None:
-        terms = group.job.terms
-        cause = self._pause.stops(terms.cleared_pause, group.job.sampling)
-        if cause is None and terms.yields_to_update and terms.version is not None:
-            outdated = self._switch_to.get(terms.version.policy, 0) > terms.version.version
-            cause = "update" if outdated else None
+    def _check(self, group: RunningGroup) -> None:
+        paused = self._pause.stops(group.job.terms.cleared_pause, group.job.sampling)
+        cause = paused or self._outdated(group)
         if cause is not None and group.hand_back is None:
             group.stop(cause)
 
-    async def _draw_group(self, group: _Group) -> None:
+    async def _draw_group(self, group: RunningGroup) -> None:
         prefix, version = uuid.uuid4().hex, group.job.terms.version
         samples = {f"{prefix}-{sample.index}": sample for sample in group.job.samples}
         try:
-            async with self.slots.use(version) if version else nullcontext() as loaded:
+            async with self._use(version) as loaded:
                 group.waiting = None
                 try:
                     async with asyncio.TaskGroup() as tasks:
@@ -199,7 +226,9 @@ class Groups:
                 raise EngineDiedError("the engine died") from None
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
 
-    async def _draw(self, request_id: str, group: _Group, sample: SampleJob, loaded: Any) -> None:
+    async def _draw(
+        self, request_id: str, group: RunningGroup, sample: SampleJob, loaded: Any
+    ) -> None:
         async with aclosing(self.backend.draw(request_id, group.job, sample, loaded)) as chunks:
             async for chunk in chunks:
                 group.unstarted.pop(sample.index, None)

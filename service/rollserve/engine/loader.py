@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import json
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,18 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from rollserve.core import adapters
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import VersionId
-from rollserve.core.tensors import DTYPE_NAMES, TensorFile, TensorSpec, encode_header
-from rollserve.engine.worker import WEIGHTS_FILE
+from rollserve.core.tensors import ALL_DTYPE_NAMES, TensorFile, TensorSpec, encode_header
+from rollserve.engine.selfcheck import PROBE_CONFIG, probe_adapter
 from rollserve.errors import RollserveError
 
 Fetch = Callable[[VersionId], Awaitable[tuple[dict[str, Any], list[Any]]]]
 
+WEIGHTS_FILE = "adapter_model.safetensors"
+TORCH_DTYPES = {code: getattr(torch, name) for name, code in ALL_DTYPE_NAMES.items()}
+
 _WRITERS = 4
 _STAGE_POLL_SECONDS = 0.005
-_TORCH_DTYPES = {code: getattr(torch, name) for name, code in DTYPE_NAMES.items()}
-_DTYPE_CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
+_DTYPE_CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
 
 
 def write_plain_adapter(
@@ -54,7 +56,7 @@ def write_plain_adapter(
             for offset, (spec, scale) in jobs[share::_WRITERS]:
                 file.seek(offset)
                 file.write(
-                    _converted(weights.read(spec.name), _TORCH_DTYPES[spec.dtype], scale, dtype)
+                    _converted(weights.read(spec.name), TORCH_DTYPES[spec.dtype], scale, dtype)
                 )
 
     # Writing over the last adapter spares the kernel finding new pages.
@@ -95,7 +97,18 @@ class Loader:
             await self._llm.collective_rpc("rollserve_reserve_stage", args=(size,))
 
     async def load(self, version: VersionId) -> LoRARequest:
-        config, parts = await self._fetch(version)
+        return await self._load(str(version), *await self._fetch(version))
+
+    async def unload(self, adapter: LoRARequest) -> None:
+        await self._llm.remove_lora(adapter.lora_int_id)
+
+    @asynccontextmanager
+    async def probe(self) -> AsyncIterator[LoRARequest]:
+        adapter = await self._load("probe", PROBE_CONFIG, [probe_adapter(self._record)])
+        yield adapter
+        await self.unload(adapter)
+
+    async def _load(self, name: str, config: dict[str, Any], parts: list[Any]) -> LoRARequest:
         async with self._stage:
             # Stock vLLM may keep the file mapped, so there each adapter needs one of its own.
             with (
@@ -108,12 +121,9 @@ class Loader:
                 )
                 # The prefix cache is keyed by the name, which never means other weights. vLLM
                 # would reread the folder only after evicting the adapter, which it never has to.
-                adapter = LoRARequest(str(version), next(self._ids), folder)
+                adapter = LoRARequest(name, next(self._ids), folder)
                 await (self._load_staged(adapter) if self._tuned else self._llm.add_lora(adapter))
         return adapter
-
-    async def unload(self, adapter: LoRARequest) -> None:
-        await self._llm.remove_lora(adapter.lora_int_id)
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -8,6 +8,7 @@ from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from rollserve.core.model import Module
+from rollserve.engine import versions
 
 
 def unwrap_head(manager: Any) -> None:
@@ -52,7 +53,7 @@ def _output_sizes(layer: Any) -> list[int]:
         return [
             layer.total_num_heads * layer.head_size,
             layer.total_num_kv_heads * layer.head_size,
-            layer.total_num_kv_heads * layer.v_head_size,
+            layer.total_num_kv_heads * versions.value_head_size(layer),
         ]
     return list(getattr(layer, "output_sizes", None) or [layer.output_size])
 

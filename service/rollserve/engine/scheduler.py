@@ -15,6 +15,7 @@ from vllm.v1.request import RequestStatus
 
 from rollserve.core.tasks import collect_rarely
 from rollserve.engine.chunker import CHUNK_SECONDS, Chunker
+from rollserve.engine.versions import TAKES_QUIET_STEPS
 
 _RUNNING = RequestStatus.RUNNING
 
@@ -49,9 +50,8 @@ class ChunkingScheduler(Scheduler):
         collect_rarely()
         specs = [type(group.kv_cache_spec) for group in self.kv_cache_config.kv_cache_groups]
         # Windows, recurrent state, drafts and connectors all have work to do at every step.
-        plain = specs == [FullAttentionSpec] and not (
-            self.vllm_config.speculative_config or self.connector
-        )
+        busy = self.vllm_config.speculative_config or self.connector
+        plain = TAKES_QUIET_STEPS and specs == [FullAttentionSpec] and not busy
         if plain:
             self.kv_cache_manager: Any = _QuickCache(self.kv_cache_manager, self.block_size)
         self._chunker = Chunker(plain, self.max_model_len, isinstance(self, AsyncScheduler))
@@ -63,8 +63,7 @@ class ChunkingScheduler(Scheduler):
 
     def finish_requests(self, *args: Any, **kwargs: Any) -> Any:
         finished = super().finish_requests(*args, **kwargs)
-        for request_id, _ in finished:
-            self._chunker.close(request_id)
+        self._chunker.drop_finished()
         return finished
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:

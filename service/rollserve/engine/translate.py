@@ -10,8 +10,10 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Top
-from rollserve.engine.chunker import CHUNK_TOKENS_ARGUMENT
+from rollserve.engine import versions
 from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
+
+CHUNK_TOKENS_ARGUMENT = "rollserve_chunk_tokens"
 
 # Stop strings are found outside the engine core, and what it drew past one is wasted.
 _CHUNK_TOKENS_WITH_STOP_STRINGS = 8
@@ -25,7 +27,7 @@ def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> Sam
         # The CPU sampler ignores every seed in a batch unless all of its requests have one.
         seed = secrets.randbits(63)
     grammar = sampling.structured_outputs
-    return SamplingParams(
+    return versions.sampling_params(
         max_tokens=max_tokens,
         min_tokens=max(0, min(max_tokens, sampling.min_tokens - len(sample.drawn))),
         temperature=sampling.temperature,
@@ -47,7 +49,6 @@ def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> Sam
         detokenize=False,
         flat_logprobs=True,
         output_kind=RequestOutputKind.DELTA,
-        skip_clone=True,
         extra_args={CHUNK_TOKENS_ARGUMENT: _CHUNK_TOKENS_WITH_STOP_STRINGS}
         if sampling.stop
         else None,

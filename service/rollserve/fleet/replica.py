@@ -19,11 +19,13 @@ from rollserve.core.policies import VersionId
 from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import collect_rarely, spawn
 from rollserve.engine.groups import Backend, Groups
+from rollserve.engine.updating import UpdatingGroups
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 from rollserve.fleet import registry
 from rollserve.fleet.leaving import leave_with_node
 from rollserve.fleet.links import own_errors
 from rollserve.settings import Settings
+from rollserve.store.layout import Weights
 
 _PULSE_SECONDS = 0.5
 _REPORT_SECONDS = 1.0
@@ -42,6 +44,7 @@ class Replica:
             node=ray.util.get_node_ip_address(),
             pid=os.getpid(),
         )
+        self._report_due = asyncio.Event()
         self._reporting = spawn(self._report_for_good())
         try:
             backend = await self.start_backend(settings, context.rank.rank if context.rank else 0)
@@ -53,8 +56,12 @@ class Replica:
             logs.warn("start failed", replica=self._status.id, error=self._status.error)
             await self._registry.report(self._status)
             raise
-        self._groups = groups = Groups(backend)
-        self._status.state = "ready"
+        self._groups = groups = (
+            UpdatingGroups(backend, self._status.id, self._fetch_part, self._report_due.set)
+            if settings.full_weights
+            else Groups(backend)
+        )
+        self._status.state, self._status.engine = "ready", backend.build
         leaving = leave_with_node(groups.leave, lambda: groups.running_samples)
         self._watching = list(map(spawn, [self._obey(groups), _exit_when_dead(backend), leaving]))
         logs.tell("ready", replica=self._status.id)
@@ -98,22 +105,26 @@ class Replica:
 
     async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
         config, handles = await self._registry.fetch(version)
-        # They are lost with the registry that made them. The next try gets new ones.
-        with own_errors(ReplicaLostError(f"the weights of {version} were lost on their way")):
-            return config, list(await asyncio.gather(*handles))
+        return config, await _read(version, handles)
+
+    async def _fetch_part(self, version: VersionId, index: int) -> tuple[Weights, Any]:
+        weights, handles = await self._registry.fetch_part(version, index)
+        return weights, (await _read(version, handles))[0]
 
     async def _report_for_good(self) -> None:
         skips = 0
         while True:
+            self._report_due.clear()
             if (groups := self._groups) is not None:
-                self._status.running_samples = groups.running_samples
-                self._status.generated_tokens = groups.generated_tokens
-                self._status.loaded_versions = [str(version) for version in groups.slots.loaded()]
+                groups.describe(self._status)
             with suppress(UnavailableError):
                 metrics = groups.metrics() if groups and not skips else None
-                allowed = await self._registry.report(self._status, metrics)
+                holding = groups.holding if groups else None
+                allowed = await self._registry.report(self._status, metrics, holding)
                 skips = skips - 1 if skips else allowed
-            await asyncio.sleep(_REPORT_SECONDS if groups else _PULSE_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REPORT_SECONDS if groups else _PULSE_SECONDS):
+                    await self._report_due.wait()
 
     async def _obey(self, groups: Groups) -> None:
         orders = Orders()
@@ -124,6 +135,12 @@ class Replica:
                 await asyncio.sleep(_PULSE_SECONDS)
             else:
                 groups.obey(orders)
+
+
+async def _read(version: VersionId, handles: list[Any]) -> list[Any]:
+    # They are lost with the registry that made them. The next try gets new ones.
+    with own_errors(ReplicaLostError(f"the weights of {version} were lost on their way")):
+        return list(await asyncio.gather(*handles))
 
 
 async def _exit_when_dead(backend: Backend) -> None:

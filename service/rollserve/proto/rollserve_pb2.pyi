@@ -430,7 +430,7 @@ class ReservationList(_message.Message):
     def __init__(self, reservations: _Optional[_Iterable[_Union[Reservation, _Mapping]]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name")
+    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name", "full_weights")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -445,6 +445,7 @@ class Status(_message.Message):
     SCALE_FIELD_NUMBER: _ClassVar[int]
     PAUSE_FIELD_NUMBER: _ClassVar[int]
     SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    FULL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     dtype: str
@@ -459,7 +460,8 @@ class Status(_message.Message):
     scale: Scale
     pause: Pause
     served_model_name: str
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ...) -> None: ...
+    full_weights: bool
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ..., full_weights: _Optional[bool] = ...) -> None: ...
 
 class Scale(_message.Message):
     __slots__ = ("min_replicas", "max_replicas", "wanted_replicas", "reserved_replicas")
@@ -486,7 +488,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_adapter_bytes: _Optional[int] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag")
+    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag", "updating_to", "engine")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -496,6 +498,8 @@ class ReplicaStatus(_message.Message):
     LOADED_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     VERSION_LAG_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_TO_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     node: str
@@ -505,4 +509,16 @@ class ReplicaStatus(_message.Message):
     loaded_versions: _containers.RepeatedScalarFieldContainer[str]
     error: str
     version_lag: int
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ...) -> None: ...
+    updating_to: str
+    engine: EngineBuild
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ...) -> None: ...
+
+class EngineBuild(_message.Message):
+    __slots__ = ("vllm", "tuned", "fallback")
+    VLLM_FIELD_NUMBER: _ClassVar[int]
+    TUNED_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    vllm: str
+    tuned: bool
+    fallback: str
+    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., fallback: _Optional[str] = ...) -> None: ...

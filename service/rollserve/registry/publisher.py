@@ -3,24 +3,43 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rollserve import logs
-from rollserve.core import adapters, limits
+from rollserve.core import adapters, full_weights, limits
+from rollserve.core.full_weights import Scan
 from rollserve.core.lora_config import read_config
 from rollserve.core.model import ModelRecord
-from rollserve.core.policies import Published, Push, Rollback, Upload, UploadRequest, VersionId
+from rollserve.core.policies import (
+    FULL_WEIGHTS,
+    Published,
+    Push,
+    Rollback,
+    Upload,
+    UploadRequest,
+    VersionId,
+)
 from rollserve.core.tasks import spawn
 from rollserve.core.tensors import TensorFile
-from rollserve.errors import BadRequestError, RollserveError, TooLargeError, UnavailableError
+from rollserve.errors import (
+    BadRequestError,
+    ConflictError,
+    RollserveError,
+    TooLargeError,
+    UnavailableError,
+)
 from rollserve.registry.tally import PushMeters
 from rollserve.registry.uploads import Arriving, Part, Share, Uploads
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
 from rollserve.store.catalog import Catalog
+from rollserve.store.layout import Weights
+from rollserve.store.weights import read_part
 
 _SHARED_VERSIONS = 2
+_SHARED_PARTS = 16
+_PART_SECONDS = 5.0
 
 
 class Publisher:
@@ -35,10 +54,12 @@ class Publisher:
         self.meters = PushMeters()
         self.uploads = Uploads(bucket, share, time.monotonic)
         self._catalog = catalog
+        self._bucket = bucket
         self._share = share
         self._model = model
         self._reserved_names = {settings.model, settings.model_name}
         self._shared: dict[VersionId, asyncio.Future[list[Part]]] = {}
+        self._passing: dict[tuple[VersionId, int], asyncio.Task[Part]] = {}
 
     async def push(self, push: Push, weights: Any) -> Published:
         if not len(weights):
@@ -67,14 +88,12 @@ class Publisher:
                 raise BadRequestError(
                     f"{request.policy!r} is the base model's name; choose another"
                 )
-            read_config(request.config)
-            self._model().card.check_takes_adapters()
-            if request.size > (limit := adapters.max_adapter_bytes(self._model())):
-                raise TooLargeError(
-                    f"the weights have {request.size} bytes, but no adapter for this model within "
-                    f"max_lora_rank has more than {limit}"
-                )
-            upload = await self.uploads.begin(request, replace)
+            scan = None
+            if request.config == FULL_WEIGHTS:
+                scan = await self._admit_full_weights(request)
+            else:
+                self._admit_adapter(request)
+            upload = await self.uploads.begin(request, replace, scan)
         return Upload(upload_id=upload.id, part_size=limits.PART_BYTES)
 
     async def put_part(self, upload_id: str, index: int, data: Any) -> None:
@@ -85,22 +104,32 @@ class Publisher:
             with self._counting_failure(upload.request.policy):
                 await self.uploads.cancel(upload_id)
                 raise
+        except BadRequestError as error:
+            with (
+                self._counting_failure(upload.request.policy)
+                if error is upload.refusal
+                else nullcontext()
+            ):
+                raise
 
     async def commit(self, upload_id: str, rollback_of: int | None = None) -> Published:
         upload = self.uploads.take(upload_id)
+        is_adapter = upload.request.config != FULL_WEIGHTS
         with self._counting_failure(upload.request.policy):
             finishing = spawn(upload.finish())
             try:
-                await asyncio.to_thread(self._check, upload)
+                if is_adapter:
+                    await asyncio.to_thread(self._check, upload)
                 weights = await finishing
             except Exception:
                 await asyncio.gather(finishing, return_exceptions=True)
                 await upload.discard()
                 raise
             manifest = await self._catalog.publish(upload.request, weights, rollback_of)
-        shared = asyncio.get_running_loop().create_future()
-        shared.set_result(upload.parts())
-        self._keep_shared(manifest.id, shared)
+        if is_adapter:
+            shared = asyncio.get_running_loop().create_future()
+            shared.set_result(upload.parts())
+            self._keep_shared(manifest.id, shared)
         seconds = time.monotonic() - upload.began_at
         self.meters.note_published(seconds)
         logs.tell("published", **manifest.id._asdict(), bytes=weights.size, seconds=seconds)
@@ -119,6 +148,26 @@ class Publisher:
             self.forget(version)
             raise
 
+    async def fetch_part(self, version: VersionId, index: int) -> tuple[Weights, list[Any]]:
+        """Of full weights. Replicas that keep in step share one read of the store."""
+        weights, key = (await self._catalog.manifest(version)).weights, (version, index)
+        assert weights is not None
+        if (sharing := self._passing.get(key)) is None:
+            self._passing[key] = sharing = spawn(
+                asyncio.to_thread(
+                    lambda: self._share(read_part(self._bucket, version, weights, index))
+                )
+            )
+            self._passing = dict(list(self._passing.items())[-_SHARED_PARTS:])
+            asyncio.get_running_loop().call_later(
+                _PART_SECONDS, lambda: self._passing.pop(key, None)
+            )
+        try:
+            return weights, [(await asyncio.shield(sharing)).handle]
+        except Exception:
+            self._passing.pop(key, None)
+            raise
+
     def forget(self, version: VersionId) -> None:
         self._shared.pop(version, None)
 
@@ -127,11 +176,38 @@ class Publisher:
     ) -> Published:
         upload = await self.begin(request, replace=False)
         try:
-            for index in range(-(-request.size // limits.PART_BYTES)):
+            for index in range(limits.part_count(request.size)):
                 await self.put_part(upload.upload_id, index, await asyncio.to_thread(next, parts))
             return await self.commit(upload.upload_id, rollback_of)
         finally:
             await self.uploads.cancel(upload.upload_id)
+
+    def _admit_adapter(self, request: UploadRequest) -> None:
+        read_config(request.config)
+        self._model().card.check_takes_adapters()
+        if request.size > (limit := adapters.max_adapter_bytes(self._model())):
+            raise TooLargeError(
+                f"the weights have {request.size} bytes, but no adapter for this model within "
+                f"max_lora_rank has more than {limit}"
+            )
+
+    async def _admit_full_weights(self, request: UploadRequest) -> Scan:
+        if not (tensors := self._model().tensors):
+            raise BadRequestError(
+                "these are a whole model's weights, and this service takes adapters: push a PEFT "
+                "model, or start it with full_weights"
+            )
+        if request.size > (limit := full_weights.max_bytes(tensors)):
+            raise TooLargeError(
+                f"the weights have {request.size} bytes, but this model has at most {limit}"
+            )
+        for policy in await self._catalog.describe_all():
+            if policy.name != request.policy:
+                raise ConflictError(
+                    f"full weights have one policy, and that is {policy.name!r}; push to it, or "
+                    "delete it first"
+                )
+        return Scan(tensors, request.size)
 
     def _check(self, upload: Arriving) -> None:
         weights = TensorFile([part.data for part in upload.parts()])

@@ -17,19 +17,21 @@ from rollserve.core import adapters, holds, policies
 from rollserve.core.leases import Claim, Leases
 from rollserve.core.messages import Ask, Grant, IngressReport, News, Orders, Release
 from rollserve.core.model import ModelIdentity, ModelRecord
-from rollserve.core.policies import VersionId, check_identifier, check_name, split_reference
+from rollserve.core.policies import BASE, VersionId, check_identifier, check_name, split_reference
+from rollserve.core.rotation import Holding
 from rollserve.core.scaling import Rules, Scaler
 from rollserve.core.status import Limits, ReplicaStatus, Scale, Status
 from rollserve.core.tasks import Signal, spawn, uninterrupted
 from rollserve.errors import RollserveError, UnavailableError
 from rollserve.registry.publisher import Publisher
 from rollserve.registry.roster import Roster
+from rollserve.registry.rotator import Rotator
 from rollserve.registry.tally import Tally
 from rollserve.registry.uploads import Share
 from rollserve.settings import Settings
 from rollserve.store.catalog import Catalog
 from rollserve.store.holds import Holds
-from rollserve.store.layout import Store, location
+from rollserve.store.layout import Store, Weights, location
 
 _POLL_SECONDS = 1.0
 _SWEEP_SECONDS = 2.0
@@ -55,6 +57,9 @@ class Registry:
         self._roster = Roster(time.monotonic)
         self._tally = Tally(time.monotonic)
         self._scaler = Scaler(time.monotonic)
+        self._rotator: Rotator | None = None
+        if settings.full_weights:
+            self._rotator = Rotator(self._catalog, self._roster, self._leases, self._changed.send)
         self._scale: Scale | None = None
         self._chores: list[asyncio.Task[None]] = []
 
@@ -131,17 +136,20 @@ class Registry:
 
     async def status(self) -> Status:
         ingresses, pause = self._roster.ingresses.values(), self._pause()
+        replicas = self._roster.statuses(self._catalog.newest_versions())
         status = Status(
             model=self._settings.model,
             served_model_name=self._settings.model_name,
-            tuned=self._settings.tuned,
+            tuned=self._settings.tuned
+            and all(each.engine.tuned for each in replicas if each.engine),
+            full_weights=self._settings.full_weights,
             running_rollouts=len(self._leases),
             open_samples=self._leases.samples,
             waiting_samples=sum(report.waiting_samples for report in ingresses),
             ingresses=len(ingresses),
             scale=self._scale,
             pause=pause if pause.mode else None,
-            replicas=self._roster.statuses(self._catalog.newest_versions()),
+            replicas=replicas,
         )
         if self._record is not None:
             card = self._record.card
@@ -213,9 +221,14 @@ class Registry:
         self._record = record
         self._changed.send()
 
-    async def report(self, report: ReplicaStatus, metrics: list[Metric] | None = None) -> int:
+    async def report(
+        self,
+        report: ReplicaStatus,
+        metrics: list[Metric] | None = None,
+        holding: Holding | None = None,
+    ) -> int:
         """Returns how many reports may go by without metrics, which are the costly part."""
-        self._roster.note_replica(report)
+        self._roster.note_replica(report, holding)
         if metrics is not None:
             self._tally.add(report.id, metrics)
         return len(self._roster.replicas) // _METRICS_PER_SECOND
@@ -231,6 +244,9 @@ class Registry:
 
     async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
         return await self._publisher.fetch(version)
+
+    async def fetch_part(self, version: VersionId, index: int) -> tuple[Weights, list[Any]]:
+        return await self._publisher.fetch_part(version, index)
 
     def _model(self) -> ModelRecord:
         if self._record is None:
@@ -253,10 +269,14 @@ class Registry:
             if (failure := failures[name]) is not None:
                 raise failure
             manifest = self._catalog.find(name, version)
-            self._model().card.check_takes_adapters()
+            if self._rotator is None:
+                self._model().card.check_takes_adapters()
             grant = Grant(manifest.id, manifest.metadata)
+        if self._rotator is not None:
+            self._rotator.check_is_newest(grant.version or BASE)
         versions = frozenset([grant.version] if grant.version else [])
-        self._leases.grant(ingress, call.request_id, Claim(versions, call.samples))
+        claim = Claim(versions, call.samples, grant.version or BASE, call.yields)
+        self._leases.grant(ingress, call.request_id, claim)
         return grant
 
     def _pause(self) -> holds.Pause:
@@ -267,10 +287,12 @@ class Registry:
     def _news(self) -> News:
         may_sleep = self._scale is not None and self._scale.min_replicas == 0
         card = self._record.card if self._record else None
-        return News(card, self._holds.pause, may_sleep, len(self._roster.ingresses))
+        placements = self._rotator.placements if self._rotator else None
+        return News(card, self._holds.pause, may_sleep, len(self._roster.ingresses), placements)
 
     def _orders(self) -> Orders:
-        return Orders(self._catalog.newest_versions(), self._holds.pause)
+        turn = self._rotator.turn if self._rotator else None
+        return Orders(self._catalog.newest_versions(), self._holds.pause, turn)
 
     async def _next_change(self) -> None:
         if not self._chores:  # Ray runs the constructor outside the actor's event loop.
@@ -280,6 +302,8 @@ class Registry:
                 spawn(_repeat(self._sweep_store, _SWEEP_SECONDS)),
                 spawn(_repeat(self._catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
             ]
+            if self._rotator is not None:
+                self._chores.append(spawn(_repeat(self._rotator.step, _GLANCE_SECONDS)))
         await self._changed.wait(_POLL_SECONDS)
 
     async def _drop_stale(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.messages import IngressReport
 from rollserve.core.policies import VersionId, split_reference
+from rollserve.core.rotation import Holding
 from rollserve.core.status import ReplicaStatus
 
 _REPORT_LIFE_SECONDS = 10.0
@@ -15,6 +16,7 @@ _ROLL_CALL_SECONDS = 3.0
 class Roster:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.replicas: dict[str, ReplicaStatus] = {}
+        self.holdings: dict[str, Holding] = {}
         self.ingresses: dict[str, IngressReport] = {}
         self._clock = clock
         self._opened_at = clock()
@@ -24,14 +26,16 @@ class Roster:
     def complete(self) -> bool:
         return self._clock() - self._opened_at > _ROLL_CALL_SECONDS
 
-    def note_replica(self, report: ReplicaStatus) -> None:
+    def note_replica(self, report: ReplicaStatus, holding: Holding | None) -> None:
+        if holding is not None:
+            self.holdings[report.id] = holding
         self.replicas[report.id], self._heard_at[report.id] = report, self._clock()
 
     def note_ingress(self, ingress: str, report: IngressReport) -> None:
         self.ingresses[ingress], self._heard_at[ingress] = report, self._clock()
 
     def remove(self, member: str) -> None:
-        for known in (self.replicas, self.ingresses, self._heard_at):
+        for known in (self.replicas, self.holdings, self.ingresses, self._heard_at):
             known.pop(member, None)
 
     def drop_stale(self) -> None:

@@ -1,12 +1,15 @@
 """Pushes that are still arriving. Their parts are hashed and stored as they come."""
 
 import asyncio
+import time
 import uuid
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from rollserve.core import limits
+from rollserve.core.full_weights import Scan
 from rollserve.core.policies import UploadRequest
 from rollserve.errors import (
     BadRequestError,
@@ -18,6 +21,10 @@ from rollserve.errors import (
 from rollserve.store.bucket import Bucket
 from rollserve.store.layout import Weights
 from rollserve.store.weights import WeightsWriter
+
+_PARTS_HELD = 8
+_LATE_PART_SECONDS = 30.0
+_GLANCE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -32,13 +39,17 @@ Share = Callable[[Any], Part]
 
 
 class Arriving:
+    """An adapter. Its parts are kept, to be checked at the end and handed to the replicas."""
+
     def __init__(self, request: UploadRequest, bucket: Bucket, share: Share, now: float) -> None:
         self.id = uuid.uuid4().hex
         self.request = request
         self.began_at = self.touched_at = now
+        self.refusal: BadRequestError | None = None
+        """The fault that its bytes showed on their way."""
         self._bucket = bucket
         self._share = share
-        self._count = -(-request.size // limits.PART_BYTES)
+        self._count = limits.part_count(request.size)
         self._parts: dict[int, Part] = {}
         self._written = 0
         self._writer: WeightsWriter | None = None
@@ -51,19 +62,19 @@ class Arriving:
         size = min(limits.PART_BYTES, self.request.size - index * limits.PART_BYTES)
         if len(data) != size:
             raise BadRequestError(f"part {index} has {len(data)} bytes instead of {size}")
-        part = await asyncio.to_thread(self._share, data)
-        first = self._parts.setdefault(index, part)
-        if first is not part and bytes(first.data) != bytes(data):
+        if not await self._keep(index, data):
             raise ConflictError(f"part {index} has come before, with other bytes")
         async with self._writing:
             while self._written in self._parts and not self._discarded:
                 await asyncio.to_thread(self._write_next)
 
-    def parts(self) -> list[Part]:
-        for index in range(self._count):
+    def check_complete(self) -> None:
+        for index in range(self._written, self._count):
             if index not in self._parts:
                 raise BadRequestError(f"part {index} of the upload is missing")
-        return [self._parts[index] for index in range(self._count)]
+
+    def parts(self) -> list[Part]:
+        return [part for _, part in sorted(self._parts.items())]
 
     async def finish(self) -> Weights:
         async with self._writing:
@@ -77,14 +88,77 @@ class Arriving:
             if self._writer is not None:
                 await asyncio.to_thread(self._writer.discard)
 
+    async def _keep(self, index: int, data: Any) -> bool:
+        """Tells whether the part agrees with any earlier copy."""
+        part = await asyncio.to_thread(self._share, data)
+        first = self._parts.setdefault(index, part)
+        return first is part or bytes(first.data) == bytes(data)
+
+    def _next_data(self) -> Any:
+        return self._parts[self._written].data
+
     def _write_next(self) -> None:
         try:
             self._writer = self._writer or WeightsWriter(self._bucket)
-            self._writer.write(self._parts[self._written].data)
+            self._writer.write(self._next_data())
         except Exception:
             self._discarded = True  # Half a part may be written, so nothing can follow it.
             raise
         self._written += 1
+
+
+class Passing(Arriving):
+    """Full weights. Each part is checked, stored and dropped, so they must come about in order."""
+
+    def __init__(
+        self, request: UploadRequest, bucket: Bucket, share: Share, now: float, scan: Scan
+    ) -> None:
+        super().__init__(request, bucket, share, now)
+        self._scan = scan
+        self._checksums: dict[int, int] = {}
+
+    async def put(self, index: int, data: Any) -> None:
+        self._repeat_refusal()
+        if self._written + limits.PARTS_AHEAD <= index < self._count:
+            raise BadRequestError(
+                f"part {self._written} has not come, and a part of full weights may be less than "
+                f"{limits.PARTS_AHEAD} ahead"
+            )
+        try:
+            await super().put(index, data)
+        finally:
+            if self.refusal is not None:
+                await self.discard()
+                self._parts.clear()
+        # A sender that waits for its replies is thus held back while one of its parts is late.
+        deadline = time.monotonic() + _LATE_PART_SECONDS
+        while index > self._written + _PARTS_HELD and time.monotonic() < deadline:
+            self._repeat_refusal()
+            await asyncio.sleep(_GLANCE_SECONDS)
+
+    def check_complete(self) -> None:
+        self._repeat_refusal()
+        super().check_complete()
+
+    def _repeat_refusal(self) -> None:
+        """Parts travel side by side, and the sender may hear first of any of them."""
+        if self.refusal is not None:
+            raise BadRequestError(str(self.refusal))
+
+    async def _keep(self, index: int, data: Any) -> bool:
+        checksum = await asyncio.to_thread(zlib.crc32, data)
+        if index not in self._checksums:
+            self._parts[index] = Part(None, data)
+        return self._checksums.setdefault(index, checksum) == checksum
+
+    def _next_data(self) -> Any:
+        data = self._parts.pop(self._written).data
+        try:
+            self._scan.feed(data)
+        except BadRequestError as error:
+            self.refusal = error
+            raise
+        return data
 
 
 class Uploads:
@@ -96,14 +170,15 @@ class Uploads:
         self._clock = clock
         self._arriving: dict[str, Arriving] = {}
 
-    async def begin(self, request: UploadRequest, replace: bool) -> Arriving:
-        """With `replace`, a retry takes the place of the try before it."""
+    async def begin(self, request: UploadRequest, replace: bool, scan: Scan | None) -> Arriving:
+        """With `replace`, a retry takes the place of the try before it. Full weights get a scan."""
         for earlier in list(self._arriving.values()):
             if replace and earlier.request == request:
                 await self.cancel(earlier.id)
         if len(self._arriving) >= limits.UPLOADS:
             raise OverloadedError(f"{limits.UPLOADS} uploads are already in progress")
-        upload = Arriving(request, self._bucket, self._share, self._clock())
+        common = request, self._bucket, self._share, self._clock()
+        upload = Passing(*common, scan) if scan else Arriving(*common)
         self._arriving[upload.id] = upload
         return upload
 
@@ -116,7 +191,7 @@ class Uploads:
 
     def take(self, upload_id: str) -> Arriving:
         """An upload that has all of its parts."""
-        self.find(upload_id).parts()
+        self.find(upload_id).check_complete()
         return self._arriving.pop(upload_id)
 
     async def cancel(self, upload_id: str) -> None:

@@ -57,6 +57,7 @@ def location(settings: Settings) -> str:
         return settings.store
     model = Path(settings.model).expanduser()
     name = str(model.resolve()) if model.is_dir() else settings.model
+    name += "-full" if settings.full_weights else ""
     data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
     return str(data / "rollserve" / re.sub(r"[^A-Za-z0-9._-]+", "--", name).strip("-.")[-200:])
 
@@ -92,6 +93,9 @@ class Store:
             return
         if (recorded := self.model()) != record:
             record.card.identity.check_matches(recorded.card.identity if recorded else None)
+            if recorded and recorded.card.full_weights != record.card.full_weights:
+                kept = "full weights" if recorded.card.full_weights else "adapters"
+                raise StartError(f"the store is for {kept}; use another, or change full_weights")
             self.bucket.replace(_MODEL_KEY, data)
 
     def policy_names(self) -> list[str]:

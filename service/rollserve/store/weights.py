@@ -34,17 +34,26 @@ class WeightsWriter:
         self._writer.discard()
 
 
+def corrupt(version: VersionId, weights: Weights) -> RollserveError:
+    return RollserveError(f"the store's {weights.key}, the weights of {version}, is corrupt")
+
+
+def read_part(bucket: Bucket, version: VersionId, weights: Weights, index: int) -> Any:
+    """Whoever reads all of them must check the digest."""
+    if index == 0 and bucket.size(weights.key) not in (weights.size, None):
+        raise corrupt(version, weights)
+    start = index * limits.PART_BYTES
+    part = bucket.read_range(weights.key, start, min(limits.PART_BYTES, weights.size - start))
+    if part is None:
+        raise ExpiredError(f"{version} has expired")
+    return part
+
+
 def read_weights(bucket: Bucket, version: VersionId, weights: Weights) -> Iterator[Any]:
     """The parts are known to be right only once the last has come without an error."""
-    corrupt = RollserveError(f"the store's {weights.key}, the weights of {version}, is corrupt")
-    if bucket.size(weights.key) not in (weights.size, None):
-        raise corrupt
-    digest = hashlib.sha256()
-    for start in range(0, weights.size, limits.PART_BYTES):
-        size = min(limits.PART_BYTES, weights.size - start)
-        if (part := bucket.read_range(weights.key, start, size)) is None:
-            raise ExpiredError(f"{version} has expired")
-        digest.update(part)
-        if start + size == weights.size and f"sha256:{digest.hexdigest()}" != weights.digest:
-            raise corrupt
+    digest, count = hashlib.sha256(), limits.part_count(weights.size)
+    for index in range(count):
+        digest.update(part := read_part(bucket, version, weights, index))
+        if index + 1 == count and f"sha256:{digest.hexdigest()}" != weights.digest:
+            raise corrupt(version, weights)
         yield part
