@@ -8,14 +8,16 @@ from contextlib import aclosing, asynccontextmanager
 from rollserve.api.service import Service
 from rollserve.client.rollout import build_request
 from rollserve.core.messages import Orders
-from rollserve.core.policies import Push
+from rollserve.core.policies import FULL_WEIGHTS, Push
+from rollserve.core.status import ReplicaStatus
 from rollserve.engine.groups import Groups
+from rollserve.engine.updating import UpdatingGroups
 from rollserve.errors import ReplicaLostError
 from rollserve.registry.registry import Registry
 from rollserve.registry.uploads import Part
 from rollserve.settings import Settings
 from tests.support.adapters import CONFIG, weights
-from tests.support.scripted import SCRIPTED, ScriptedBackend
+from tests.support.scripted import FULL, SCRIPTED, ScriptedBackend
 
 
 def share(data):
@@ -51,6 +53,7 @@ class Cluster:
     def __init__(self, tasks, settings):
         self.settings, self.registry = settings, Registry(settings, share)
         self.groups, self.jobs, self.marks = {}, [], {0: 0}
+        self.record = FULL if settings.full_weights else SCRIPTED
         self._tasks, self._names = tasks, itertools.count()
 
     def __getattr__(self, name):
@@ -68,23 +71,44 @@ class Cluster:
         return service.rollouts
 
     def add_replica(self, **options):
-        groups = Groups(ScriptedBackend(lambda version: self.fetch(version), **options))
-        self.groups[name := f"replica-{next(self._names)}"] = groups
+        name, record = f"replica-{next(self._names)}", self.record
+        backend = ScriptedBackend(lambda version: self.fetch(version), record=record, **options)
+        groups = self.groups[name] = (
+            UpdatingGroups(backend, name, self._fetch_part, lambda: None)
+            if self.settings.full_weights
+            else Groups(backend)
+        )
 
         async def obey():
             orders = Orders()
-            while True:
+            while name in self.groups:
                 groups.obey(orders := await self.poll_orders(orders))
 
+        async def report():
+            status = ReplicaStatus(id=name, state="ready", node="here", pid=0)
+            while name in self.groups and not backend.dead:
+                groups.describe(status)
+                await self.report(status, None, groups.holding)
+                await asyncio.sleep(0.005)
+            await self.retire(name, [])
+            self.replace_replica(name)
+
         self._tasks.append(asyncio.create_task(obey()))
+        if self.settings.full_weights:
+            self._tasks.append(asyncio.create_task(report()))
         return name
+
+    async def _fetch_part(self, version, index):
+        stored, (data,) = await self.fetch_part(version, index)
+        return stored, data
 
     def replace_replica(self, name):
         if self.groups.pop(name, None):
             self.add_replica()
 
     async def publish(self, mark, policy="p"):
-        published = await self.push(Push(policy=policy, config=CONFIG), weights(mark))
+        config = FULL_WEIGHTS if self.settings.full_weights else CONFIG
+        published = await self.push(Push(policy=policy, config=config), weights(mark))
         self.marks[published.version] = mark
         return published.version
 
@@ -113,7 +137,7 @@ async def cluster(store, replicas=1, recorded=True, **settings):
     tasks = []
     made = Cluster(tasks, Settings(model="tiny", store=str(store), auth=False, **settings))
     if recorded:
-        await made.record_model(SCRIPTED)
+        await made.record_model(made.record)
     for _ in range(replicas):
         made.add_replica()
     try:

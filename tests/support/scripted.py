@@ -7,12 +7,18 @@ import zlib
 import numpy as np
 
 from rollserve.core.jobs import Chunk
+from rollserve.core.model import ModelRecord, Tensor
 from rollserve.core.status import EngineBuild
 from rollserve.core.tensors import TensorFile
 from rollserve.errors import ReplicaLostError
-from tests.support.adapters import CARD, RECORD, A
+from tests.support.adapters import CARD, RECORD, A, B
 
 SCRIPTED = RECORD.model_copy(update={"card": CARD.model_copy(update={"max_model_len": 100_000})})
+FULL = ModelRecord(
+    card=SCRIPTED.card.model_copy(update={"full_weights": True, "max_loras": 0}),
+    modules={},
+    tensors={A: Tensor(shape=(2, 6)), B: Tensor(shape=(4, 2))},
+)
 POISON = 99
 
 
@@ -46,12 +52,23 @@ class ScriptedBackend:
 
     def __init__(self, fetch, step_seconds=0.002, record=SCRIPTED):
         self.record, self.dead, self.step_seconds = record, False, step_seconds
+        self.mark, self.mortal = 0, False
         self.build = EngineBuild(vllm="none", tuned=True)
         self._fetch = fetch
 
     async def load(self, version):
         _, parts = await self._fetch(version)
         return float(np.frombuffer(TensorFile(parts).read(A), np.float32)[0])
+
+    async def replace(self, file):
+        """Full weights. It dies half-way on a mark of POISON."""
+        self.mark = None
+        await asyncio.sleep(self.step_seconds * 20)
+        mark = np.frombuffer(TensorFile([file.read_bytes()]).read(A), np.float32)[0] if file else 0
+        if mark == POISON and self.mortal:
+            self.dead = True
+            raise OSError("half-way")
+        self.mark = float(mark)
 
     async def draw(self, request_id, job, sample, mark):
         prefix, left = job.prompt + sample.drawn, job.max_tokens - len(sample.drawn)
@@ -61,7 +78,7 @@ class ScriptedBackend:
             await asyncio.sleep(self.step_seconds * count)
             if self.dead:
                 raise ReplicaLostError
-            tokens = expected_tokens(prefix, mark or 0, count)
+            tokens = expected_tokens(prefix, mark or self.mark, count)
             prefix, left = prefix + tokens, left - count
             logprobs = [-float(token) for token in tokens]
             yield Chunk(sample.index, tokens, logprobs, finish_reason=None if left else "length")

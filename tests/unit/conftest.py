@@ -5,7 +5,8 @@ import pytest
 
 from rollserve.api import drawing, liaison, rollouts, tokenizer
 from rollserve.client import retry
-from rollserve.engine import groups
+from rollserve.core import routing
+from rollserve.engine import groups, updating
 from rollserve.registry import registry, roster
 
 
@@ -21,6 +22,10 @@ def pytest_pyfunc_call(pyfuncitem):
 def short_waits(monkeypatch):
     for module, name, seconds in (
         (drawing, "_RETRY_SECONDS", 0.005),
+        (drawing, "_NEWS_SECONDS", 0.005),
+        (routing, "_NEWCOMER_SECONDS", 0.01),
+        (updating, "_RETRY_SECONDS", 0.3),
+        (registry, "_GLANCE_SECONDS", 0.01),
         (groups, "_SEND_SECONDS", 0.005),
         (liaison, "_PAUSED_REPORT_SECONDS", 0.01),
         (liaison, "_REPORT_SECONDS", 0.02),

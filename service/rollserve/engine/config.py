@@ -58,6 +58,7 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
         arguments |= {
             "dtype": "float32" if settings.dtype == "auto" else settings.dtype,
             "enforce_eager": True,
+            "async_scheduling": False,
             "kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES,
             # A seeded request whose prefill is split kills the CPU engine.
             "enable_chunked_prefill": False,

@@ -30,7 +30,7 @@ def adaptable_modules(manager: Any) -> dict[str, Module]:
 
     Embeddings, the output head and fused experts are left out.
     """
-    mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+    mapper = versions.name_mapper(manager.model)
     modules: dict[str, Module] = {}
     for name, layer in manager.modules.items():
         if not isinstance(layer, BaseLinearLayerWithLoRA):

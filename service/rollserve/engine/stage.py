@@ -14,6 +14,7 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.utils.platform_utils import is_pin_memory_available
 
 from rollserve.core.tensors import TensorFile
+from rollserve.engine import versions
 from rollserve.engine.loader import WEIGHTS_FILE
 
 
@@ -66,5 +67,5 @@ class Stage:
             PEFTHelper.from_local_dir(str(folder), None),
             device="cpu",
             dtype=dtype,
-            weights_mapper=getattr(self._manager.model, "hf_to_vllm_mapper", None),
+            weights_mapper=versions.name_mapper(self._manager.model),
         )

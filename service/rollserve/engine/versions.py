@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 import vllm
+from vllm.platforms import current_platform
 
 from rollserve.errors import StartError
 from rollserve.settings import Settings
@@ -51,13 +52,16 @@ REFUSALS = (ValueError, _find("vllm.exceptions:VLLMClientError") or ValueError)
 
 
 def check_settings(settings: Settings) -> None:
+    on_cpu = current_platform.is_cpu()
     for option, wanted, since in (
         ("rollserve", True, _OLDEST),
         ("max_model_len=auto", settings.max_model_len == "auto", (0, 14)),
         # Earlier releases cannot reload a layer that they have quantized or repacked.
         ("full_weights", settings.full_weights, (0, 17)),
-        # Earlier releases cannot speculate on a CPU, so their logprobs have not been checked.
+        # Earlier releases ignore some sampling fields when they speculate, or are unchecked.
         ("speculative_config", settings.speculative_config, (0, 20)),
+        # 0.20 has CPU kernels for it that do not fit their callers.
+        ("speculative_config on a CPU", settings.speculative_config and on_cpu, (0, 32)),
     ):
         if wanted and since > _RELEASE:
             raise StartError(f"{option} needs vLLM {since[0]}.{since[1]} or later, not {NAME}")
@@ -99,6 +103,13 @@ def sampling_params(**fields: Any) -> Any:
     if _RELEASE >= (0, 14):
         fields["skip_clone"] = True
     return vllm.SamplingParams(**fields)
+
+
+def name_mapper(model: Any) -> Any:
+    """From transformers' names for modules to vLLM's, or None if they are the same."""
+    mapper: Any = getattr(model, "hf_to_vllm_mapper", None)
+    # By 0.32, the model's own also fuses q_proj into qkv_proj.
+    return mapper.get_rename_mapper() if hasattr(mapper, "get_rename_mapper") else mapper
 
 
 def value_head_size(layer: Any) -> int:
