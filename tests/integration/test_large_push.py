@@ -1,11 +1,10 @@
-import threading
-
-import psutil
 import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from rollserve.core.limits import MIB
+from tests.support import full_models
+from tests.support.memory import watch_growth
 from tests.support.models import VOCAB, assert_exact, with_adapter
 from tests.support.service import Service, wait_for
 
@@ -29,27 +28,28 @@ def test_a_push_of_1_5_gib_is_held_about_once_in_any_process(tokenizer, tmp_path
     )
     with Service(tmp_path / "model", tmp_path / "store", *flags) as service:
         client = service.wait_until_ready().client()
-        before = {each: each.memory_info().rss for each in [*service.processes(), psutil.Process()]}
-        peaks, loaded = dict(before), threading.Event()
-
-        def watch():
-            while not loaded.wait(0.02):
-                for each in filter(psutil.Process.is_running, peaks):
-                    peaks[each] = max(peaks[each], each.memory_info().rss)
-
-        (watcher := threading.Thread(target=watch)).start()
-        try:
+        with watch_growth(service) as growth:
             client.push("large", model)
             wait_for(lambda: client.status().replicas[0].loaded_versions, pause=0.5)
-        finally:
-            loaded.set()
-            watcher.join()
-        growth = {
-            f"{each.name()} {each.pid}": (peaks[each] - before[each]) // MIB for each in before
-        }
-        print(f"{size // MIB} MiB pushed; growth in MiB: {growth}")
         assert_exact(model, client.rollout([[5, 6]], policy="large", max_tokens=2), 1)
         client.close()
     assert max(growth.values()) * MIB <= 1.5 * size
     (proxy,) = (grown for name, grown in growth.items() if "Proxy" in name)
     assert proxy < 256
+
+
+@pytest.mark.long
+def test_a_model_of_2_gib_adds_at_most_1_gib_to_any_process(tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 10}
+    model = full_models.trained(full_models.save_base(tmp_path / "model", False, **sizes), seed=1)
+    assert sum(each.nbytes for each in model.parameters()) > 2048 * MIB
+    flags = ["--full-weights", "--max-model-len", 64]
+    with Service(tmp_path / "model", tmp_path / "store", *flags) as service:
+        client = service.wait_until_ready().client()
+        for version in (1, 2):
+            with watch_growth(service) as growth:
+                client.push("large", model)
+                groups = client.rollout([[5, 6]], policy="large", max_tokens=2)
+            assert_exact(model, groups, version)
+            assert max(growth.values()) <= 1024
+        client.close()

@@ -42,8 +42,14 @@ def openai_client(url, key):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=http)
 
 
+def altered_environment(change):
+    path = [str(Path(__file__).with_name("altered")), os.environ.get("PYTHONPATH")]
+    return {"ALTER_VLLM": change, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
 class Service:
-    def __init__(self, model, store, *flags, host="127.0.0.1", command=COMMAND):
+    def __init__(self, model, store, *flags, host="127.0.0.1", command=COMMAND, altered=None):
+        """`altered` names a change to vLLM in tests/support/altered."""
         self.store = Path(store)
         self.port, self.grpc_port = free_port(), free_port()
         self.host = addresses.reachable(host.strip("[]"))
@@ -59,7 +65,9 @@ class Service:
             self.process = subprocess.Popen(
                 [command, "serve", "--model", *map(str, [model, *own, *flags])],
                 cwd=self._folder,
-                env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                env=os.environ
+                | {"HF_HUB_OFFLINE": "1"}
+                | (altered_environment(altered) if altered else {}),
                 stdout=output,
                 stderr=output,
                 start_new_session=True,

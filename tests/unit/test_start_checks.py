@@ -46,8 +46,15 @@ def test_what_the_tuned_path_lacks_is_named(monkeypatch, take_away, named):
 )
 def test_an_option_that_a_release_lacks_is_refused_by_name(monkeypatch, release, options, named):
     monkeypatch.setattr(versions, "_RELEASE", release)
+    monkeypatch.setattr(versions, "CPU_SPECULATES", True)
     with pytest.raises(StartError, match=named):
         versions.check_settings(Settings(model="m", **options))
+
+
+def test_a_cpu_may_not_speculate(monkeypatch):
+    monkeypatch.setattr(versions.current_platform, "is_cpu", lambda: True)
+    with pytest.raises(StartError, match="speculative_config needs a GPU"):
+        versions.check_settings(Settings(model="m", speculative_config={"method": "ngram"}))
 
 
 def test_the_probe_changes_every_layer_once():

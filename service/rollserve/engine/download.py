@@ -2,9 +2,11 @@
 
 import asyncio
 import hashlib
+import os
 import tempfile
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,7 @@ class Download:
     def __init__(self, version: VersionId, fetch: FetchPart) -> None:
         self.version = version
         self._fetch = fetch
-        self._folder = tempfile.TemporaryDirectory(prefix="rollserve-weights-")
+        self._files = ExitStack()
         self._task = spawn(self._run())
         # One that is never waited for has nobody to tell.
         self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -41,24 +43,27 @@ class Download:
     async def discard(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
-        await asyncio.to_thread(self._folder.cleanup)
+        with suppress(OSError):
+            await asyncio.to_thread(self._files.close)
 
     async def _run(self) -> Path:
-        path, digest = Path(self._folder.name, "model.safetensors"), hashlib.sha256()
+        digest = hashlib.sha256()
         weights, data = await self._part(0)
         indices = iter(range(1, limits.part_count(weights.size)))
         coming: deque[asyncio.Task[tuple[Weights, Any]]] = deque()
         try:
-            with await asyncio.to_thread(path.open, "wb") as file:
-                while True:
-                    for index in islice(indices, _PARTS_IN_FLIGHT - len(coming)):
-                        coming.append(spawn(self._part(index)))
-                    await asyncio.gather(
-                        *(asyncio.to_thread(take, data) for take in (file.write, digest.update))
-                    )
-                    if not coming:
-                        break
-                    _, data = await coming.popleft()
+            # It has no name, so a replica that is killed leaves nothing on the disk.
+            file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            while True:
+                for index in islice(indices, _PARTS_IN_FLIGHT - len(coming)):
+                    coming.append(spawn(self._part(index)))
+                await asyncio.gather(
+                    *(asyncio.to_thread(take, data) for take in (file.write, digest.update))
+                )
+                if not coming:
+                    break
+                _, data = await coming.popleft()
+            file.flush()
         except OSError as error:
             raise UnavailableError(f"a replica has no room for {self.version}: {error}") from None
         finally:
@@ -67,7 +72,7 @@ class Download:
             await asyncio.gather(*coming, return_exceptions=True)
         if f"sha256:{digest.hexdigest()}" != weights.digest:
             raise corrupt(self.version, weights)
-        return path
+        return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
     async def _part(self, index: int) -> tuple[Weights, Any]:
         return await AsyncRetrying(

@@ -20,6 +20,8 @@ _OLDEST = (0, 13)
 # A release joins once its scheduler has been read and tests/unit/test_chunking.py passes on it.
 TAKES_QUIET_STEPS = _RELEASE in {(0, 20), (0, 32)}
 COUNTS_TOKENS_IN_FLIGHT = _RELEASE >= (0, 32)
+# Its CPU kernels for that are missing until 0.20, and still lose the temperature in 0.32.
+CPU_SPECULATES = False
 
 _TUNED_PATH_NEEDS = {
     "vllm.lora.lora_model:LoRAModel.from_lora_tensors": "device dtype weights_mapper",
@@ -52,7 +54,8 @@ REFUSALS = (ValueError, _find("vllm.exceptions:VLLMClientError") or ValueError)
 
 
 def check_settings(settings: Settings) -> None:
-    on_cpu = current_platform.is_cpu()
+    if settings.speculative_config and current_platform.is_cpu() and not CPU_SPECULATES:
+        raise StartError(f"speculative_config needs a GPU: on a CPU, vLLM {NAME} gets it wrong")
     for option, wanted, since in (
         ("rollserve", True, _OLDEST),
         ("max_model_len=auto", settings.max_model_len == "auto", (0, 14)),
@@ -60,8 +63,6 @@ def check_settings(settings: Settings) -> None:
         ("full_weights", settings.full_weights, (0, 17)),
         # Earlier releases ignore some sampling fields when they speculate, or are unchecked.
         ("speculative_config", settings.speculative_config, (0, 20)),
-        # 0.20 has CPU kernels for it that do not fit their callers.
-        ("speculative_config on a CPU", settings.speculative_config and on_cpu, (0, 32)),
     ):
         if wanted and since > _RELEASE:
             raise StartError(f"{option} needs vLLM {since[0]}.{since[1]} or later, not {NAME}")

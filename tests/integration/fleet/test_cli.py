@@ -5,6 +5,8 @@ import subprocess
 import pytest
 
 from rollserve import Group, keys
+from rollserve.cli.commands import Common
+from rollserve.cli.verify import verify
 from tests.support import wheel
 from tests.support.models import assert_exact, with_adapter
 from tests.support.service import COMMAND, free_port
@@ -72,6 +74,21 @@ def test_commands_print_tables_for_people(run, service, folder, name):
     assert "lazy dog" in run(
         "generate", "Hi", "--chat", "--sampling", '{"structured_outputs": {"choice": ["lazy dog"]}}'
     )
+
+
+def test_verify_gives_the_gap_and_fails_on_other_weights(
+    service, client, base, folder, name, capsys
+):
+    before = client.policies()
+    verify(folder, common=Common(service.url, json=True))
+    found = json.loads(capsys.readouterr().out)
+    assert (found["passed"], found["tokens"]) == (True, 192)
+    assert found["reference"]["largest"] < 1e-3 < 0.1 < found["without_adapter"]["mean"]
+    assert [each.name for each in client.policies()] == [each.name for each in before]
+    client.push(name, with_adapter(base, seed=99))
+    with pytest.raises(SystemExit, match="1"):
+        verify(folder, policy=name, common=Common(service.url))
+    assert "Failed, at a tolerance of 0.001" in capsys.readouterr().out
 
 
 def test_a_failure_is_one_plain_line(run, tmp_path):

@@ -1,0 +1,76 @@
+"""Changes vLLM in every process of a service, for a test. ALTER_VLLM names the change."""
+
+import os
+import sys
+from importlib.machinery import PathFinder
+
+
+def mend_kernels(module):
+    """The CPU's stand-ins for three of the GPU's kernels do not fit their callers."""
+
+    def expand(output, values, ends, replace_from, replace_to, **_):
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        output.copy_(
+            values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
+        )
+
+    def greedy(*arguments, **_):
+        module._rejection_greedy_sample_kernel_impl(*arguments[:7])
+
+    def random(*arguments, NO_DRAFT_PROBS, **_):  # noqa: N803
+        module._rejection_random_sample_kernel_impl(*arguments[:11], NO_DRAFT_PROBS)
+
+    module.expand_kernel.func = expand
+    module.rejection_greedy_sample_kernel.func = greedy
+    module.rejection_random_sample_kernel.func = random
+
+
+def mend_runner(module):
+    """It forgets to ask the model for the hidden states that Eagle3 reads."""
+    load = module.CPUModelRunner.load_model
+
+    def load_model(self, *arguments, **options):
+        load(self, *arguments, **options)
+        if self.use_aux_hidden_state_outputs:
+            self.model.set_aux_hidden_state_layers(self._get_eagle3_aux_layers_from_config())
+
+    module.CPUModelRunner.load_model = load_model
+
+
+def ignore_adapters(module):
+    module.BaseLinearLayerWithLoRA.apply = lambda self, x, bias=None: (
+        self.base_layer.quant_method.apply(self.base_layer, x, bias)
+    )
+
+
+CHANGES = {
+    "speculating": {
+        "vllm.utils.cpu_triton_utils": mend_kernels,
+        "vllm.v1.worker.cpu_model_runner": mend_runner,
+        "rollserve.engine.versions": lambda module: setattr(module, "CPU_SPECULATES", True),
+    },
+    # Stock vLLM does not use it on a CPU.
+    "lacking": {
+        "vllm.v1.core.sched.async_scheduler": lambda module: delattr(module, "AsyncScheduler")
+    },
+    "ignoring": {"vllm.lora.layers.base_linear": ignore_adapters},
+}[os.environ["ALTER_VLLM"]]
+
+
+class Finder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name not in CHANGES:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        run = spec.loader.exec_module
+
+        def run_and_change(module):
+            run(module)
+            CHANGES[name](module)
+
+        spec.loader.exec_module = run_and_change
+        return spec
+
+
+sys.meta_path.insert(0, Finder)
