@@ -150,7 +150,7 @@ def test_adapters_are_exact_under_speculation(base, model_folder, tmp_path):
 
 
 def kill_while_loading(service):
-    """Kills the first worker that is a third of the way through pushed weights. Gives its replica."""
+    """Kills the first worker that is part of the way through new weights. Gives its replica."""
     workers = {
         worker: replica.id
         for replica in service.status().replicas

@@ -32,7 +32,10 @@ _EXIT_SECONDS = 10.0
 _LOG_DELAY_SECONDS = 2.0
 # Ray's sockets lie some 80 characters below the folder, and a socket's path has at most 107.
 _LONGEST_TEMP_FOLDER = 12
-_ENGINE_ERROR = re.compile(r"\((?:EngineCore|Worker)\w* pid=.*?\b([\w.]*(?:Error|Exception): .+)")
+# A worker on a CPU also complains of having no NVIDIA driver, whenever it shuts down.
+_ENGINE_ERROR = re.compile(
+    r"\((?:EngineCore|Worker)\w* pid=.*?\b([\w.]*(?:Error|Exception): (?!Found no NVIDIA).+)"
+)
 
 
 def check_ports(settings: Settings) -> None:

@@ -97,6 +97,9 @@ class Replica:
 
     async def start_backend(self, settings: Settings, rank: int) -> Backend:
         checkpoint = await asyncio.to_thread(locate, settings, await self._registry.identity())
+        # Ray empties it for a replica on a CPU, and vLLM then expects a GPU to come, for Triton.
+        if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+            os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         # Only replicas pay for importing vLLM, and they go on reporting meanwhile.
         await asyncio.to_thread(importlib.import_module, "rollserve.engine.engine")
         from rollserve.engine.engine import Engine
