@@ -144,6 +144,8 @@ spec:
                   value: "auto"
                 - name: ROLLSERVE_ENGINE_ARGS
                   value: "{}"
+                - name: ROLLSERVE_FULL_WEIGHTS
+                  value: "false"
                 - name: ROLLSERVE_GRPC_PORT
                   value: "9000"
                 - name: ROLLSERVE_HANG_TIMEOUT_SECONDS
@@ -170,6 +172,8 @@ spec:
                   value: "Qwen/Qwen2.5-7B-Instruct"
                 - name: ROLLSERVE_PORT
                   value: "8000"
+                - name: ROLLSERVE_SELF_CHECK
+                  value: "true"
                 - name: ROLLSERVE_STORE
                   value: "/store"
                 - name: ROLLSERVE_TENSOR_PARALLEL_SIZE
@@ -258,6 +262,8 @@ spec:
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
                     value: "{}"
+                  - name: ROLLSERVE_FULL_WEIGHTS
+                    value: "false"
                   - name: ROLLSERVE_GRPC_PORT
                     value: "9000"
                   - name: ROLLSERVE_HANG_TIMEOUT_SECONDS
@@ -284,6 +290,8 @@ spec:
                     value: "Qwen/Qwen2.5-7B-Instruct"
                   - name: ROLLSERVE_PORT
                     value: "8000"
+                  - name: ROLLSERVE_SELF_CHECK
+                    value: "true"
                   - name: ROLLSERVE_STORE
                     value: "/store"
                   - name: ROLLSERVE_TENSOR_PARALLEL_SIZE
@@ -364,6 +372,8 @@ spec:
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
                     value: "{}"
+                  - name: ROLLSERVE_FULL_WEIGHTS
+                    value: "false"
                   - name: ROLLSERVE_GRPC_PORT
                     value: "9000"
                   - name: ROLLSERVE_HANG_TIMEOUT_SECONDS
@@ -390,6 +400,8 @@ spec:
                     value: "Qwen/Qwen2.5-7B-Instruct"
                   - name: ROLLSERVE_PORT
                     value: "8000"
+                  - name: ROLLSERVE_SELF_CHECK
+                    value: "true"
                   - name: ROLLSERVE_STORE
                     value: "/store"
                   - name: ROLLSERVE_TENSOR_PARALLEL_SIZE

@@ -163,6 +163,8 @@ spec:
                   value: "auto"
                 - name: ROLLSERVE_ENGINE_ARGS
                   value: "{}"
+                - name: ROLLSERVE_FULL_WEIGHTS
+                  value: "false"
                 - name: ROLLSERVE_GRPC_PORT
                   value: "9000"
                 - name: ROLLSERVE_HANG_TIMEOUT_SECONDS
@@ -189,6 +191,8 @@ spec:
                   value: "Qwen/Qwen2.5-72B-Instruct"
                 - name: ROLLSERVE_PORT
                   value: "8000"
+                - name: ROLLSERVE_SELF_CHECK
+                  value: "true"
                 - name: ROLLSERVE_STORE
                   value: "/store"
                 - name: ROLLSERVE_TENSOR_PARALLEL_SIZE
@@ -278,6 +282,8 @@ spec:
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
                     value: "{}"
+                  - name: ROLLSERVE_FULL_WEIGHTS
+                    value: "false"
                   - name: ROLLSERVE_GRPC_PORT
                     value: "9000"
                   - name: ROLLSERVE_HANG_TIMEOUT_SECONDS
@@ -304,6 +310,8 @@ spec:
                     value: "Qwen/Qwen2.5-72B-Instruct"
                   - name: ROLLSERVE_PORT
                     value: "8000"
+                  - name: ROLLSERVE_SELF_CHECK
+                    value: "true"
                   - name: ROLLSERVE_STORE
                     value: "/store"
                   - name: ROLLSERVE_TENSOR_PARALLEL_SIZE
@@ -386,6 +394,8 @@ spec:
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
                     value: "{}"
+                  - name: ROLLSERVE_FULL_WEIGHTS
+                    value: "false"
                   - name: ROLLSERVE_GRPC_PORT
                     value: "9000"
                   - name: ROLLSERVE_HANG_TIMEOUT_SECONDS
@@ -412,6 +422,8 @@ spec:
                     value: "Qwen/Qwen2.5-72B-Instruct"
                   - name: ROLLSERVE_PORT
                     value: "8000"
+                  - name: ROLLSERVE_SELF_CHECK
+                    value: "true"
                   - name: ROLLSERVE_STORE
                     value: "/store"
                   - name: ROLLSERVE_TENSOR_PARALLEL_SIZE
