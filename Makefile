@@ -62,6 +62,8 @@ ifeq ($(DEVICE),gpu)
 	$(BIN)/python -m benchmarks.throughput --output docs/throughput.json
 	$(BIN)/python -m benchmarks.throughput batch --vocab 152064
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.reloading
+	$(BIN)/python -m benchmarks.full_push
 endif
 	$(BIN)/python -m benchmarks.chart docs/throughput.json docs/throughput.svg
 

@@ -12,6 +12,7 @@ RANK = 32
 
 # Hidden size, MLP size, layers, heads, key-value heads.
 QWEN_7B = (3584, 18944, 28, 28, 4)
+QWEN_1_5B = (1536, 8960, 28, 12, 2)
 SMALL = (512, 1536, 4, 8, 2)
 
 
@@ -30,7 +31,7 @@ def save_config(
         max_position_embeddings=8192,
         initializer_range=0.05,
         eos_token_id=2,
-        tie_word_embeddings=shape == SMALL,
+        tie_word_embeddings=shape != QWEN_7B,
         dtype="bfloat16",
     )
     config.save_pretrained(folder)

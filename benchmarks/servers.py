@@ -151,9 +151,9 @@ class Ours(Server):
     def client(self) -> rollserve.AsyncClient:
         return rollserve.AsyncClient(self.url, admin_key=self.key)
 
-    async def push(self, tensors: dict[str, Any], config: dict[str, Any]) -> str:
+    async def push(self, weights: Any, config: dict[str, Any] | None) -> str:
         async with self.client() as client:
-            return f"bench@{await client.push('bench', tensors, config)}"
+            return f"bench@{await client.push('bench', weights, config)}"
 
     async def draw(self, prompts: list[Prompt], policy: str | None, **sampling: Any) -> list[Drawn]:
         async with self.client() as client:
@@ -188,7 +188,7 @@ class Stock(Server):
             "generation_config": "vllm",
             "disable_uvicorn_access_log": None,
         }
-        flags = [flag.removesuffix("=None") for flag in _flags(settings | engine | own)]
+        flags = [flag.removesuffix("=None") for flag in _flags(own | settings | engine)]
         environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
         if "api_server_count" in settings:  # It then takes adapters only at the start.
             flags.remove(f"--model={settings['model']}")
@@ -196,6 +196,7 @@ class Stock(Server):
                 ["vllm.entrypoints.cli.main", "serve", str(settings["model"]), *flags], environment
             )
         else:
+            environment["VLLM_SERVER_DEV_MODE"] = "1"  # For its routes that reload weights.
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
             self.launch(["vllm.entrypoints.openai.api_server", *flags], environment)
 

@@ -31,9 +31,13 @@ def save_base(folder, tied, **sizes):
         eos_token_id=EOS,
     )
     model = Qwen2ForCausalLM(config).eval()
-    model.save_pretrained(folder, max_shard_size="500MB" if sizes else "3MB")
-    make_tokenizer().save_pretrained(folder)
+    save(model, folder, "500MB" if sizes else "3MB")
     return model
+
+
+def save(model, folder, shard_size="3MB"):
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    make_tokenizer().save_pretrained(folder)
 
 
 @torch.no_grad()
