@@ -85,15 +85,18 @@ class Service:
     def output(self):
         return self._output.read_text()
 
-    def wait_until_ready(self):
+    def _exit_status_of_start(self):
         wait_for(
             lambda: "keys  " in self.output() or self.process.poll() is not None, START_SECONDS
         )
-        assert self.process.poll() is None, self.output()
+        return self.process.poll()
+
+    def wait_until_ready(self):
+        assert self._exit_status_of_start() is None, self.output()
         return self
 
     def failure(self):
-        assert self.process.wait(START_SECONDS) == 1, self.output()
+        assert self._exit_status_of_start() == 1, self.output()
         assert "Traceback" not in self.output()
         assert self.processes() == []
         return self.output()

@@ -38,9 +38,7 @@ def mend_runner(module):
 
 
 def ignore_adapters(module):
-    module.BaseLinearLayerWithLoRA.apply = lambda self, x, bias=None: (
-        self.base_layer.quant_method.apply(self.base_layer, x, bias)
-    )
+    module.PunicaWrapperCPU.add_shrink = lambda *_, **__: None
 
 
 CHANGES = {
@@ -53,7 +51,7 @@ CHANGES = {
     "lacking": {
         "vllm.v1.core.sched.async_scheduler": lambda module: delattr(module, "AsyncScheduler")
     },
-    "ignoring": {"vllm.lora.layers.base_linear": ignore_adapters},
+    "ignoring": {"vllm.lora.punica_wrapper.punica_cpu": ignore_adapters},
 }[os.environ["ALTER_VLLM"]]
 
 
