@@ -4,6 +4,7 @@ import gc
 import random
 import zlib
 from collections import defaultdict, deque
+from inspect import signature
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,6 +28,7 @@ from tests.support.models import save_model
 pytestmark = pytest.mark.contract
 
 BLOCK, CONTEXT, WIDTH, END = 8, 150, 4, 0
+OLDER_ARGUMENTS = dict.fromkeys({"eos_token_id"} & signature(Request).parameters.keys(), END)
 
 
 def next_token(context):
@@ -71,7 +73,8 @@ class Core:
         params = SamplingParams(**options)
         params.update_from_generation_config({}, END)
         hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
-        self.scheduler.add_request(Request(name, prompt, params, None, block_hasher=hasher))
+        request = Request(name, prompt, params, None, block_hasher=hasher, **OLDER_ARGUMENTS)
+        self.scheduler.add_request(request)
         self.tokens[name], self.prompts[name] = list(prompt), prompt
 
     def step(self):
@@ -110,9 +113,8 @@ class Core:
             np.array([each[part] for each in rows]).reshape(-1, WIDTH) for part in (0, 1)
         )
         arrays = LogprobsLists(ids, logprobs, ids[:, 0]) if rows else None
-        return ModelRunnerOutput(
-            list(ends), {name: index for index, name in enumerate(ends)}, sampled, arrays
-        )
+        places = {name: index for index, name in enumerate(ends)}
+        return ModelRunnerOutput(list(ends), places, sampled, arrays, {}, None)
 
     def receive(self, output):
         rows = output.new_logprobs

@@ -24,9 +24,13 @@ def nothing_is_left_running(service):
     after = service.wait_until_idle().replicas
     assert [(replica.pid, replica.state) for replica in after] == [(pid, "ready") for pid in before]
     # Samples that ran on inside vLLM would not be counted, but would keep its workers busy.
-    workers = [process for process in service.processes() if "Worker" in process.name()]
-    assert len(workers) == 2
-    assert max(worker.cpu_percent(0.5) for worker in workers) < 30
+    engines = [process for process in service.processes() if "EngineCore" in process.name()]
+    assert len(engines) == 2
+    workers = [worker for engine in engines for worker in (engine, *engine.children())]
+    for worker in workers:
+        worker.cpu_percent()
+    time.sleep(0.5)
+    assert max(worker.cpu_percent() for worker in workers) < 30
 
 
 def send_raw(service, start, content_type, body, length=None):
