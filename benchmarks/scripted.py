@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import rollserve
-from benchmarks.servers import free_port
+from benchmarks.ports import free_port
 from rollserve.core.model import ModelCard, ModelIdentity, ModelRecord
 from rollserve.fleet.local import private_environment
 from rollserve.settings import Settings

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from pydantic_core import from_json
 from safetensors.torch import save_file
 
 import rollserve
+from benchmarks.ports import free_port
 
 Drawn = tuple[list[int], list[int], list[float]]
 """A sample: its prompt, its tokens and their logprobs."""
@@ -29,11 +29,6 @@ Prompt = tuple[list[int], dict[str, Any]]
 
 _START_SECONDS = 900
 _REQUEST_SECONDS = 600
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _flags(options: dict[str, Any]) -> list[str]:

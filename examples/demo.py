@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -20,9 +22,12 @@ ENGINE_ARGS = (
 )
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def free_ports() -> Iterator[int]:
+    """Below those that the kernel could hand to Ray while it starts."""
+    for port in range(28_000, 32_000):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
 
 
 def is_ready(url: str) -> bool:
@@ -32,7 +37,7 @@ def is_ready(url: str) -> bool:
 
 
 def main() -> int:
-    port = free_port()
+    port, grpc_port = islice(free_ports(), 2)
     url = f"http://127.0.0.1:{port}"
     environment = os.environ | {
         "ROLLSERVE_URL": url,
@@ -41,7 +46,7 @@ def main() -> int:
     }
     with tempfile.TemporaryDirectory() as store:
         command = [sys.executable, "-m", "rollserve", "serve", "--model", MODEL, "--store", store]
-        command += ["--port", str(port), "--grpc-port", str(free_port())]
+        command += ["--port", str(port), "--grpc-port", str(grpc_port)]
         command += ["--max-model-len", "256", "--max-lora-rank", "8", "--engine-args", ENGINE_ARGS]
         with subprocess.Popen(command, env=environment) as service:
             try:

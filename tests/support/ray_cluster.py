@@ -15,9 +15,10 @@ import psutil
 import yaml
 
 import rollserve
+from benchmarks.ports import free_port
 from rollserve.fleet.local import private_environment
 from tests.support import chart
-from tests.support.service import START_SECONDS, free_port, wait_for
+from tests.support.service import START_SECONDS, wait_for
 
 RAY = Path(sys.executable).with_name("ray")
 # The variable that keeps Ray's processes on loopback also makes `ray start` refuse a second node.

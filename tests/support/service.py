@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,16 +14,12 @@ import httpx
 import psutil
 
 import rollserve
+from benchmarks.ports import free_port
 from rollserve import keys
 from rollserve.core import addresses
 
 COMMAND = Path(sys.executable).with_name("rollserve")
 START_SECONDS = 420
-
-
-def free_port():
-    with socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True) as listener:
-        return listener.getsockname()[1]
 
 
 def wait_for(condition, seconds=60, pause=0.1):

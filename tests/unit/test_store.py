@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.ports import free_port
 from rollserve.core import leases, limits
 from rollserve.core.holds import PauseRequest, PinRequest, ReservationRequest
 from rollserve.core.policies import Push, Rollback, UploadRequest, VersionId
@@ -33,7 +34,7 @@ from tests.support import programs
 from tests.support.adapters import CARD, CONFIG, RECORD, weights
 from tests.support.in_process import cluster, request, start, until
 from tests.support.scripted import assert_scripted
-from tests.support.service import free_port, wait_for
+from tests.support.service import wait_for
 
 FORMAT_1 = Path(__file__).parents[1] / "stores/format-1"
 QUICK_RETENTION = {"keep_versions": 1, "keep_idle_seconds": 0}
