@@ -41,7 +41,7 @@ test-clients: install
 	$(BIN)/pytest -m long tests/clients
 
 test-long: install
-	$(BIN)/pytest -m long -s tests/integration/test_*.py
+	$(BIN)/pytest -m long -s tests/integration/fleet tests/integration/test_*.py
 
 test-matrix: install
 	tests/matrix $(VLLM)

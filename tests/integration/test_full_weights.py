@@ -27,6 +27,8 @@ from tests.support.models import (
 )
 from tests.support.service import START_SECONDS, Service, wait_for
 
+pytestmark = pytest.mark.long
+
 # Long enough for the prefix cache.
 PROMPT = [5, 6, 7] * 100
 FEW_TOKENS = [FIRST_DRAFT_TOKEN, FIRST_DRAFT_TOKEN + 1]
@@ -135,7 +137,6 @@ def test_three_pushes_to_a_tied_model_with_a_draft(tmp_path, capsys):
         assert client.policy("p").version == 3
 
 
-@pytest.mark.long
 def test_adapters_are_exact_under_speculation(base, model_folder, tmp_path):
     config = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     flags = ["--speculative-config", json.dumps(config)]
@@ -173,7 +174,6 @@ def kill_while_loading(service):
     return workers[victim]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_late_and_replaced_replicas_catch_up(tmp_path, ranks):
     base = full_models.save_base(tmp_path / "model", tied=ranks == 2)
@@ -199,7 +199,6 @@ def test_late_and_replaced_replicas_catch_up(tmp_path, ranks):
         assert_each_is_exact(service, client, model, 3, count=2)
 
 
-@pytest.mark.long
 @pytest.mark.contract
 def test_full_weights_work_or_are_refused_by_name(tmp_path):
     base = full_models.save_base(tmp_path / "model", tied=True)

@@ -120,6 +120,7 @@ def test_a_model_without_lora_is_served_as_it_is(tokenizer, base, tmp_path):
         wait_for(lambda: not service.processes(), 120)
 
 
+@pytest.mark.long
 def test_stopping_during_the_start_leaves_nothing(base, model_folder, tmp_path):
     with Service(model_folder, tmp_path / "store") as service:
         wait_for(
@@ -129,15 +130,12 @@ def test_stopping_during_the_start_leaves_nothing(base, model_folder, tmp_path):
         assert service.processes() == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("engine_args", "named"),
     [
         ({"max_num_seq": 4}, "no argument 'max_num_seq'; did you mean max_num_seqs?"),
-        pytest.param(
-            {"kv_cache_memory_bytes": 2**50},
-            "less than requested memory for kv",
-            marks=pytest.mark.long,
-        ),
+        ({"kv_cache_memory_bytes": 2**50}, "less than requested memory for kv"),
     ],
 )
 def test_an_engine_that_cannot_start_says_why(base, model_folder, tmp_path, engine_args, named):

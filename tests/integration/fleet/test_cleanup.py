@@ -168,6 +168,7 @@ def test_a_caller_that_leaves_during_a_load_harms_nobody(service, client, base, 
         assert_exact(model, client.rollout([[5]] * 4, policy=f"{name}-{index}", max_tokens=3), 1)
 
 
+@pytest.mark.long
 def test_memory_disk_and_loaded_adapters_level_off_over_200_pushes(service, client, base, name):
     for policy in client.policies():
         client.delete_policy(policy.name)
