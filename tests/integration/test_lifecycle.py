@@ -40,6 +40,7 @@ def draw_repeatable(client):
     ]
 
 
+@pytest.mark.long
 def test_a_store_outlives_a_kill_and_gives_identical_results_off_the_tuned_path(
     base, model_folder, tmp_path
 ):
