@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import rollserve
-from benchmarks.ports import free_port
 from rollserve.core.model import ModelCard, ModelIdentity, ModelRecord
 from rollserve.fleet.local import private_environment
 from rollserve.settings import Settings
+from tests.support.ports import free_port
 
 HARDWARE = f"{len(os.sched_getaffinity(0))} CPU cores"
 

@@ -20,7 +20,7 @@ from pydantic_core import from_json
 from safetensors.torch import save_file
 
 import rollserve
-from benchmarks.ports import free_port
+from tests.support.ports import free_port
 
 Drawn = tuple[list[int], list[int], list[float]]
 """A sample: its prompt, its tokens and their logprobs."""

@@ -12,9 +12,9 @@ import httpx
 import pytest
 from peft import PeftModel
 
-from benchmarks.ports import free_port
 from rollserve import keys
 from tests.support.models import CONTEXT, TOLERANCE, assert_matches, with_adapter
+from tests.support.ports import free_port
 from tests.support.service import START_SECONDS, relay, wait_for
 
 pytestmark = pytest.mark.long

@@ -15,10 +15,10 @@ from peft import get_peft_model_state_dict
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import rollserve
-from benchmarks.ports import free_port
 from rollserve.core import limits
 from tests.support import wheel
 from tests.support.models import CONTEXT, VOCAB, assert_exact, save_model, with_adapter
+from tests.support.ports import free_port
 from tests.support.service import COMMAND, START_SECONDS, Service, wait_for
 
 REPEATABLE = [

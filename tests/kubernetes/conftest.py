@@ -14,8 +14,8 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from benchmarks.ports import free_port
 from tests.support import programs
+from tests.support.ports import free_port
 from tests.support.service import wait_for
 
 USERS = {"admin": "system:masters", "viewer": "", "trainer": "", "doctor": "", "nobody": ""}

@@ -15,9 +15,9 @@ import psutil
 import yaml
 
 import rollserve
-from benchmarks.ports import free_port
 from rollserve.fleet.local import private_environment
 from tests.support import chart
+from tests.support.ports import free_port
 from tests.support.service import START_SECONDS, wait_for
 
 RAY = Path(sys.executable).with_name("ray")

@@ -14,9 +14,9 @@ import httpx
 import psutil
 
 import rollserve
-from benchmarks.ports import free_port
 from rollserve import keys
 from rollserve.core import addresses
+from tests.support.ports import free_port
 
 COMMAND = Path(sys.executable).with_name("rollserve")
 START_SECONDS = 420

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from rollserve.client.adapter import open_adapter
 from rollserve.core import adapters, lora_config
 from rollserve.core.tensors import TensorFile
+from rollserve.core.values import _largest_magnitude
 from rollserve.errors import BadRequestError
 from tests.support.adapters import CONFIG, RECORD, A, B, tensors, weights
 
@@ -109,8 +110,15 @@ def test_values_are_checked_in_every_dtype(dtype):
     for value in (torch.nan, torch.inf, -torch.inf):
         with pytest.raises(BadRequestError, match=r"lora_B\.weight' holds NaN or infinity"):
             push(value)
-    with pytest.raises(BadRequestError, match="at a scale of 2"):
-        push(-40_000)
+    for value in (-40_000, 40_000):
+        with pytest.raises(BadRequestError, match="at a scale of 2"):
+            push(value)
+
+
+@given(st.lists(st.floats(width=32), min_size=1, max_size=5))
+def test_the_largest_magnitude_is_found_whatever_the_signs(values):
+    array = np.array(values, np.float32)
+    np.testing.assert_equal(_largest_magnitude(array.tobytes(), "F32"), np.abs(array).max())
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5)), max_size=4), st.integers(1, 200))

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.ports import free_port
 from rollserve.core import leases, limits
 from rollserve.core.holds import PauseRequest, PinRequest, ReservationRequest
 from rollserve.core.policies import Push, Rollback, UploadRequest, VersionId
@@ -33,6 +32,7 @@ from rollserve.store.layout import Store
 from tests.support import programs
 from tests.support.adapters import CARD, CONFIG, RECORD, weights
 from tests.support.in_process import cluster, request, start, until
+from tests.support.ports import free_port
 from tests.support.scripted import assert_scripted
 from tests.support.service import wait_for
 

@@ -40,11 +40,12 @@ def check_magnitude(spec: TensorSpec, data: Any, scale: float = 1.0) -> None:
 def _largest_magnitude(data: Any, dtype: str) -> float:
     """Without its sign, a float's bits sort as it does, with infinity and NaN on top.
 
-    That takes one integer pass, and works for bfloat16, which numpy lacks.
+    Read as signed integers, the largest is a positive float if there is one, and as unsigned a
+    negative one. That copies nothing, and works for bfloat16, which numpy lacks.
     """
     width = ITEM_BYTES[dtype]
-    bits = np.frombuffer(data, f"<u{width}")
-    largest = int((bits & bits.dtype.type(2 ** (8 * width - 1) - 1)).max())
+    without_sign = 2 ** (8 * width - 1) - 1
+    largest = max(int(np.frombuffer(data, f"<{kind}{width}").max()) & without_sign for kind in "iu")
     if dtype == "BF16":
         largest, width = largest << 16, 4
     return float(np.frombuffer(largest.to_bytes(width, "little"), f"<f{width}")[0])

@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rollserve.core import limits
@@ -22,8 +23,10 @@ class WeightsWriter:
         self._size = 0
 
     def write(self, part: Any) -> None:
-        self._writer.write(part)
-        self._digest.update(part)
+        with ThreadPoolExecutor(1) as beside:
+            hashing = beside.submit(self._digest.update, part)
+            self._writer.write(part)
+        hashing.result()
         self._size += len(part)
 
     def finish(self) -> Weights:

@@ -4,12 +4,12 @@ import subprocess
 
 import pytest
 
-from benchmarks.ports import free_port
 from rollserve import Group, keys
 from rollserve.cli.commands import Common
 from rollserve.cli.verify import verify
 from tests.support import wheel
 from tests.support.models import assert_exact, with_adapter
+from tests.support.ports import free_port
 from tests.support.service import COMMAND
 
 
