@@ -7,6 +7,8 @@ rollserve strays further from PEFT than stock vLLM does, or if the tuned path ch
 """
 
 import asyncio
+import json
+import os
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -38,8 +40,19 @@ REPEATABLE = [
     {"max_tokens": 70, "temperature": 0.7, "top_k": 3, "logprobs": 8, "presence_penalty": 0.5},
     {"max_tokens": 70, "structured_outputs": {"regex": "[a-z]{150}"}},
 ]
-# vLLM's LoRA kernel adds in no fixed order, so an engine is also held against itself.
+# As a control, an engine is also held against itself.
 REPEATS = [("base", "a"), ("adapter", "a"), ("adapter", "b")]
+
+
+def add_in_order(folder: Path) -> None:
+    """By default vLLM's LoRA kernel splits each sum, and adds the parts in no fixed order."""
+    config: Any = {"block_m": 32, "block_n": 16, "block_k": 256, "split_k": 1, "num_stages": 2}
+    config |= {"num_warps": 4, "num_ctas": 1, "group_size_m": 8, "max_nreg": None}
+    # By slots, slices, tokens, inputs and rank. vLLM takes the nearest, except of slices.
+    table = {1: {slices: {1: {1: {1: config}}} for slices in (1, 2, 3)}}
+    device = models.device_name().replace(" ", "_").replace("-", "_")
+    (folder / f"{device}_SHRINK.json").write_text(json.dumps(table))
+    os.environ["VLLM_TUNED_CONFIG_FOLDER"] = str(folder)
 
 
 async def sample(server: Ours | Stock, config: Any, prompts: int) -> tuple[list[Any], list[Any]]:
@@ -80,6 +93,7 @@ def main(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         config = models.save_config(folder / "model", models.SMALL, tokenizer)
+        add_in_order(folder)
         torch.manual_seed(0)
         base = Qwen2ForCausalLM(config).bfloat16()
         base.save_pretrained(folder / "model")

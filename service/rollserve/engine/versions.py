@@ -93,6 +93,17 @@ def limit_cpu_cache(arguments: dict[str, Any]) -> None:
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", str(gibibytes))
 
 
+def keep_loaded_biases() -> None:
+    """Where vLLM quantizes a layer as it loads, it makes all of the layer's tensors anew.
+
+    Until 0.32 that includes a bias which it has already loaded, and which then holds anything.
+    """
+    meta = _find("vllm.model_executor.model_loader.reload.meta")
+    if meta is not None and _RELEASE < (0, 32):
+        make = meta.materialize_meta_tensor
+        meta.materialize_meta_tensor = lambda tensor: make(tensor) if tensor.is_meta else tensor
+
+
 def token_prompt(token_ids: list[int], cache_salt: str | None) -> dict[str, Any]:
     prompt: dict[str, Any] = {"prompt_token_ids": token_ids}
     if _RELEASE >= (0, 17):  # This spares it being rendered.

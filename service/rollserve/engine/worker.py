@@ -12,9 +12,14 @@ from typing import Any
 
 import psutil
 
+from rollserve.engine import versions
+
 _OWNER_POLL_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
+
+# This import is all that vLLM runs of ours before it loads the model.
+versions.keep_loaded_biases()
 
 
 def _failure(work: Callable[[], None]) -> str | None:
