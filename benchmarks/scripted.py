@@ -10,6 +10,7 @@ from typing import Any
 
 import rollserve
 from rollserve.core.model import ModelCard, ModelIdentity, ModelRecord
+from rollserve.core.status import EngineBuild
 from rollserve.fleet.local import private_environment
 from rollserve.settings import Settings
 from tests.support.ports import free_port
@@ -21,6 +22,7 @@ class Pretence:
     """A subclass adds `draw`."""
 
     dead = False
+    build = EngineBuild(vllm="none", tuned=False)
     record = ModelRecord(
         card=ModelCard(
             identity=ModelIdentity(name="scripted", fingerprint=""),

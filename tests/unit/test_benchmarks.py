@@ -1,0 +1,8 @@
+"""CI runs no benchmark, so this keeps their scripted engine in step with what a replica reads."""
+
+from benchmarks.scripted import Pretence
+from rollserve.engine.groups import Backend
+
+
+def test_the_scripted_engine_has_every_field_of_a_backend():
+    assert Backend.__annotations__.keys() - set(dir(Pretence)) == set()
