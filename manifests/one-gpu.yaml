@@ -193,6 +193,9 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
                 - {name: RAY_max_direct_call_object_size, value: "9437184"}
+                - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
+                - {name: MALLOC_TOP_PAD_, value: "67108864"}
+                - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_process_group_cleanup_enabled, value: "1"}
               ports:
@@ -311,6 +314,9 @@ spec:
                   - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                   - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
                   - {name: RAY_max_direct_call_object_size, value: "9437184"}
+                  - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
+                  - {name: MALLOC_TOP_PAD_, value: "67108864"}
+                  - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                   - {name: RAY_process_group_cleanup_enabled, value: "1"}
                 ports:
@@ -421,6 +427,9 @@ spec:
                   - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                   - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
                   - {name: RAY_max_direct_call_object_size, value: "9437184"}
+                  - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
+                  - {name: MALLOC_TOP_PAD_, value: "67108864"}
+                  - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                   - {name: RAY_process_group_cleanup_enabled, value: "1"}
                 ports:

@@ -212,6 +212,9 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
                 - {name: RAY_max_direct_call_object_size, value: "9437184"}
+                - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
+                - {name: MALLOC_TOP_PAD_, value: "67108864"}
+                - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_process_group_cleanup_enabled, value: "1"}
               ports:
@@ -331,6 +334,9 @@ spec:
                   - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                   - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
                   - {name: RAY_max_direct_call_object_size, value: "9437184"}
+                  - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
+                  - {name: MALLOC_TOP_PAD_, value: "67108864"}
+                  - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                   - {name: RAY_process_group_cleanup_enabled, value: "1"}
                 ports:
@@ -443,6 +449,9 @@ spec:
                   - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                   - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
                   - {name: RAY_max_direct_call_object_size, value: "9437184"}
+                  - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
+                  - {name: MALLOC_TOP_PAD_, value: "67108864"}
+                  - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                   - {name: RAY_process_group_cleanup_enabled, value: "1"}
                 ports:

@@ -38,6 +38,10 @@
 - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
 {{- /* A push's parts then pass through the proxy inside calls, not through shared memory. */}}
 - {name: RAY_max_direct_call_object_size, value: "9437184"}
+{{- /* Ray's copies of those parts then reuse memory, and do not wait for new pages. */}}
+- {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
+- {name: MALLOC_TOP_PAD_, value: "67108864"}
+- {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
 {{- /* Without these two, a hung replica and its engine would keep their GPUs. */}}
 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
 - {name: RAY_process_group_cleanup_enabled, value: "1"}

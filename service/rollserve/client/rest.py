@@ -1,6 +1,7 @@
 """The SDK over REST."""
 
 import json
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -44,6 +45,8 @@ class RestTransport:
             timeout=httpx.Timeout(CALL_SECONDS, connect=CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None),
             trust_env=not endpoint.local,
+            # Reading the certificates takes 30 ms. Plain HTTP gets a context that trusts none.
+            verify=endpoint.scheme != "http" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         )
 
     async def stream(self, request: dict[str, Any]) -> AsyncGenerator[RolloutEvent]:

@@ -64,6 +64,11 @@ def private_environment(folder: Path) -> dict[str, str]:
         "TMPDIR": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONUNBUFFERED": "1",
+        # Ray copies each part of a push several times. With these, the copies reuse memory, and
+        # do not wait for the kernel to find new pages.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * limits.MIB),
+        "MALLOC_TOP_PAD_": str(64 * limits.MIB),
+        "MALLOC_TRIM_THRESHOLD_": str(128 * limits.MIB),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_COLOR_PREFIX": "0",
