@@ -17,7 +17,6 @@ from typing import Any, Literal, get_args
 
 import cyclopts
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
 import rollserve
 from benchmarks import models
@@ -52,24 +51,14 @@ def distance(ours: list[rollserve.Sample], theirs: list[rollserve.Sample]) -> fl
 def accepted_share(server: Ours, client: rollserve.Client) -> float:
     """Of the draft's proposals, when its first token is the only one allowed."""
 
-    def counts() -> dict[str, float]:
+    def read_metrics() -> str:
         time.sleep(METRICS_LAG_SECONDS)
-        text = httpx.get(f"{server.url}/metrics", trust_env=False).text
-        families = text_string_to_metric_families(text)
-        return {
-            each.name: sum(sample.value for sample in each.samples if "_total" in sample.name)
-            for each in families
-        }
+        return httpx.get(f"{server.url}/metrics", trust_env=False).text
 
-    before = counts()
-    allowed = [full_models.FIRST_DRAFT_TOKEN]
-    client.rollout([[5, 6]], policy="p", allowed_token_ids=allowed, max_tokens=FORCED_TOKENS)
-    after = counts()
-    accepted, proposed = (
-        after[name] - before[name]
-        for name in ("vllm:spec_decode_num_accepted_tokens", "vllm:spec_decode_num_draft_tokens")
+    forced = {"allowed_token_ids": [full_models.FIRST_DRAFT_TOKEN], "max_tokens": FORCED_TOKENS}
+    return full_models.accepted_share(
+        read_metrics, lambda: client.rollout([[5, 6]], policy="p", **forced)
     )
-    return accepted / proposed
 
 
 def check(

@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 
 import rollserve
 from rollserve.cli.commands import Common
@@ -55,22 +54,10 @@ def assert_each_is_exact(service, client, model, version, count):
         assert now.generated_tokens > then.generated_tokens
 
 
-def accepted_share(service, work):
-    """Of the tokens that the draft proposed meanwhile."""
-
-    def counts():
-        service.wait_until_idle()
-        with service.http() as http:
-            families = text_string_to_metric_families(http.get("/metrics").text)
-        found = {each.name: each.samples[0].value for each in families if each.samples}
-        return torch.tensor(
-            [found[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
-        )
-
-    before = counts()
-    work()
-    accepted, proposed = counts() - before
-    return accepted / proposed
+def settled_metrics(service):
+    service.wait_until_idle()
+    with service.http() as http:
+        return http.get("/metrics").text
 
 
 def assert_exact_under_speculation(client, model):
@@ -120,11 +107,11 @@ def test_three_pushes_to_a_tied_model_with_a_draft(tmp_path, capsys):
         def forced():
             draw(client, allowed_token_ids=[FIRST_DRAFT_TOKEN], max_tokens=21)
 
-        assert accepted_share(service, forced) < 0.5
+        assert full_models.accepted_share(lambda: settled_metrics(service), forced) < 0.5
         tensors = padded(models[3].state_dict(), embed_tokens=62, lm_head=62)
         client.push("p", tensors, draft=padded(always_first(draft), embed_tokens=62, lm_head=28))
         assert_exact(models[3], draw(client), 3)
-        assert accepted_share(service, forced) == 1
+        assert full_models.accepted_share(lambda: settled_metrics(service), forced) == 1
         assert_exact_under_speculation(client, models[3])
 
         with pytest.raises(rollserve.BadRequestError, match="min_p"):
@@ -146,7 +133,12 @@ def test_adapters_are_exact_under_speculation(base, model_folder, tmp_path):
     ):
         client.push("p", model := with_adapter(base, seed=1))
         assert (
-            0.1 < accepted_share(service, lambda: assert_exact_under_speculation(client, model)) < 1
+            0.1
+            < full_models.accepted_share(
+                lambda: settled_metrics(service),
+                lambda: assert_exact_under_speculation(client, model),
+            )
+            < 1
         )
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import save_file
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
@@ -105,3 +106,19 @@ def save_draft(folder):
 def always_first(draft):
     """With a head of zeros, a draft always proposes FIRST_DRAFT_TOKEN."""
     return draft | {"lm_head.weight": torch.zeros(DRAFT_VOCAB, HIDDEN)}
+
+
+def accepted_share(read_metrics, work):
+    """Of the tokens that the draft proposed during `work`."""
+
+    def counts():
+        families = text_string_to_metric_families(read_metrics())
+        found = {each.name: each.samples[0].value for each in families if each.samples}
+        return torch.tensor(
+            [found[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
+        )
+
+    before = counts()
+    work()
+    accepted, proposed = counts() - before
+    return float(accepted / proposed)
