@@ -61,6 +61,7 @@ bench: install
 ifeq ($(DEVICE),gpu)
 	$(BIN)/python -m benchmarks.throughput --output docs/throughput.json
 	$(BIN)/python -m benchmarks.throughput batch --vocab 152064
+	$(BIN)/python -m benchmarks.lora_kernels
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.reloading
 	$(BIN)/python -m benchmarks.full_push

@@ -7,8 +7,6 @@ rollserve strays further from PEFT than stock vLLM does, or if the tuned path ch
 """
 
 import asyncio
-import json
-import os
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -23,11 +21,14 @@ from transformers import Qwen2ForCausalLM
 
 from benchmarks import models
 from benchmarks.servers import Drawn, Ours, Stock
+from rollserve.engine import kernels
 
 ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
     "vllm serve": (Stock, {}),
     "tuned": (Ours, {}),
-    "untuned": (Ours, {"tuned": False}),
+    # These two get LoRA kernels that repeat themselves, so their replies can be compared.
+    "tuned in order": (Ours, {}),
+    "untuned in order": (Ours, {"tuned": False}),
     "tuned synchronous": (Ours, {"async_scheduling": False, "max_model_len": "auto"}),
 }
 PUSHES = 3
@@ -42,17 +43,6 @@ REPEATABLE = [
 ]
 # As a control, an engine is also held against itself.
 REPEATS = [("base", "a"), ("adapter", "a"), ("adapter", "b")]
-
-
-def add_in_order(folder: Path) -> None:
-    """By default vLLM's LoRA kernel splits each sum, and adds the parts in no fixed order."""
-    config: Any = {"block_m": 32, "block_n": 16, "block_k": 256, "split_k": 1, "num_stages": 2}
-    config |= {"num_warps": 4, "num_ctas": 1, "group_size_m": 8, "max_nreg": None}
-    # By slots, slices, tokens, inputs and rank. vLLM takes the nearest, except of slices.
-    table = {1: {slices: {1: {1: {1: config}}} for slices in (1, 2, 3)}}
-    device = models.device_name().replace(" ", "_").replace("-", "_")
-    (folder / f"{device}_SHRINK.json").write_text(json.dumps(table))
-    os.environ["VLLM_TUNED_CONFIG_FOLDER"] = str(folder)
 
 
 async def sample(server: Ours | Stock, config: Any, prompts: int) -> tuple[list[Any], list[Any]]:
@@ -93,7 +83,7 @@ def main(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         config = models.save_config(folder / "model", models.SMALL, tokenizer)
-        add_in_order(folder)
+        kernels.write_tables(folder, models.device_name(), in_order=True)
         torch.manual_seed(0)
         base = Qwen2ForCausalLM(config).bfloat16()
         base.save_pretrained(folder / "model")
@@ -103,7 +93,8 @@ def main(
 
         def run(name: str) -> tuple[list[Any], list[Any]]:
             kind, own = ARMS[name]
-            with closing(kind(name, logs or folder, settings | own, engine)) as server:
+            tiles = {kernels.FOLDER_VARIABLE: str(folder)} if name.endswith("in order") else {}
+            with closing(kind(name, logs or folder, settings | own, engine, **tiles)) as server:
                 server.wait_until_ready()
                 return asyncio.run(sample(server, config, prompts))
 
@@ -126,7 +117,8 @@ def main(
     for name, gap in joined.items():
         spread = f"99% {gap.quantile(0.99):.4f}  max {gap.max():.4f}"
         print(f"  {name:28} {len(gap):6} tokens  mean {gap.mean():.5f}  {spread}")
-    tuned, untuned, step = results["tuned"][1], results["untuned"][1], len(REPEATS)
+    tuned, untuned = results["tuned in order"][1], results["untuned in order"][1]
+    step = len(REPEATS)
     pairs = {
         "base model, tuned against untuned": (tuned[0::step], untuned[0::step]),
         "adapter, tuned against untuned": (tuned[1::step], untuned[1::step]),

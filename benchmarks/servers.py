@@ -128,7 +128,7 @@ class Ours(Server):
     health = "/readyz"
 
     def __init__(
-        self, name: str, logs: Path, settings: dict[str, Any], engine: dict[str, Any]
+        self, name: str, logs: Path, settings: dict[str, Any], engine: dict[str, Any], **env: str
     ) -> None:
         super().__init__(name, logs)
         self._store = tempfile.mkdtemp()
@@ -140,6 +140,7 @@ class Ours(Server):
                 "ROLLSERVE_ADMIN_KEY": self.key,
                 "ROLLSERVE_API_KEY": os.urandom(16).hex(),
                 "XDG_STATE_HOME": str(self.folder),
+                **env,
             },
         )
 

@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from rollserve.core import limits
-from rollserve.engine import versions
+from rollserve.engine import kernels, versions
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
@@ -104,6 +104,7 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if tuned:
+        kernels.use_own_tiles()
         name = "AsyncChunking" if config.scheduler_config.async_scheduling else "Chunking"
         config.scheduler_config.scheduler_cls = f"rollserve.engine.scheduler.{name}Scheduler"
     return config
