@@ -114,7 +114,7 @@ class Core:
         )
         arrays = LogprobsLists(ids, logprobs, ids[:, 0]) if rows else None
         places = {name: index for index, name in enumerate(ends)}
-        return ModelRunnerOutput(list(ends), places, sampled, arrays, {}, None)
+        return ModelRunnerOutput(list(ends), places, sampled, arrays, {}, pooler_output=None)
 
     def receive(self, output):
         rows = output.new_logprobs
