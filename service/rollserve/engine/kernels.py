@@ -36,7 +36,7 @@ def use_own_tiles() -> None:
 
 
 def write_tables(folder: Path, device: str, in_order: bool = False) -> None:
-    """With `in_order`, no sum is split. That is slow, but the parts are added in no fixed order."""
+    """With `in_order`, no sum is split. That is slow, but repeats to the last bit."""
     widths = range(_INPUTS_IN_A_TILE, _MOST_INPUTS + 1, _INPUTS_IN_A_TILE)
     shrinking = {
         tokens: {inputs: {1: _shrink(rows, inputs, 1 if in_order else parts)} for inputs in widths}
