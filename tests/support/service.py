@@ -51,6 +51,7 @@ class Service:
         self.url = f"http://{addresses.join(self.host, self.port)}"
         self.grpc_address = addresses.join(self.host, self.grpc_port)
         self._mark = uuid.uuid4().hex
+        self._generated = {}
         self._output = self.store.with_name(f"output-{self._mark}")
         own = ["--host", host, "--port", self.port, "--grpc-port", self.grpc_port, "--store", store]
         # Every process that it starts inherits this folder, and is found by it.
@@ -123,7 +124,9 @@ class Service:
             return client.status()
 
     def generated(self):
-        return sum(replica.generated_tokens for replica in self.status().replicas)
+        """A dead replica leaves the status after ten seconds, but its tokens stay counted here."""
+        self._generated |= {each.id: each.generated_tokens for each in self.status().replicas}
+        return sum(self._generated.values())
 
     def openai(self):
         return openai_client(self.url, keys.find("api_key"))
