@@ -23,12 +23,13 @@ from benchmarks import models
 from benchmarks.servers import Drawn, Ours, Stock
 from rollserve.engine import kernels
 
+# These two get LoRA kernels that repeat themselves, so their replies can be compared.
+IN_ORDER = TUNED, UNTUNED = "tuned in order", "untuned in order"
 ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
     "vllm serve": (Stock, {}),
     "tuned": (Ours, {}),
-    # These two get LoRA kernels that repeat themselves, so their replies can be compared.
-    "tuned in order": (Ours, {}),
-    "untuned in order": (Ours, {"tuned": False}),
+    TUNED: (Ours, {}),
+    UNTUNED: (Ours, {"tuned": False}),
     "tuned synchronous": (Ours, {"async_scheduling": False, "max_model_len": "auto"}),
 }
 PUSHES = 3
@@ -58,7 +59,8 @@ async def sample(server: Ours | Stock, config: Any, prompts: int) -> tuple[list[
     if isinstance(server, Ours):
         async with server.client() as client:
             for seed, options in enumerate(REPEATABLE):
-                prompt = models.random_prompts(1, 50, 100 + seed)
+                # The last prompt is long enough for a fused layer to be expanded in parts.
+                prompt = models.random_prompts(1, 50 + 200 * seed, 100 + seed)
                 for asked, salt in REPEATS:
                     own = {"policy": policy if asked == "adapter" else None, "cache_salt": salt}
                     repeated += await client.rollout(prompt, seed=seed, **own, **options)
@@ -93,7 +95,7 @@ def main(
 
         def run(name: str) -> tuple[list[Any], list[Any]]:
             kind, own = ARMS[name]
-            tiles = {kernels.FOLDER_VARIABLE: str(folder)} if name.endswith("in order") else {}
+            tiles = {kernels.FOLDER_VARIABLE: str(folder)} if name in IN_ORDER else {}
             with closing(kind(name, logs or folder, settings | own, engine, **tiles)) as server:
                 server.wait_until_ready()
                 return asyncio.run(sample(server, config, prompts))
@@ -117,7 +119,7 @@ def main(
     for name, gap in joined.items():
         spread = f"99% {gap.quantile(0.99):.4f}  max {gap.max():.4f}"
         print(f"  {name:28} {len(gap):6} tokens  mean {gap.mean():.5f}  {spread}")
-    tuned, untuned = results["tuned in order"][1], results["untuned in order"][1]
+    tuned, untuned = results[TUNED][1], results[UNTUNED][1]
     step = len(REPEATS)
     pairs = {
         "base model, tuned against untuned": (tuned[0::step], untuned[0::step]),

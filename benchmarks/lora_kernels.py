@@ -1,4 +1,4 @@
-"""What an adapter adds to a step of a 7B model, with vLLM's tile sizes and with rollserve's.
+"""What an adapter adds to a step of a 7B model, with vLLM's LoRA kernels as they come and as tuned.
 
     python -m benchmarks.lora_kernels
 
@@ -7,6 +7,7 @@ It needs a GPU, and fails if either strays from a product of the same matrices i
 
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import cyclopts
@@ -16,7 +17,7 @@ from vllm.lora.ops.triton_ops import utils
 
 from benchmarks import models
 from benchmarks.figures import OURS, Figures, alternating
-from rollserve.engine import kernels
+from rollserve.engine import expanding, kernels
 
 _TOKENS = (1, 16, 64, 128, 256, 512, 1024, 8192)
 _SLOTS = 8
@@ -50,7 +51,9 @@ def choose_tiles(folder: str | None) -> None:
     utils.get_lora_op_configs.cache_clear()
 
 
-def milliseconds(layers: list[tuple[Matrices, Matrices]], tokens: int) -> float:
+def milliseconds(
+    layers: list[tuple[Matrices, Matrices]], tokens: int, expand: Callable[..., None]
+) -> float:
     meta = triton_ops.LoRAKernelMeta.make(_SLOTS, tokens, "cuda")
     meta.prepare_tensors(torch.zeros(tokens, dtype=torch.int32, device="cuda"))
     routing = meta.meta_args(tokens, False)
@@ -58,7 +61,7 @@ def milliseconds(layers: list[tuple[Matrices, Matrices]], tokens: int) -> float:
     def apply(a: Matrices, b: Matrices, x: torch.Tensor, y: torch.Tensor) -> None:
         between = torch.empty(len(a), tokens, a[0].shape[2], device="cuda")
         triton_ops.lora_shrink(x, a, between, *routing, 1.0)
-        triton_ops.lora_expand(between, b, y, *routing, offset_start=0, add_inputs=True)
+        expand(between, b, y, *routing, 0, True)
 
     ends = []
     for a, b in layers[:4]:
@@ -91,10 +94,11 @@ def main(*, rounds: int = 3, rank: int = models.RANK) -> None:
     figures, layers = Figures(models.device_name(), None), adapter(rank)
     with tempfile.TemporaryDirectory() as folder:
         kernels.write_tables(Path(folder), models.device_name())
+        arms = [(OURS, folder, expanding.expand), ("vLLM", None, triton_ops.lora_expand)]
         for tokens in _TOKENS:
-            for arm, tables in alternating([(OURS, folder), ("vLLM's sizes", None)], rounds):
+            for arm, tables, expand in alternating(arms, rounds):
                 choose_tiles(tables)
-                figures.note(f"{tokens} tokens, ms", arm, milliseconds(layers, tokens))
+                figures.note(f"{tokens} tokens, ms", arm, milliseconds(layers, tokens, expand))
     figures.summarize()
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.throughput [ROW ...]
 
-The servers share the first GPU, each taking 27 GB, and take turns. Without a GPU, a tiny workload
+Two servers share the first GPU, each taking 28 GB, and take turns. Without a GPU, a tiny workload
 checks that the benchmark runs.
 """
 
@@ -40,7 +40,7 @@ class Comparison:
         self._adapters = [models.random_adapter(config, seed) for seed in range(2)]
         self._policies: dict[str, str | None] = {ours.name: None, stock.name: None}
 
-    async def run(self, rows: tuple[Row, ...], batch: Workload, best: Stock | None) -> None:
+    async def run(self, rows: tuple[Row, ...], batch: Workload) -> None:
         ours, stock = self._servers
         for server in self._servers:
             # Each engine's very first adapter comes in mid-decode, on a warm engine.
@@ -53,11 +53,8 @@ class Comparison:
                 self._policies[server.name] = await server.push(*self._adapters[0])
         arms = [(OURS, ours, ours.draw), (stock.name, stock, stock.draw)]
         if "batch" in rows:
-            more = [(f"{stock.name}, token route", stock, stock.draw_tokens)]
-            if best is not None:
-                self._policies[best.name] = "bench"
-                more.append((best.name, best, best.draw))
-            await self._rates("batch", batch, arms + more)
+            by_tokens = f"{stock.name}, token route", stock, stock.draw_tokens
+            await self._rates("batch", batch, [*arms, by_tokens])
         if "pushes" in rows:
             for server in alternating(self._servers, self._rounds):
                 await self._with_pushes(server, batch, first=False)
@@ -70,6 +67,12 @@ class Comparison:
         if "tail" in rows:
             tail = batch.but(new_tokens=batch.new_tokens // 2, longest=batch.new_tokens * 8)
             await self._rates("long tail", tail, arms)
+
+    async def against_best(self, best: Stock, batch: Workload) -> None:
+        ours = self._servers[0]
+        self._policies[best.name] = "bench"
+        arms = [(server.name, server, server.draw) for server in (ours, best)]
+        await self._rates("peer at its best", batch, arms)
 
     async def _rates(self, row: str, workload: Workload, arms: list[Any]) -> None:
         warm_up = workload.but(new_tokens=32, longest=workload.longest and 128)
@@ -141,32 +144,20 @@ def main(
             "load_format": "dummy",
             "worker_cls": "benchmarks.step_clock.ClockedWorker",
         }
-        starts = [(Ours, OURS, settings), (Stock, "vllm serve", settings)]
-        if "best" in rows and "batch" in rows and on_gpu:
-            save_adapter(folder, *models.random_adapter(config, 0))
-            starts.append(
-                (
-                    Stock,
-                    "vllm serve at its best",
-                    settings | _BEST | {"lora_modules": f"bench={folder}"},
-                )
-            )
-        ours, stock, *best = (
-            stack.enter_context(closing(kind(name, logs or folder, own, engine)))
-            for kind, name, own in starts
-        )
-        figures = Figures(models.device_name(), output)
+        figures, logs = Figures(models.device_name(), output), logs or folder
         stack.callback(figures.summarize)
-        comparison = Comparison(ours, stock, config, figures, rounds)
-        for server in (ours, stock):
-            server.wait_until_ready()
-        try:
-            for server in best:
+        ours = stack.enter_context(closing(Ours(OURS, logs, settings, engine)))
+        with closing(Stock("vllm serve", logs, settings, engine)) as stock:
+            comparison = Comparison(ours, stock, config, figures, rounds)
+            for server in (ours, stock):
                 server.wait_until_ready()
-        except RuntimeError as error:  # The other rows are still worth having.
-            print(error)
-            best = []
-        asyncio.run(comparison.run(rows, batch, best[0] if best else None))
+            asyncio.run(comparison.run(rows, batch))
+        if "best" in rows and on_gpu:  # It takes the first peer's place in the GPU's memory.
+            save_adapter(folder, *models.random_adapter(config, 0))
+            settings |= _BEST | {"lora_modules": f"bench={folder}"}
+            with closing(Stock("vllm serve at its best", logs, settings, engine)) as best:
+                best.wait_until_ready()
+                asyncio.run(comparison.against_best(best, batch))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
-"""The tile sizes, as vLLM's own reader finds them."""
+"""The tile sizes, as vLLM's own reader finds them, and its kernel run layer by layer."""
 
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
+from vllm.config import CompilationConfig
 from vllm.lora.ops.triton_ops import utils
 
-from rollserve.engine import kernels
+from rollserve.engine import expanding, kernels
 
 DEVICE = "NVIDIA H100-80GB HBM3"
+PASS = "post_grad_custom_post_pass"
 
 
 @pytest.fixture
@@ -23,34 +27,58 @@ def platform(monkeypatch):
         yield platform
 
 
+@pytest.fixture
+def config():
+    return mock.Mock(compilation_config=CompilationConfig())
+
+
+def passes(config):
+    return config.compilation_config.inductor_compile_config
+
+
 def found(kernel, tokens, size, fused=1):
     adds = True if kernel == "expand" else None
     return utils.get_lora_op_configs(kernel, 9, tokens, size, 32, fused, adds)
 
 
-def test_a_sum_is_split_into_equal_parts(platform):
-    kernels.use_own_tiles()
+def test_a_sum_is_split_into_equal_parts(platform, config):
+    kernels.tune(config)
     assert [found("shrink", 256, size)["split_k"] for size in (64, 3584, 18944)] == [1, 28, 37]
     assert found("shrink", 8192, 3584)["split_k"] == 7
-    assert [found("expand", tokens, 3584)["block_m"] for tokens in (1, 64, 8192)] == [16, 64, 128]
+    assert [found("expand", tokens, 3584)["block_m"] for tokens in (1, 64, 8192)] == [16, 32, 64]
 
 
 @pytest.mark.parametrize("kernel", ["shrink", "expand"])
-def test_any_layer_gets_all_that_the_kernel_reads(platform, kernel):
-    kernels.use_own_tiles()
+def test_any_layer_gets_all_that_the_kernel_reads(platform, config, kernel):
+    kernels.tune(config)
     needed = {"block_m", "block_n", "block_k", "num_warps", "num_ctas", "num_stages"}
     for tokens, size, fused in ((1, 8, 1), (300, 1000, 4), (70_000, 100_000, 16)):
         # vLLM's defaults have max_nreg too.
         assert found(kernel, tokens, size, fused).keys() - {"split_k"} == needed
 
 
-def test_a_users_folder_stays(platform):
-    os.environ[kernels.FOLDER_VARIABLE] = "theirs"
-    kernels.use_own_tiles()
-    assert os.environ[kernels.FOLDER_VARIABLE] == "theirs"
+def test_a_users_folder_and_pass_stay(platform, config):
+    os.environ[kernels.FOLDER_VARIABLE] = passes(config)[PASS] = "theirs"
+    kernels.tune(config)
+    assert os.environ[kernels.FOLDER_VARIABLE] == passes(config)[PASS] == "theirs"
 
 
-def test_other_cards_keep_vllms_sizes(platform):
-    platform.is_device_capability.return_value = False
-    kernels.use_own_tiles()
+@pytest.mark.parametrize(("hopper", "lora"), [(False, True), (True, None)])
+def test_other_engines_are_left_alone(platform, config, hopper, lora):
+    platform.is_device_capability.return_value, config.lora_config = hopper, lora
+    kernels.tune(config)
     assert kernels.FOLDER_VARIABLE not in os.environ
+    assert PASS not in passes(config)
+
+
+def test_graphs_compiled_with_the_pass_are_cached_apart(platform, config):
+    before = config.compilation_config.compute_hash()
+    kernels.tune(config)
+    assert isinstance(passes(config)[PASS], expanding.ExpandByLayer)
+    assert config.compilation_config.compute_hash() != before
+
+
+def test_layer_by_layer_gives_the_same_bits(pytestconfig):
+    command = [sys.executable, "-m", "tests.support.interpreted_kernel"]
+    interpreted = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run(command, cwd=pytestconfig.rootpath, env=interpreted, check=True)

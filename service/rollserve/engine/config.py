@@ -104,7 +104,7 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if tuned:
-        kernels.use_own_tiles()
+        kernels.tune(config)
         name = "AsyncChunking" if config.scheduler_config.async_scheduling else "Chunking"
         config.scheduler_config.scheduler_cls = f"rollserve.engine.scheduler.{name}Scheduler"
     return config

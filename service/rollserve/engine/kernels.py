@@ -1,7 +1,7 @@
-"""Tile sizes for vLLM's two LoRA kernels on Hopper, in the files that vLLM reads them from.
+"""Tunes vLLM's two LoRA kernels for Hopper. Their tile sizes go into files that vLLM reads.
 
 By default the first kernel, which takes a layer's input down to the rank, walks a long input in
-small steps on few of the GPU's cores. `benchmarks.lora_kernels` times these sizes against that.
+small steps on few of the GPU's cores. `benchmarks.lora_kernels` times ours against vLLM's.
 """
 
 import json
@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from rollserve.engine import versions
@@ -23,14 +24,21 @@ _MOST_INPUTS = 32_768
 _MOST_FUSED_LAYERS = 16
 # By the tokens in a step: those in a tile, and the most parts that one sum is split into.
 _SHRINKING = {16: (16, 40), 256: (64, 40), 1024: (64, 8)}
-_EXPANDING = {16: 16, 64: 64, 256: 128}
+# By the same: the tokens and the outputs in a tile.
+_EXPANDING = {16: (16, 64), 32: (32, 64), 128: (64, 64), 256: (64, 128)}
 _COMMON = {"num_warps": 4, "num_ctas": 1}
 
 
-def use_own_tiles() -> None:
-    """For the engines that this process starts. A folder that the user has named stays."""
+def tune(config: VllmConfig) -> None:
+    """For an engine that this process starts. A folder or a pass that the user has named stays."""
     on_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
-    if on_hopper and versions.READS_TILE_TABLES and FOLDER_VARIABLE not in os.environ:
+    if not (on_hopper and versions.HAS_KNOWN_LORA_KERNELS and config.lora_config):
+        return
+    from rollserve.engine.expanding import ExpandByLayer
+
+    passes = config.compilation_config.inductor_compile_config
+    passes.setdefault("post_grad_custom_post_pass", ExpandByLayer())
+    if FOLDER_VARIABLE not in os.environ:
         write_tables(Path(_folder().name), current_platform.get_device_name())
         os.environ[FOLDER_VARIABLE] = _folder().name
 
@@ -42,7 +50,7 @@ def write_tables(folder: Path, device: str, in_order: bool = False) -> None:
         tokens: {inputs: {1: _shrink(rows, inputs, 1 if in_order else parts)} for inputs in widths}
         for tokens, (rows, parts) in _SHRINKING.items()
     }
-    expanding = {tokens: {1: {1: _expand(rows)}} for tokens, rows in _EXPANDING.items()}
+    expanding = {tokens: {1: {1: _expand(*tile)}} for tokens, tile in _EXPANDING.items()}
     for kernel, by_tokens in (("SHRINK", shrinking), ("EXPAND_TRUE", expanding)):
         # By slots, fused layers, tokens, inputs and outputs. All but the second take the nearest.
         table = {1: dict.fromkeys(range(1, _MOST_FUSED_LAYERS + 1), by_tokens)}
@@ -62,5 +70,5 @@ def _shrink(rows: int, inputs: int, most_parts: int) -> dict[str, Any]:
     return _COMMON | sizes | {"num_stages": 3}
 
 
-def _expand(rows: int) -> dict[str, Any]:
-    return _COMMON | {"block_m": rows, "block_n": 64, "block_k": 32, "num_stages": 2}
+def _expand(rows: int, outputs: int) -> dict[str, Any]:
+    return _COMMON | {"block_m": rows, "block_n": outputs, "block_k": 32, "num_stages": 2}

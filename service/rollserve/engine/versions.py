@@ -20,7 +20,7 @@ _OLDEST = (0, 13)
 # A release joins once its scheduler has been read and tests/unit/test_chunking.py passes on it.
 TAKES_QUIET_STEPS = _RELEASE in {(0, 20), (0, 32)}
 # A release joins once tests/unit/test_kernels.py passes on it.
-READS_TILE_TABLES = _RELEASE in {(0, 20), (0, 32)}
+HAS_KNOWN_LORA_KERNELS = _RELEASE in {(0, 20), (0, 32)}
 COUNTS_TOKENS_IN_FLIGHT = _RELEASE >= (0, 32)
 # Its CPU kernels for that are missing until 0.20, and still lose the temperature in 0.32.
 CPU_SPECULATES = False
