@@ -71,6 +71,8 @@ def main(model, url, output, seed):
 
     def get_and_keep(*arguments, **options):
         sample = get(*arguments, **options)
+        if isinstance(sample, int):  # The id of a group that TRL dropped for its equal rewards.
+            return sample
         fields = ("input_ids", "completion_mask", "old_log_probs")
         kept = {field: getattr(sample, field).tolist() for field in fields}
         with Path(output, "samples.jsonl").open("a") as file:
