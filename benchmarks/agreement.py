@@ -21,7 +21,7 @@ from transformers import Qwen2ForCausalLM
 
 from benchmarks import models
 from benchmarks.servers import Drawn, Ours, Stock
-from rollserve.engine import kernels
+from rollserve.engine.kernels import lora_tiles
 
 # These two get LoRA kernels that repeat themselves, so their replies can be compared.
 IN_ORDER = TUNED, UNTUNED = "tuned in order", "untuned in order"
@@ -85,7 +85,7 @@ def main(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         config = models.save_config(folder / "model", models.SMALL, tokenizer)
-        kernels.write_tables(folder, models.device_name(), in_order=True)
+        lora_tiles.write_tables(folder, models.device_name(), in_order=True)
         torch.manual_seed(0)
         base = Qwen2ForCausalLM(config).bfloat16()
         base.save_pretrained(folder / "model")
@@ -95,7 +95,7 @@ def main(
 
         def run(name: str) -> tuple[list[Any], list[Any]]:
             kind, own = ARMS[name]
-            tiles = {kernels.FOLDER_VARIABLE: str(folder)} if name in IN_ORDER else {}
+            tiles = {lora_tiles.FOLDER_VARIABLE: str(folder)} if name in IN_ORDER else {}
             with closing(kind(name, logs or folder, settings | own, engine, **tiles)) as server:
                 server.wait_until_ready()
                 return asyncio.run(sample(server, config, prompts))

@@ -17,7 +17,7 @@ from vllm.lora.ops.triton_ops import utils
 
 from benchmarks import models
 from benchmarks.figures import OURS, Figures, alternating
-from rollserve.engine import expanding, kernels
+from rollserve.engine.kernels import lora_expand, lora_tiles
 
 _TOKENS = (1, 16, 64, 128, 256, 512, 1024, 8192)
 _SLOTS = 8
@@ -44,9 +44,9 @@ def adapter(rank: int) -> list[tuple[Matrices, Matrices]]:
 
 
 def choose_tiles(folder: str | None) -> None:
-    os.environ.pop(kernels.FOLDER_VARIABLE, None)
+    os.environ.pop(lora_tiles.FOLDER_VARIABLE, None)
     if folder is not None:
-        os.environ[kernels.FOLDER_VARIABLE] = folder
+        os.environ[lora_tiles.FOLDER_VARIABLE] = folder
     utils.load_lora_op_config.cache_clear()
     utils.get_lora_op_configs.cache_clear()
 
@@ -93,8 +93,8 @@ def milliseconds(
 def main(*, rounds: int = 3, rank: int = models.RANK) -> None:
     figures, layers = Figures(models.device_name(), None), adapter(rank)
     with tempfile.TemporaryDirectory() as folder:
-        kernels.write_tables(Path(folder), models.device_name())
-        arms = [(OURS, folder, expanding.expand), ("vLLM", None, triton_ops.lora_expand)]
+        lora_tiles.write_tables(Path(folder), models.device_name())
+        arms = [(OURS, folder, lora_expand.expand), ("vLLM", None, triton_ops.lora_expand)]
         for tokens in _TOKENS:
             for arm, tables, expand in alternating(arms, rounds):
                 choose_tiles(tables)

@@ -32,7 +32,7 @@ with TestClient(server.setup_webserver()) as gym:
 
     messages, turns = [], []
     for turn in range(3):
-        messages.append({"role": "user", "content": f"Turn {turn}"})
+        messages.append({"role": "user", "content": f"UpdatePlan {turn}"})
         turns.append(ask(messages)["message"])
         messages.append({name: value for name, value in turns[-1].items() if value is not None})
     overflow = ask([{"role": "user", "content": " 1" * 2000}])

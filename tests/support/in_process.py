@@ -7,14 +7,14 @@ from contextlib import aclosing, asynccontextmanager
 
 from rollserve.api.service import Service
 from rollserve.client.rollout import build_request
-from rollserve.core.messages import Orders
+from rollserve.core.messages import DesiredState
 from rollserve.core.policies import FULL_WEIGHTS, Push
 from rollserve.core.status import ReplicaStatus
-from rollserve.engine.groups import Groups
-from rollserve.engine.updating import UpdatingGroups
 from rollserve.errors import ReplicaLostError
 from rollserve.registry.registry import Registry
 from rollserve.registry.uploads import Part
+from rollserve.replica.full_weight_runner import FullWeightRunner
+from rollserve.replica.group_runner import GroupRunner
 from rollserve.settings import Settings
 from tests.support.adapters import CONFIG, weights
 from tests.support.scripted import FULL, SCRIPTED, ScriptedBackend
@@ -74,15 +74,15 @@ class Cluster:
         name, record = f"replica-{next(self._names)}", self.record
         backend = ScriptedBackend(lambda version: self.fetch(version), record=record, **options)
         groups = self.groups[name] = (
-            UpdatingGroups(backend, name, self._fetch_part, lambda: None)
+            FullWeightRunner(backend, name, self._fetch_part, lambda: None)
             if self.settings.full_weights
-            else Groups(backend)
+            else GroupRunner(backend)
         )
 
         async def obey():
-            orders = Orders()
+            desired = DesiredState()
             while name in self.groups:
-                groups.obey(orders := await self.poll_orders(orders))
+                groups.obey(desired := await self.poll_desired_state(desired))
 
         async def report():
             status = ReplicaStatus(id=name, state="ready", node="here", pid=0)

@@ -11,7 +11,7 @@ with mock.patch.multiple("vllm.triton_utils", triton=triton, tl=triton.language)
     from vllm.lora.ops import triton_ops
     from vllm.lora.ops.triton_ops import lora_expand_op
 
-    from rollserve.engine import expanding
+    from rollserve.engine.kernels import lora_expand
 
 SIZES, OFFSET, RANK = [96, 40, 24], 8, 8
 # vLLM knows a matrix by its address, so none may be freed.
@@ -19,7 +19,7 @@ kept = []
 
 
 def with_the_pass(module, _):
-    expanding.ExpandByLayer()(module.graph)
+    lora_expand.ExpandByLayer()(module.graph)
     module.recompile()
     return module
 
@@ -47,7 +47,7 @@ def check(tokens, offset, launches):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    expanding._FEWEST_OUTPUTS = 10 * sum(SIZES)
+    lora_expand._FEWEST_OUTPUTS = 10 * sum(SIZES)
     check(tokens=9, offset=0, launches=1)
     check(tokens=20, offset=0, launches=len(SIZES))
     check(tokens=20, offset=OFFSET, launches=len(SIZES))

@@ -9,8 +9,8 @@ import numpy as np
 from rollserve.core.jobs import Chunk
 from rollserve.core.model import ModelRecord, Tensor
 from rollserve.core.status import EngineBuild
-from rollserve.core.tensors import TensorFile
 from rollserve.errors import ReplicaLostError
+from rollserve.weights.tensors import TensorFile
 from tests.support.adapters import CARD, RECORD, A, B
 
 SCRIPTED = RECORD.model_copy(update={"card": CARD.model_copy(update={"max_model_len": 100_000})})

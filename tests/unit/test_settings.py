@@ -6,12 +6,13 @@ import pytest
 from pydantic import ValidationError
 
 import rollserve
-from rollserve import checkpoint, keys
+from rollserve import keys
 from rollserve.cli.main import app
 from rollserve.client.endpoint import find_endpoint
 from rollserve.core import addresses
 from rollserve.engine.config import cpu_binding, engine_arguments
 from rollserve.settings import Settings
+from rollserve.weights import checkpoint
 
 
 def arguments(**settings):

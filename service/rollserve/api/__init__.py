@@ -1,1 +1,1 @@
-"""The ingress's work: one rollout function, and the protocols that translate to it. Private."""
+"""The protocols, and keys. Private."""

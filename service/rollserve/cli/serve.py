@@ -40,9 +40,9 @@ def serve(*, settings: Annotated[Settings, Parameter(name="*")]) -> None:
         raise StartError(
             "serving needs the server extra and the gpu or cpu one; see Install in the README"
         )
-    from rollserve import checkpoint
     from rollserve.fleet.local import LocalCluster, check_ports
     from rollserve.store.layout import Store, location
+    from rollserve.weights import checkpoint
 
     for number in _STOP_SIGNALS:
         # Under nohup, a hang-up stays ignored.

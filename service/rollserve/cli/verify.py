@@ -56,7 +56,7 @@ def verify(
                 "a push would replace this service's full weights; name the version with --policy"
             )
         groups = _draw(client, folder, policy)
-    from rollserve.verification import Reference
+    from rollserve.evaluation.reference import Reference
 
     revision = None if model else status.revision
     gaps = Reference(folder, model or status.model, revision, trust_remote_code).compare(groups)

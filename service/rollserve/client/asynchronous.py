@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 from rollserve.client import push, rollout
 from rollserve.client.endpoint import Endpoint, find_endpoint
 from rollserve.client.push import Progress
-from rollserve.client.retry import Patience
+from rollserve.client.retry import RetryBudget
 from rollserve.client.rollout import Groups, PromptLike, RolloutOptions
 from rollserve.client.transport import Transport
 from rollserve.client.weights import open_weights
@@ -98,7 +98,7 @@ class AsyncClient:
             parse(Push, fields | {"config": opened.config}),
             opened,
             progress or push.report_when_slow(policy),
-            Patience(self._retry_seconds),
+            RetryBudget(self._retry_seconds),
         )
         return published.version
 
@@ -187,7 +187,7 @@ class AsyncClient:
         self, prompts: Iterable[PromptLike], options: RolloutOptions
     ) -> AsyncGenerator[RolloutEvent]:
         request = rollout.build_request(prompts, options)
-        return rollout.stream(self._transport, request, Patience(self._retry_seconds))
+        return rollout.stream(self._transport, request, RetryBudget(self._retry_seconds))
 
     async def _remove(self, rpc: str, **request: Any) -> bool:
         try:
@@ -197,4 +197,4 @@ class AsyncClient:
         return True
 
     async def _call(self, rpc: str, **request: Any) -> dict[str, Any]:
-        return await Patience(self._retry_seconds).attempts()(self._transport.call, rpc, request)
+        return await RetryBudget(self._retry_seconds).attempts()(self._transport.call, rpc, request)

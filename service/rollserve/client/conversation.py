@@ -8,8 +8,8 @@ from typing import Any, Unpack
 from rollserve.client.asynchronous import AsyncClient
 from rollserve.client.rollout import Groups, RolloutOptions
 from rollserve.client.synchronous import Client
-from rollserve.core.continuation import derive_seed
 from rollserve.core.results import Sample
+from rollserve.core.seeds import derive_seed
 from rollserve.errors import BadRequestError
 
 Said = str | Mapping[str, Any]

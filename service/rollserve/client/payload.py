@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from rollserve.core import limits
-from rollserve.core.tensors import ALL_DTYPE_NAMES, DTYPE_NAMES, TensorSpec, encode_header
 from rollserve.errors import BadRequestError
+from rollserve.weights.tensors import ALL_DTYPE_NAMES, DTYPE_NAMES, TensorSpec, encode_header
 
 Pieces = Callable[[], Iterable[Any]]
 Tensors = list[tuple[TensorSpec, Pieces]]

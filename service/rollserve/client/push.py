@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollserve.client.payload import Payload
-from rollserve.client.retry import Patience
+from rollserve.client.retry import RetryBudget
 from rollserve.client.transport import Transport
 from rollserve.core import limits
 from rollserve.core.policies import Published, Push, Upload
@@ -35,7 +35,7 @@ def report_when_slow(policy: str) -> Progress:
 
 
 async def send(
-    transport: Transport, push: Push, payload: Payload, progress: Progress, patience: Patience
+    transport: Transport, push: Push, payload: Payload, progress: Progress, patience: RetryBudget
 ) -> Published:
     request = push.model_dump(exclude_none=True)
     async for attempt in patience.attempts():

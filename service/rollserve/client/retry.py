@@ -13,7 +13,7 @@ _LONGEST_WAIT_SECONDS = 4.0
 _log = logging.getLogger("rollserve")
 
 
-class Patience:
+class RetryBudget:
     """Retries passing faults until they have lasted `seconds`, counted from the first of them."""
 
     def __init__(self, seconds: float) -> None:

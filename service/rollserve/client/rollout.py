@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal, TypedDict
 
-from rollserve.client.retry import Patience
+from rollserve.client.retry import RetryBudget
 from rollserve.client.transport import Transport
-from rollserve.core.continuation import derive_seed
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.results import ErrorInfo, Group, RolloutEvent, RolloutStart
 from rollserve.core.schema import parse
+from rollserve.core.seeds import derive_seed
 from rollserve.errors import BadRequestError, ConflictError, UnavailableError
 
 PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
@@ -89,7 +89,7 @@ def _prompt(prompt: Any) -> Any:
 
 
 async def stream(
-    transport: Transport, request: RolloutRequest, patience: Patience
+    transport: Transport, request: RolloutRequest, patience: RetryBudget
 ) -> AsyncGenerator[RolloutEvent]:
     """One start, each group once, and the metadata of any further version."""
     body = request.model_dump(exclude_unset=True, by_alias=True)

@@ -11,8 +11,8 @@ from rollserve.client.adapter import ADAPTER_FILE, open_adapter, without_wrapper
 from rollserve.client.payload import Payload, Tensors, in_memory, read_file
 from rollserve.core.policies import DRAFT, FULL_WEIGHTS
 from rollserve.core.schema import parse_json
-from rollserve.core.tensors import read_layout
 from rollserve.errors import BadRequestError
+from rollserve.weights.tensors import read_layout
 
 _FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -1,1 +1,1 @@
-"""Types and rules, free of Ray, vLLM and sockets. Private."""
+"""The types that several processes share. Private."""

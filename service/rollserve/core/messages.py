@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollserve.core.jobs import PauseNotice
-from rollserve.core.leases import Claim
 from rollserve.core.model import ModelCard
 from rollserve.core.policies import VersionId
-from rollserve.core.rotation import Placements, Turn
+from rollserve.core.updates import Placements, UpdatePlan
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class LeaseRequest:
     """Asks for a rollout's lease on what `policy` stands for now."""
 
     request_id: str
@@ -26,9 +25,22 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
+class Lease:
     version: VersionId | None
     metadata: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """What one rollout holds."""
+
+    versions: frozenset[VersionId]
+    samples: int
+    """Those that have not finished."""
+    draws_on: VersionId | None = None
+    """The version that they need a replica for, unless a pause keeps them from starting."""
+    yields: bool = False
+    """They give that version up for a newer one."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,7 @@ class IngressReport:
 
 
 @dataclass(frozen=True)
-class News:
+class FleetState:
     """What an ingress hears back."""
 
     card: ModelCard | None = None
@@ -57,11 +69,11 @@ class News:
 
 
 @dataclass(frozen=True)
-class Orders:
+class DesiredState:
     """What a replica hears back."""
 
     newest: list[VersionId] = field(default_factory=list)
     """Each policy's newest version, in the order that they were pushed."""
     pause: PauseNotice = field(default_factory=PauseNotice)
-    turn: Turn | None = None
+    turn: UpdatePlan | None = None
     """Only with full weights."""

@@ -18,7 +18,8 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from rollserve.core import limits
-from rollserve.engine import kernels, versions
+from rollserve.engine import compat
+from rollserve.engine.kernels import lora_tiles
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
@@ -44,7 +45,7 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
         "max_logprobs": limits.TOP_LOGPROBS,
         "generation_config": "vllm",
         "seed": secrets.randbits(31),
-        "worker_extension_cls": "rollserve.engine.worker.WorkerExtension",
+        "worker_extension_cls": "rollserve.engine.worker.extension.WorkerExtension",
         "speculative_config": copy.deepcopy(settings.speculative_config),
         "enable_lora": settings.max_loras > 0 and not settings.full_weights,
         "max_loras": max(1, settings.max_loras),
@@ -70,7 +71,7 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
         hint = "".join(
             f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1)
         )
-        raise StartError(f"engine_args: vLLM {versions.NAME} has no argument {key!r}{hint}")
+        raise StartError(f"engine_args: vLLM {compat.NAME} has no argument {key!r}{hint}")
     return arguments | settings.engine_args
 
 
@@ -90,7 +91,7 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
     on_cpu = current_platform.is_cpu()
     given = engine_arguments(settings, folder, on_cpu)
     if on_cpu:
-        versions.limit_cpu_cache(given)
+        compat.limit_cpu_cache(given)
         cores = sorted(os.sched_getaffinity(0))
         binding = cpu_binding(cores, replica, settings.most_replicas, settings.tensor_parallel_size)
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", binding)
@@ -104,7 +105,9 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if tuned:
-        kernels.tune(config)
+        lora_tiles.tune(config)
         name = "AsyncChunking" if config.scheduler_config.async_scheduling else "Chunking"
-        config.scheduler_config.scheduler_cls = f"rollserve.engine.scheduler.{name}Scheduler"
+        config.scheduler_config.scheduler_cls = (
+            f"rollserve.engine.scheduler.chunking.{name}Scheduler"
+        )
     return config

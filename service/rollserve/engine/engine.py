@@ -13,20 +13,20 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rollserve import logs
-from rollserve.checkpoint import Checkpoint
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob
 from rollserve.core.model import ModelCard, ModelRecord
 from rollserve.core.status import EngineBuild
 from rollserve.core.text import StopScanner
-from rollserve.engine import versions
+from rollserve.engine import compat
 from rollserve.engine.config import configure
 from rollserve.engine.loader import Fetch, Loader
 from rollserve.engine.parsers import Parsers, find_parsers
+from rollserve.engine.reloader import Reloader, describe_weights
 from rollserve.engine.selfcheck import self_check
-from rollserve.engine.swapper import Swapper, describe_weights
 from rollserve.engine.translate import read_chunk, sampling_params
 from rollserve.errors import BadRequestError, quote
 from rollserve.settings import Settings
+from rollserve.weights.checkpoint import Checkpoint
 
 # This one has a series for each set of adapters that ever ran, so it grows with every push.
 _ENDLESS_METRICS = {"vllm:lora_requests_info"}
@@ -41,22 +41,22 @@ class Engine:
         record: ModelRecord,
         build: EngineBuild,
         loader: Loader,
-        swapper: Swapper,
+        reloader: Reloader,
         parsers: Parsers,
     ) -> None:
         self.record = record
         self.build = build
         self.parse = parsers.parse
-        self.load, self.unload, self.replace = loader.load, loader.unload, swapper.replace
+        self.load, self.unload, self.replace = loader.load, loader.unload, reloader.replace
         self._llm = llm
-        self._swapper = swapper
+        self._reloader = reloader
         self._hidden_metrics = _ENDLESS_METRICS | (_PER_STEP_METRICS if build.tuned else set())
 
     @classmethod
     async def start(
         cls, settings: Settings, checkpoint: Checkpoint, replica: int, fetch: Fetch
     ) -> Self:
-        versions.check_settings(settings)
+        compat.check_settings(settings)
         build = await asyncio.to_thread(_choose_path, settings)
         parser_classes = await asyncio.to_thread(find_parsers, settings)
         config = await asyncio.to_thread(
@@ -70,21 +70,21 @@ class Engine:
         )
         loader = Loader(llm, record, fetch, build.tuned)
         await loader.prepare()
-        swapper = Swapper(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
-        engine = cls(llm, record, build, loader, swapper, Parsers(parser_classes, llm.tokenizer))
+        reloader = Reloader(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
+        engine = cls(llm, record, build, loader, reloader, Parsers(parser_classes, llm.tokenizer))
         if settings.self_check and (modules or tensors):
-            await self_check(record.card, engine.draw, (swapper if tensors else loader).probe())
+            await self_check(record.card, engine.draw, (reloader if tensors else loader).probe())
         return engine
 
     @property
     def dead(self) -> bool:
-        return bool(self._llm.errored) or self._swapper.broken
+        return bool(self._llm.errored) or self._reloader.broken
 
     async def draw(
         self, request_id: str, job: GroupJob, sample: SampleJob, loaded: LoRARequest | None
     ) -> AsyncGenerator[Chunk]:
         scanner = self._scanner(job, sample)
-        prompt = versions.token_prompt(job.prompt + sample.drawn, job.terms.cache_salt)
+        prompt = compat.token_prompt(job.prompt + sample.drawn, job.terms.cache_salt)
         try:
             params = sampling_params(job, sample, self.record.card.max_model_len)
             outputs = self._llm.generate(prompt, params, request_id, lora_request=loaded)
@@ -96,14 +96,14 @@ class Engine:
                     yield chunk
                     if chunk.finish_reason and not output.finished:
                         return
-        except versions.REFUSALS as error:
+        except compat.REFUSALS as error:
             raise BadRequestError(f"vLLM refused the request: {quote(str(error))}") from None
 
     async def abort(self, request_ids: Collection[str]) -> None:
         await self._llm.abort(request_ids)
 
     async def ping(self) -> None:
-        if not self._swapper.busy:  # That holds the loop, and has a deadline of its own.
+        if not self._reloader.busy:  # That holds the loop, and has a deadline of its own.
             await self._llm.is_sleeping()
 
     def metrics(self) -> list[Metric]:
@@ -130,11 +130,11 @@ class Engine:
 
 
 def _choose_path(settings: Settings) -> EngineBuild:
-    lacking = versions.tuned_path_lacks() if settings.tuned else None
-    fallback = lacking and f"vLLM {versions.NAME} lacks {lacking}"
+    lacking = compat.tuned_path_lacks() if settings.tuned else None
+    fallback = lacking and f"vLLM {compat.NAME} lacks {lacking}"
     if fallback:
         logs.warn("falling back from the tuned path", reason=fallback)
-    return EngineBuild(vllm=versions.NAME, tuned=settings.tuned and not lacking, fallback=fallback)
+    return EngineBuild(vllm=compat.NAME, tuned=settings.tuned and not lacking, fallback=fallback)
 
 
 def _card(llm: AsyncLLM, checkpoint: Checkpoint, settings: Settings) -> ModelCard:

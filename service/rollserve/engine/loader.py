@@ -15,12 +15,12 @@ import torch
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rollserve.core import adapters
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import VersionId
-from rollserve.core.tensors import ALL_DTYPE_NAMES, TensorFile, TensorSpec, encode_header
 from rollserve.engine.selfcheck import PROBE_CONFIG, probe_adapter
 from rollserve.errors import RollserveError
+from rollserve.weights import adapters
+from rollserve.weights.tensors import ALL_DTYPE_NAMES, TensorFile, TensorSpec, encode_header
 
 Fetch = Callable[[VersionId], Awaitable[tuple[dict[str, Any], list[Any]]]]
 

@@ -10,7 +10,7 @@ from vllm.tool_parsers import ToolParserManager
 from rollserve.core.jobs import ParseJob
 from rollserve.core.results import Sample
 from rollserve.core.text import sample_text
-from rollserve.engine import versions
+from rollserve.engine import compat
 from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
 
@@ -36,7 +36,7 @@ class Parsers:
 
     def parse(self, job: ParseJob) -> list[dict[str, Any]]:
         try:
-            request = versions.chat_request(
+            request = compat.chat_request(
                 messages=[], tools=job.tools, chat_template_kwargs=job.chat_template_kwargs
             )
         except ValueError as error:
@@ -46,9 +46,7 @@ class Parsers:
             self._tokenizer, chat_template_kwargs=job.chat_template_kwargs
         )
         tools = (
-            job.tools
-            and self._tools
-            and versions.tool_parser(self._tools, self._tokenizer, request)
+            job.tools and self._tools and compat.tool_parser(self._tools, self._tokenizer, request)
         )
         for parser in filter(None, (reasoning, tools)):
             if hasattr(parser, "adjust_request"):  # A format may be marked by special tokens.

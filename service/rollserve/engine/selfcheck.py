@@ -13,8 +13,8 @@ import numpy as np
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms
 from rollserve.core.model import ModelCard, ModelRecord
 from rollserve.core.requests import Sampling
-from rollserve.core.tensors import TensorSpec, encode_header
 from rollserve.errors import StartError
+from rollserve.weights.tensors import TensorSpec, encode_header
 
 PROBE_CONFIG = {"r": 1, "lora_alpha": 1}
 

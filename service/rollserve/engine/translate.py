@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Top
-from rollserve.engine import versions
+from rollserve.engine import compat
 from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
 
 CHUNK_TOKENS_ARGUMENT = "rollserve_chunk_tokens"
@@ -27,7 +27,7 @@ def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> Sam
         # The CPU sampler ignores every seed in a batch unless all of its requests have one.
         seed = secrets.randbits(63)
     grammar = sampling.structured_outputs
-    return versions.sampling_params(
+    return compat.sampling_params(
         max_tokens=max_tokens,
         min_tokens=max(0, min(max_tokens, sampling.min_tokens - len(sample.drawn))),
         temperature=sampling.temperature,

@@ -11,9 +11,9 @@ from typing import Any
 
 from rollserve.client.asynchronous import AsyncClient
 from rollserve.client.rollout import build_request
-from rollserve.core.continuation import derive_seed
 from rollserve.core.policies import split_reference
 from rollserve.core.results import ErrorInfo, Group
+from rollserve.core.seeds import derive_seed
 from rollserve.errors import (
     BadRequestError,
     ConflictError,

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from rollserve.core.scaling import Rules
+from rollserve.registry.scaling import Rules
 
 _ASK_SECONDS = 0.5
 

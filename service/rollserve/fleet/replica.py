@@ -12,20 +12,20 @@ import ray
 from ray import serve
 
 from rollserve import logs
-from rollserve.checkpoint import locate
 from rollserve.core.jobs import Chunk, GroupJob, ParseJob
-from rollserve.core.messages import Orders
+from rollserve.core.messages import DesiredState
 from rollserve.core.policies import VersionId
 from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import collect_rarely, spawn
-from rollserve.engine.groups import Backend, Groups
-from rollserve.engine.updating import UpdatingGroups
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 from rollserve.fleet import registry
 from rollserve.fleet.leaving import leave_with_node
 from rollserve.fleet.links import own_errors
+from rollserve.replica.full_weight_runner import FullWeightRunner
+from rollserve.replica.group_runner import Backend, GroupRunner
 from rollserve.settings import Settings
 from rollserve.store.layout import Weights
+from rollserve.weights.checkpoint import locate
 
 _PULSE_SECONDS = 0.5
 _REPORT_SECONDS = 1.0
@@ -37,7 +37,7 @@ class Replica:
         logs.start(settings, "replica")
         context = serve.get_replica_context()
         self._registry = registry.connect(settings)
-        self._groups: Groups | None = None
+        self._groups: GroupRunner | None = None
         self._status = ReplicaStatus(
             id=context.replica_id.unique_id,
             state="starting",
@@ -57,9 +57,9 @@ class Replica:
             await self._registry.report(self._status)
             raise
         self._groups = groups = (
-            UpdatingGroups(backend, self._status.id, self._fetch_part, self._report_due.set)
+            FullWeightRunner(backend, self._status.id, self._fetch_part, self._report_due.set)
             if settings.full_weights
-            else Groups(backend)
+            else GroupRunner(backend)
         )
         self._status.state, self._status.engine = "ready", backend.build
         leaving = leave_with_node(groups.leave, lambda: groups.running_samples)
@@ -129,15 +129,15 @@ class Replica:
                 async with asyncio.timeout(_REPORT_SECONDS if groups else _PULSE_SECONDS):
                     await self._report_due.wait()
 
-    async def _obey(self, groups: Groups) -> None:
-        orders = Orders()
+    async def _obey(self, groups: GroupRunner) -> None:
+        desired = DesiredState()
         while True:
             try:
-                orders = await self._registry.poll_orders(orders)
+                desired = await self._registry.poll_desired_state(desired)
             except UnavailableError:
                 await asyncio.sleep(_PULSE_SECONDS)
             else:
-                groups.obey(orders)
+                groups.obey(desired)
 
 
 async def _read(version: VersionId, handles: list[Any]) -> list[Any]:

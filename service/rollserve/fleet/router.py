@@ -1,4 +1,4 @@
-"""Serve's router for replicas. The ingress has already chosen one, in `core/routing.py`."""
+"""Serve's router for replicas. The ingress has already chosen one, in `ingress/routing.py`."""
 
 import random
 from collections.abc import Iterator

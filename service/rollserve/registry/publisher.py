@@ -7,9 +7,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rollserve import logs
-from rollserve.core import adapters, full_weights, limits
-from rollserve.core.full_weights import Scan
-from rollserve.core.lora_config import read_config
+from rollserve.core import limits
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import (
     FULL_WEIGHTS,
@@ -21,7 +19,6 @@ from rollserve.core.policies import (
     VersionId,
 )
 from rollserve.core.tasks import spawn
-from rollserve.core.tensors import TensorFile
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
@@ -29,13 +26,17 @@ from rollserve.errors import (
     TooLargeError,
     UnavailableError,
 )
-from rollserve.registry.tally import PushMeters
-from rollserve.registry.uploads import Arriving, Part, Share, Uploads
+from rollserve.registry.metrics import PushMetrics
+from rollserve.registry.uploads import AdapterUpload, Part, Share, Uploads
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
 from rollserve.store.catalog import Catalog
 from rollserve.store.layout import Weights
 from rollserve.store.weights import read_part
+from rollserve.weights import adapters, full_weights
+from rollserve.weights.full_weights import Scan
+from rollserve.weights.lora_config import read_config
+from rollserve.weights.tensors import TensorFile
 
 _SHARED_VERSIONS = 2
 _SHARED_PARTS = 16
@@ -51,7 +52,7 @@ class Publisher:
         model: Callable[[], ModelRecord],
         settings: Settings,
     ) -> None:
-        self.meters = PushMeters()
+        self.meters = PushMetrics()
         self.uploads = Uploads(bucket, share, time.monotonic)
         self._catalog = catalog
         self._bucket = bucket
@@ -209,7 +210,7 @@ class Publisher:
                 )
         return Scan(tensors, request.size)
 
-    def _check(self, upload: Arriving) -> None:
+    def _check(self, upload: AdapterUpload) -> None:
         weights = TensorFile([part.data for part in upload.parts()])
         adapters.check_values(adapters.plan(upload.request.config, weights, self._model()), weights)
 

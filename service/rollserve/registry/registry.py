@@ -13,25 +13,34 @@ from typing import Any
 from prometheus_client.core import Metric
 
 from rollserve import logs
-from rollserve.core import adapters, holds, policies
-from rollserve.core.leases import Claim, Leases
-from rollserve.core.messages import Ask, Grant, IngressReport, News, Orders, Release
+from rollserve.core import holds, policies
+from rollserve.core.messages import (
+    Claim,
+    DesiredState,
+    FleetState,
+    IngressReport,
+    Lease,
+    LeaseRequest,
+    Release,
+)
 from rollserve.core.model import ModelIdentity, ModelRecord
 from rollserve.core.policies import BASE, VersionId, check_identifier, check_name, split_reference
-from rollserve.core.rotation import Holding
-from rollserve.core.scaling import Rules, Scaler
 from rollserve.core.status import Limits, ReplicaStatus, Scale, Status
 from rollserve.core.tasks import Signal, spawn, uninterrupted
+from rollserve.core.updates import WeightState
 from rollserve.errors import RollserveError, UnavailableError
+from rollserve.registry.leases import Leases
+from rollserve.registry.members import Members
+from rollserve.registry.metrics import FleetMetrics
 from rollserve.registry.publisher import Publisher
-from rollserve.registry.roster import Roster
-from rollserve.registry.rotator import Rotator
-from rollserve.registry.tally import Tally
+from rollserve.registry.rolling_update import RollingUpdate
+from rollserve.registry.scaling import Rules, Scaler
 from rollserve.registry.uploads import Share
 from rollserve.settings import Settings
 from rollserve.store.catalog import Catalog
 from rollserve.store.holds import Holds
 from rollserve.store.layout import Store, Weights, location
+from rollserve.weights import adapters
 
 _POLL_SECONDS = 1.0
 _SWEEP_SECONDS = 2.0
@@ -54,12 +63,14 @@ class Registry:
         self._holds = Holds(self._store)
         self._publisher = Publisher(self._catalog, self._store.bucket, share, self._model, settings)
         self._leases = Leases(time.monotonic, settings.max_queued_samples)
-        self._roster = Roster(time.monotonic)
-        self._tally = Tally(time.monotonic)
+        self._members = Members(time.monotonic)
+        self._metrics = FleetMetrics(time.monotonic)
         self._scaler = Scaler(time.monotonic)
-        self._rotator: Rotator | None = None
+        self._rolling_update: RollingUpdate | None = None
         if settings.full_weights:
-            self._rotator = Rotator(self._catalog, self._roster, self._leases, self._changed.send)
+            self._rolling_update = RollingUpdate(
+                self._catalog, self._members, self._leases, self._changed.send
+            )
         self._scale: Scale | None = None
         self._chores: list[asyncio.Task[None]] = []
 
@@ -135,8 +146,8 @@ class Registry:
     # The fleet
 
     async def status(self) -> Status:
-        ingresses, pause = self._roster.ingresses.values(), self._pause()
-        replicas = self._roster.statuses(self._catalog.newest_versions())
+        ingresses, pause = self._members.ingresses.values(), self._pause()
+        replicas = self._members.statuses(self._catalog.newest_versions())
         status = Status(
             model=self._settings.model,
             served_model_name=self._settings.model_name,
@@ -160,8 +171,8 @@ class Registry:
         return status
 
     async def metrics(self) -> tuple[Status, list[VersionId], list[Metric]]:
-        self._tally.add("registry", self._publisher.meters.registry.collect())
-        families = self._tally.families(self._roster.replicas)
+        self._metrics.add("registry", self._publisher.meters.registry.collect())
+        families = self._metrics.families(self._members.replicas)
         return await self.status(), self._catalog.newest_versions(), families
 
     async def wanted_replicas(self, rules: Rules, present: int) -> int:
@@ -180,33 +191,33 @@ class Registry:
     # Ingresses
 
     async def exchange(
-        self, ingress: str, report: IngressReport | None, calls: Sequence[Ask | Release]
-    ) -> tuple[News, list[Grant | RollserveError | None]]:
+        self, ingress: str, report: IngressReport | None, calls: Sequence[LeaseRequest | Release]
+    ) -> tuple[FleetState, list[Lease | RollserveError | None]]:
         """An ingress makes one such call at a time, so nothing it says overtakes anything."""
         if report is not None:
             self._leases.renew(ingress, report.claims)
-            self._roster.note_ingress(ingress, report)
-            self._tally.add(ingress, report.metrics)
-        asked = {call.policy for call in calls if isinstance(call, Ask)}
+            self._members.note_ingress(ingress, report)
+            self._metrics.add(ingress, report.metrics)
+        asked = {call.policy for call in calls if isinstance(call, LeaseRequest)}
         names = list({split_reference(policy)[0] for policy in asked if policy})
         looked = await asyncio.gather(*map(self._catalog.catch_up, names), return_exceptions=True)
         failures = dict(zip(names, looked, strict=True))
-        answers: list[Grant | RollserveError | None] = []
+        answers: list[Lease | RollserveError | None] = []
         for call in calls:
             try:
                 answers.append(self._answer(ingress, call, failures))
             except RollserveError as error:
                 answers.append(error)
-        return self._news(), answers
+        return self._fleet_state(), answers
 
-    async def poll_news(self, ingress: str, known: News) -> News:
+    async def poll_fleet_state(self, ingress: str, known: FleetState) -> FleetState:
         aborts = self._leases.take_aborts(ingress)
         if not aborts and not self._holds.pause.supersedes(known.pause):
             await self._next_change()
-        return replace(self._news(), aborts=aborts | self._leases.take_aborts(ingress))
+        return replace(self._fleet_state(), aborts=aborts | self._leases.take_aborts(ingress))
 
     async def abort_rollout(self, request_id: str) -> None:
-        while request_id not in self._leases and not self._roster.complete:  # noqa: ASYNC110
+        while request_id not in self._leases and not self._members.complete:  # noqa: ASYNC110
             await asyncio.sleep(_GLANCE_SECONDS)
         self._leases.abort(request_id)
         self._changed.send()
@@ -225,22 +236,22 @@ class Registry:
         self,
         report: ReplicaStatus,
         metrics: list[Metric] | None = None,
-        holding: Holding | None = None,
+        holding: WeightState | None = None,
     ) -> int:
         """Returns how many reports may go by without metrics, which are the costly part."""
-        self._roster.note_replica(report, holding)
+        self._members.note_replica(report, holding)
         if metrics is not None:
-            self._tally.add(report.id, metrics)
-        return len(self._roster.replicas) // _METRICS_PER_SECOND
+            self._metrics.add(report.id, metrics)
+        return len(self._members.replicas) // _METRICS_PER_SECOND
 
     async def retire(self, replica: str, metrics: list[Metric]) -> None:
-        self._tally.add(replica, metrics)
-        self._roster.remove(replica)
+        self._metrics.add(replica, metrics)
+        self._members.remove(replica)
 
-    async def poll_orders(self, known: Orders) -> Orders:
-        if self._orders() == known:
+    async def poll_desired_state(self, known: DesiredState) -> DesiredState:
+        if self._desired_state() == known:
             await self._next_change()
-        return self._orders()
+        return self._desired_state()
 
     async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
         return await self._publisher.fetch(version)
@@ -258,22 +269,22 @@ class Registry:
         return published
 
     def _answer(
-        self, ingress: str, call: Ask | Release, failures: dict[str, BaseException | None]
-    ) -> Grant | None:
+        self, ingress: str, call: LeaseRequest | Release, failures: dict[str, BaseException | None]
+    ) -> Lease | None:
         if isinstance(call, Release):
             self._leases.end(ingress, call.request_id)
             return None
-        grant = Grant(None, {})
+        grant = Lease(None, {})
         if call.policy is not None:
             name, version = split_reference(call.policy)
             if (failure := failures[name]) is not None:
                 raise failure
             manifest = self._catalog.find(name, version)
-            if self._rotator is None:
+            if self._rolling_update is None:
                 self._model().card.check_takes_adapters()
-            grant = Grant(manifest.id, manifest.metadata)
-        if self._rotator is not None:
-            self._rotator.check_is_newest(grant.version or BASE)
+            grant = Lease(manifest.id, manifest.metadata)
+        if self._rolling_update is not None:
+            self._rolling_update.check_is_newest(grant.version or BASE)
         versions = frozenset([grant.version] if grant.version else [])
         claim = Claim(versions, call.samples, grant.version or BASE, call.yields)
         self._leases.grant(ingress, call.request_id, claim)
@@ -282,17 +293,19 @@ class Registry:
     def _pause(self) -> holds.Pause:
         if (notice := self._holds.pause).mode is None:
             return holds.Pause()
-        return holds.Pause(**dict(self._holds.stored_pause), settled=self._roster.settled(notice))
+        return holds.Pause(**dict(self._holds.stored_pause), settled=self._members.settled(notice))
 
-    def _news(self) -> News:
+    def _fleet_state(self) -> FleetState:
         may_sleep = self._scale is not None and self._scale.min_replicas == 0
         card = self._record.card if self._record else None
-        placements = self._rotator.placements if self._rotator else None
-        return News(card, self._holds.pause, may_sleep, len(self._roster.ingresses), placements)
+        placements = self._rolling_update.placements if self._rolling_update else None
+        return FleetState(
+            card, self._holds.pause, may_sleep, len(self._members.ingresses), placements
+        )
 
-    def _orders(self) -> Orders:
-        turn = self._rotator.turn if self._rotator else None
-        return Orders(self._catalog.newest_versions(), self._holds.pause, turn)
+    def _desired_state(self) -> DesiredState:
+        turn = self._rolling_update.turn if self._rolling_update else None
+        return DesiredState(self._catalog.newest_versions(), self._holds.pause, turn)
 
     async def _next_change(self) -> None:
         if not self._chores:  # Ray runs the constructor outside the actor's event loop.
@@ -302,14 +315,14 @@ class Registry:
                 spawn(_repeat(self._sweep_store, _SWEEP_SECONDS)),
                 spawn(_repeat(self._catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
             ]
-            if self._rotator is not None:
-                self._chores.append(spawn(_repeat(self._rotator.step, _GLANCE_SECONDS)))
+            if self._rolling_update is not None:
+                self._chores.append(spawn(_repeat(self._rolling_update.step, _GLANCE_SECONDS)))
         await self._changed.wait(_POLL_SECONDS)
 
     async def _drop_stale(self) -> None:
         self._leases.drop_stale()
-        self._roster.drop_stale()
-        self._tally.drop_stale()
+        self._members.drop_stale()
+        self._metrics.drop_stale()
         await self._publisher.uploads.drop_stale()
 
     async def _sweep_store(self) -> None:

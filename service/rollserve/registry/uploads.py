@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollserve.core import limits
-from rollserve.core.full_weights import Scan
 from rollserve.core.policies import UploadRequest
 from rollserve.errors import (
     BadRequestError,
@@ -21,6 +20,7 @@ from rollserve.errors import (
 from rollserve.store.bucket import Bucket
 from rollserve.store.layout import Weights
 from rollserve.store.weights import WeightsWriter
+from rollserve.weights.full_weights import Scan
 
 _PARTS_HELD = 8
 _LATE_PART_SECONDS = 30.0
@@ -38,7 +38,7 @@ Share = Callable[[Any], Part]
 """Puts a buffer where replicas can read it. It blocks."""
 
 
-class Arriving:
+class AdapterUpload:
     """An adapter. Its parts are kept, to be checked at the end and handed to the replicas."""
 
     def __init__(self, request: UploadRequest, bucket: Bucket, share: Share, now: float) -> None:
@@ -107,7 +107,7 @@ class Arriving:
         self._written += 1
 
 
-class Passing(Arriving):
+class FullWeightUpload(AdapterUpload):
     """Full weights. Each part is checked, stored and dropped, so they must come about in order."""
 
     def __init__(
@@ -168,9 +168,11 @@ class Uploads:
         self._bucket = bucket
         self._share = share
         self._clock = clock
-        self._arriving: dict[str, Arriving] = {}
+        self._arriving: dict[str, AdapterUpload] = {}
 
-    async def begin(self, request: UploadRequest, replace: bool, scan: Scan | None) -> Arriving:
+    async def begin(
+        self, request: UploadRequest, replace: bool, scan: Scan | None
+    ) -> AdapterUpload:
         """With `replace`, a retry takes the place of the try before it. Full weights get a scan."""
         for earlier in list(self._arriving.values()):
             if replace and earlier.request == request:
@@ -178,18 +180,18 @@ class Uploads:
         if len(self._arriving) >= limits.UPLOADS:
             raise OverloadedError(f"{limits.UPLOADS} uploads are already in progress")
         common = request, self._bucket, self._share, self._clock()
-        upload = Passing(*common, scan) if scan else Arriving(*common)
+        upload = FullWeightUpload(*common, scan) if scan else AdapterUpload(*common)
         self._arriving[upload.id] = upload
         return upload
 
-    def find(self, upload_id: str) -> Arriving:
+    def find(self, upload_id: str) -> AdapterUpload:
         if upload_id not in self._arriving:
             raise _unknown(upload_id)
         upload = self._arriving[upload_id]
         upload.touched_at = self._clock()
         return upload
 
-    def take(self, upload_id: str) -> Arriving:
+    def take(self, upload_id: str) -> AdapterUpload:
         """An upload that has all of its parts."""
         self.find(upload_id).check_complete()
         return self._arriving.pop(upload_id)

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
 from rollserve.client.endpoint import Endpoint
-from rollserve.client.retry import Patience
+from rollserve.client.retry import RetryBudget
 from rollserve.core import addresses, limits
 from rollserve.core.schema import parse_json
 from rollserve.core.status import Status
@@ -105,7 +105,7 @@ class Relay:
             key: value for key, value in request.headers.items() if key.lower() == "x-session-id"
         }
         url = self._endpoint.url.rstrip("/") + request.path
-        async for attempt in Patience(RETRY_SECONDS if body else 0).attempts():
+        async for attempt in RetryBudget(RETRY_SECONDS if body else 0).attempts():
             with attempt:
                 try:
                     reply = await self._session.request(

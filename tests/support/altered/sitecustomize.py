@@ -45,7 +45,7 @@ CHANGES = {
     "speculating": {
         "vllm.utils.cpu_triton_utils": mend_kernels,
         "vllm.v1.worker.cpu_model_runner": mend_runner,
-        "rollserve.engine.versions": lambda module: setattr(module, "CPU_SPECULATES", True),
+        "rollserve.engine.compat": lambda module: setattr(module, "CPU_SPECULATES", True),
     },
     # Stock vLLM does not use it on a CPU.
     "lacking": {

@@ -11,8 +11,8 @@ from typing import Any
 from rollserve.api.openai import logprobs
 from rollserve.api.openai.logprobs import Scored, as_id
 from rollserve.api.openai.requests import ChatRequest, CompletionRequest, GenerateRequest
-from rollserve.api.tokenizer import Tokenizer
 from rollserve.core.results import Group, Sample
+from rollserve.ingress.tokenizer import Tokenizer
 from rollserve.settings import Settings
 
 Json = dict[str, Any]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from pydantic_core import to_json
 
-from rollserve.api.drawing import Delta
 from rollserve.api.http import HEARTBEAT
 from rollserve.api.openai.dialects import Dialect, Json, Piece
 from rollserve.api.openai.logprobs import Scored
@@ -15,6 +14,7 @@ from rollserve.core.model import ModelCard
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.results import Group, TopLogprobs
 from rollserve.core.text import TextStream
+from rollserve.ingress.rollout import Delta
 
 
 @dataclass

@@ -25,11 +25,11 @@ from rollserve.api.openai.requests import (
     TokenizeRequest,
 )
 from rollserve.api.service import Service
-from rollserve.core.admission import check_ids
 from rollserve.core.policies import check_reference
 from rollserve.core.requests import Prompt, RolloutRequest
 from rollserve.core.schema import parse
 from rollserve.errors import BadRequestError, ContextLengthError, NotFoundError, quote
+from rollserve.ingress.admission import check_ids
 
 # NeMo Gym takes any 400 with these words for a prompt that is too long.
 _OVERFLOW_WORDS = re.compile(r"(max)_(tokens)|(context) (length)", re.IGNORECASE)

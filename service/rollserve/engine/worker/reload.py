@@ -1,0 +1,109 @@
+"""Runs in each worker, and reads full weights into the model a tensor at a time.
+
+vLLM's layerwise reload takes each layer back to its checkpoint's form, loads it, fuses, repacks or
+quantizes it again, and copies the result to the addresses that CUDA graphs know.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader import reload
+
+from rollserve.core.model import ModelRecord, Tensor
+from rollserve.core.policies import DRAFT
+from rollserve.engine import compat
+from rollserve.engine.loader import TORCH_DTYPES
+from rollserve.weights import full_weights
+from rollserve.weights.tensors import TensorSpec, read_layout
+
+
+class _Source:
+    """Files are read, not mapped, so that a worker holds only the layer that it is loading."""
+
+    def __init__(
+        self, files: Sequence[BinaryIO], tensors: Mapping[str, Tensor], scale: float
+    ) -> None:
+        layouts = [(file, read_layout(file)) for file in files]
+        self._places = {
+            name: (file, offset)
+            for file, layout in layouts
+            for name, offset in layout.offsets.items()
+        }
+        specs = (spec for _, layout in layouts for spec in layout.specs.values())
+        self.specs = full_weights.plan(specs, tensors)
+        self._tensors = tensors
+        self._scale = scale
+
+    def read(self, draft: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        """In order of their names, since a layer is kept waiting until it has all of its own."""
+        for name in sorted(self.specs):
+            if name.startswith(DRAFT) == draft and self._tensors[name].tied_to is None:
+                yield name.removeprefix(DRAFT), self._read(name)
+
+    def _read(self, name: str) -> torch.Tensor:
+        spec = self.specs[name]
+        # Padding is the last rows, so it is trimmed by not being read.
+        trimmed = TensorSpec(name, spec.dtype, self._tensors[name].shape)
+        data = torch.empty(trimmed.size, dtype=torch.uint8, device="cpu")
+        file, offset = self._places[spec.name]
+        file.seek(offset)
+        if file.readinto(data.numpy()) != trimmed.size:  # type: ignore[attr-defined]
+            raise OSError(f"{file.name} ends inside {name}")
+        tensor = data.view(TORCH_DTYPES[spec.dtype]).view(trimmed.shape)
+        return tensor.mul_(self._scale) if self._scale != 1 and tensor.ndim == 2 else tensor
+
+
+def replace_weights(runner: Any, paths: list[str], record: str, scale: float) -> None:
+    """The self-check gives a `scale` for the matrices."""
+    config, model = runner.vllm_config, runner.get_model()
+    with ExitStack() as stack:
+        files = [stack.enter_context(Path(path).open("rb")) for path in paths]
+        source = _Source(files, ModelRecord.model_validate_json(record).tensors, scale)
+        # Quantized and fused layers look the config up while they process their weights.
+        stack.enter_context(set_current_vllm_config(config))
+        stack.enter_context(torch.no_grad())
+        runner.reload_weights(weights_iterator=source.read(draft=False))
+        _process_tied_heads(model)
+        if any(name.startswith(DRAFT) for name in source.specs):
+            draft = compat.draft_model(runner)
+            with _detached(draft, model) as shared:
+                own = (
+                    each for each in source.read(draft=True) if not shared & {*each[0].split(".")}
+                )
+                reload.initialize_layerwise_reload(draft)
+                draft.load_weights(own)
+                reload.finalize_layerwise_reload(
+                    draft, config.speculative_config.draft_model_config
+                )
+
+
+def _process_tied_heads(model: Any) -> None:
+    """Nothing is loaded into such a head, so vLLM leaves it any copy that it had repacked."""
+    others = (module for module in model.modules() if not isinstance(module, ParallelLMHead))
+    theirs = {id(weight) for module in others for weight in module.parameters(recurse=False)}
+    for module in model.modules():
+        if isinstance(module, ParallelLMHead) and id(getattr(module, "weight", None)) in theirs:
+            module.quant_method.process_weights_after_loading(module)
+
+
+@contextmanager
+def _detached(draft: Any, model: Any) -> Iterator[set[str]]:
+    """Takes off the draft what it shares with the model, which its weights must not overwrite."""
+    theirs = set(model.modules())
+    shared = {
+        name: module
+        for name, module in draft.named_modules()
+        if module in theirs and next(module.parameters(), None) is not None
+    }
+    for name in shared:
+        draft.set_submodule(name, torch.nn.Identity())
+    try:
+        yield {name.rpartition(".")[2] for name in shared}
+    finally:
+        for name, module in shared.items():
+            draft.set_submodule(name, module)

@@ -1,0 +1,1 @@
+"""One engine's work, free of Ray and vLLM. Private."""

@@ -1,0 +1,112 @@
+"""Groups on an engine that holds one version's full weights, and changes them in its turn."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rollserve import logs
+from rollserve.core.jobs import HandBack
+from rollserve.core.messages import DesiredState
+from rollserve.core.policies import BASE, VersionId
+from rollserve.core.results import ErrorInfo
+from rollserve.core.status import ReplicaStatus
+from rollserve.core.tasks import spawn
+from rollserve.core.updates import Failure, UpdatePlan, WeightState
+from rollserve.replica.download import Download, FetchPart
+from rollserve.replica.group_runner import Backend, GroupRunner, RunningGroup
+
+_DRAIN_POLL_SECONDS = 0.02
+_RETRY_SECONDS = 10.0
+
+
+class FullWeightRunner(GroupRunner):
+    def __init__(
+        self, backend: Backend, replica: str, fetch: FetchPart, on_change: Callable[[], None]
+    ) -> None:
+        super().__init__(backend)
+        self.holding: WeightState = WeightState()
+        self._replica = replica
+        self._fetch = fetch
+        self._on_change = on_change
+        self._turn = UpdatePlan()
+        self._download: Download | None = None
+        self._retry_at = 0.0
+
+    def describe(self, status: ReplicaStatus) -> None:
+        super().describe(status)
+        version, target = self.holding.version, self.holding.moving_to
+        status.loaded_versions = [] if version == BASE else [str(version)]
+        status.updating_to = "the base model" if target == BASE else target and str(target)
+        status.error = self.holding.failure and self.holding.failure.error.message
+
+    def _follow(self, desired: DesiredState) -> None:
+        self._turn = turn = desired.turn or UpdatePlan()
+        self._review()
+        if self.holding.failure and time.monotonic() > self._retry_at:
+            self._hold(failure=None)
+        if self.holding.moving_to is not None:
+            return
+        mine = turn.move is not None and turn.move.replica == self._replica
+        wanted = turn.move.version if mine and turn.move else turn.newest
+        if not self.holding.can_take(wanted):
+            return
+        # All replicas fetch the newest at once, so a turn takes only the drain and the load.
+        self._prepare(wanted)
+        if mine:
+            self._hold(moving_to=wanted)
+            spawn(self._move(wanted))
+
+    def _use(self, version: VersionId | None) -> AbstractAsyncContextManager[Any]:
+        return nullcontext()
+
+    def _outdated(self, group: RunningGroup) -> HandBack | None:
+        terms, holding = group.job.terms, self.holding
+        version = terms.version or BASE
+        if group.waiting and (holding.closed or version != holding.version):
+            return "moved"
+        somewhere_to_go = holding.closed or self._turn.newest_is_served
+        if terms.yields_to_update and self._turn.newest.supersedes(version) and somewhere_to_go:
+            return "update"
+        return None
+
+    def _hold(self, **changes: Any) -> None:
+        self.holding = replace(self.holding, **changes)
+        self._on_change()
+
+    def _prepare(self, version: VersionId) -> None:
+        """Keeps one download at most. The base model needs none."""
+        if self._download is None or self._download.version != version:
+            if self._download is not None:
+                spawn(self._download.discard())
+            self._download = Download(version, self._fetch) if version != BASE else None
+
+    async def _move(self, version: VersionId) -> None:
+        try:
+            file = await self._download.file() if self._download else None
+        except Exception as error:
+            logs.warn("weights cannot be fetched", **version._asdict(), error=error)
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._hold(
+                moving_to=None, failure=Failure(version, ErrorInfo.of(logs.for_caller(error)))
+            )
+        else:
+            await self._replace(version, file)
+        self._prepare(BASE)
+
+    async def _replace(self, version: VersionId, file: Path | None) -> None:
+        self._hold(closed=True)
+        self._review()
+        while self._groups:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        try:
+            with self._timing_load(version):
+                await self.backend.replace(file)
+        except Exception as error:
+            # It stays closed. The engine counts as dead now, so the replica is replaced.
+            logs.warn("update failed", **version._asdict(), error=error)
+        else:
+            self._hold(version=version, moving_to=None, closed=False)

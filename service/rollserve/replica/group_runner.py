@@ -1,0 +1,242 @@
+"""Runs groups on an engine: gives them their version, and hands them back when told to.
+
+A sample is handed back only at the end of an output. Cutting it at any other moment would favour
+short samples, since an ending leaves the engine at once and other tokens wait for their chunk.
+"""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator, Collection, Iterator
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Protocol
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import Metric
+
+from rollserve import logs
+from rollserve.core.jobs import Chunk, GroupJob, HandBack, ParseJob, PauseNotice, SampleJob
+from rollserve.core.messages import DesiredState
+from rollserve.core.model import ModelRecord
+from rollserve.core.policies import VersionId
+from rollserve.core.status import EngineBuild, ReplicaStatus
+from rollserve.core.tasks import spawn
+from rollserve.core.updates import WeightState
+from rollserve.errors import EngineDiedError, ReplicaLostError
+from rollserve.replica.slots import Slots
+
+# A message to the ingress costs about as much as a hundred tokens do.
+_SEND_SECONDS = 0.25
+
+
+class Backend(Protocol):
+    """An engine. `load` gives a handle to a version, which `draw` and `unload` take."""
+
+    record: ModelRecord
+    build: EngineBuild
+
+    @property
+    def dead(self) -> bool: ...
+
+    async def load(self, version: VersionId) -> Any: ...
+
+    async def unload(self, loaded: Any) -> None: ...
+
+    async def replace(self, file: Path | None) -> None:
+        """Takes on full weights, or the base model's. If that fails, it is dead."""
+
+    def draw(
+        self, request_id: str, job: GroupJob, sample: SampleJob, loaded: Any
+    ) -> AsyncGenerator[Chunk]: ...
+
+    async def abort(self, request_ids: Collection[str]) -> None: ...
+
+    def parse(self, job: ParseJob) -> list[dict[str, Any]]: ...
+
+    async def ping(self) -> None:
+        """Returns once the engine's loop has turned."""
+
+    def metrics(self) -> list[Metric]: ...
+
+    def stop(self) -> None: ...
+
+
+class RunningGroup:
+    def __init__(self, job: GroupJob) -> None:
+        self.job = job
+        self.outbox: dict[int, Chunk] = {}
+        self.hand_back: HandBack | None = None
+        self.unfinished = {sample.index for sample in job.samples}
+        self.unstarted: dict[int, asyncio.Task[None]] = {}
+        self.waiting: asyncio.Task[None] | None = None
+        """The whole group's task, until its version is loaded."""
+
+    def take(self) -> list[Chunk]:
+        chunks, self.outbox = list(self.outbox.values()), {}
+        return chunks
+
+    def stop(self, cause: HandBack) -> None:
+        self.hand_back = cause
+        if cause != "update" or not self.job.terms.draws_first:
+            for task in [self.waiting] if self.waiting else self.unstarted.values():
+                task.cancel()
+
+
+class GroupRunner:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.holding: WeightState | None = None
+        self.slots = Slots(backend.record.card.max_loras, self._load, backend.unload)
+        self.generated_tokens = 0
+        self._groups: set[RunningGroup] = set()
+        self._newest: list[VersionId] = []
+        self._pause = PauseNotice()
+        self._leaving = False
+        self._switch_to: dict[str, int] = {}
+        self._meters = CollectorRegistry()
+        self._tokens = Counter("rollserve_generated_tokens", "Tokens drawn.", registry=self._meters)
+        self._load_seconds = Histogram(
+            "rollserve_load_seconds",
+            "A replica's time to fetch and load a version.",
+            buckets=(0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60, 300),
+            registry=self._meters,
+        )
+
+    @property
+    def running_samples(self) -> int:
+        return sum(len(group.unfinished) for group in self._groups)
+
+    def metrics(self) -> list[Metric]:
+        return [*self._meters.collect(), *self.backend.metrics()]
+
+    def describe(self, status: ReplicaStatus) -> None:
+        status.running_samples = self.running_samples
+        status.generated_tokens = self.generated_tokens
+        status.loaded_versions = [str(version) for version in self.slots.loaded()]
+
+    def obey(self, desired: DesiredState) -> None:
+        if desired.pause.supersedes(self._pause):
+            self._pause = desired.pause
+            self._review()
+        self._follow(desired)
+
+    def leave(self) -> None:
+        """Hands back all that can go on elsewhere, and takes nothing new."""
+        self._leaving = True
+        for group in self._groups:
+            if group.hand_back is None and group.job.sampling.can_continue:
+                group.stop("drained")
+
+    async def generate(self, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
+        if self.backend.dead:
+            raise ReplicaLostError("the engine is dead")
+        group = RunningGroup(job)
+        # A task of its own is cancelled just once, so its clean-up is never cut short.
+        group.waiting = drawing = spawn(self._draw_group(group))
+        self._groups.add(group)
+        drawing.add_done_callback(lambda _: self._groups.discard(group))
+        if self._leaving:
+            group.stop("drained")
+        self._check(group)
+        try:
+            while not drawing.done():
+                await asyncio.wait([drawing], timeout=_SEND_SECONDS)
+                if group.outbox and not drawing.done():
+                    yield group.take()
+            failure = None if drawing.cancelled() else drawing.exception()
+            last = group.take()
+            if failure is None and group.hand_back is not None:
+                last += [
+                    Chunk(index, [], [], finish_reason="abort", stop_reason=group.hand_back)
+                    for index in group.unfinished
+                ]
+            if last:
+                yield last
+            if failure is not None:
+                raise failure
+        finally:
+            drawing.cancel()
+
+    def _follow(self, desired: DesiredState) -> None:
+        """Loads new versions ahead of need. Samples yield to one only once it is loaded."""
+        known, self._newest = self._newest, desired.newest
+        for place, version in enumerate(reversed(desired.newest)):
+            if version not in known:
+                fits = place < self.backend.record.card.max_loras
+                spawn(self._offer(version, self.slots.prefetch(version) if fits else None))
+
+    def _use(self, version: VersionId | None) -> AbstractAsyncContextManager[Any]:
+        return self.slots.use(version) if version else nullcontext()
+
+    def _outdated(self, group: RunningGroup) -> HandBack | None:
+        terms = group.job.terms
+        if not terms.yields_to_update or terms.version is None:
+            return None
+        newer = self._switch_to.get(terms.version.policy, 0) > terms.version.version
+        return "update" if newer else None
+
+    async def _load(self, version: VersionId) -> Any:
+        with self._timing_load(version):
+            return await self.backend.load(version)
+
+    @contextmanager
+    def _timing_load(self, version: VersionId) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._load_seconds.observe(seconds := time.monotonic() - began)
+        logs.tell("loaded", **version._asdict(), seconds=round(seconds, 3))
+
+    async def _offer(self, version: VersionId, loading: asyncio.Task[Any] | None) -> None:
+        if loading is not None:
+            await asyncio.wait([loading])
+        self._switch_to[version.policy] = max(
+            version.version, self._switch_to.get(version.policy, 0)
+        )
+        self._review()
+
+    def _review(self) -> None:
+        for group in self._groups:
+            self._check(group)
+
+    def _check(self, group: RunningGroup) -> None:
+        paused = self._pause.stops(group.job.terms.cleared_pause, group.job.sampling)
+        cause = paused or self._outdated(group)
+        if cause is not None and group.hand_back is None:
+            group.stop(cause)
+
+    async def _draw_group(self, group: RunningGroup) -> None:
+        prefix, version = uuid.uuid4().hex, group.job.terms.version
+        samples = {f"{prefix}-{sample.index}": sample for sample in group.job.samples}
+        try:
+            async with self._use(version) as loaded:
+                group.waiting = None
+                try:
+                    async with asyncio.TaskGroup() as tasks:
+                        for request_id, sample in samples.items():
+                            drawing = self._draw(request_id, group, sample, loaded)
+                            group.unstarted[sample.index] = tasks.create_task(drawing)
+                finally:
+                    # vLLM misses a request that is cancelled while it is being added, and the
+                    # version must not be evicted under it.
+                    if group.unfinished:
+                        await self.backend.abort(samples)
+        except Exception as error:
+            if self.backend.dead:
+                raise EngineDiedError("the engine died") from None
+            raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
+
+    async def _draw(
+        self, request_id: str, group: RunningGroup, sample: SampleJob, loaded: Any
+    ) -> None:
+        async with aclosing(self.backend.draw(request_id, group.job, sample, loaded)) as chunks:
+            async for chunk in chunks:
+                group.unstarted.pop(sample.index, None)
+                if (unsent := group.outbox.setdefault(sample.index, chunk)) is not chunk:
+                    unsent.extend(chunk)
+                self.generated_tokens += len(chunk.token_ids)
+                self._tokens.inc(len(chunk.token_ids))
+                if chunk.finish_reason is not None:
+                    group.unfinished.remove(sample.index)
+                elif group.hand_back is not None:
+                    return

@@ -1,0 +1,1 @@
+"""Formats and checks of adapters, full weights and the base model's files. Private."""

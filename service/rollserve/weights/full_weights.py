@@ -1,0 +1,151 @@
+"""Checks a whole model's weights against the running one, as they stream past."""
+
+import hashlib
+import math
+import re
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from rollserve.core import limits
+from rollserve.core.model import Tensor
+from rollserve.core.policies import DRAFT
+from rollserve.errors import BadRequestError, quote
+from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, header_size
+from rollserve.weights.values import check_is_float, check_magnitude, unwrapped
+
+_HEAD = "lm_head.weight"
+_BY_TOKEN = re.compile(r"(embed[^.]*|wte|lm_head)\.(weight|bias)$")
+# Older checkpoints hold what a model now computes.
+_COMPUTED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|attn\.bias|masked_bias)$")
+
+
+def describe(
+    specs: Iterable[TensorSpec], vocabularies: Collection[int], tied: bool = False
+) -> dict[str, Tensor]:
+    """From a checkpoint's tensors. With `tied`, its output head is its embedding."""
+    tensors = {
+        spec.name: Tensor(
+            shape=spec.shape,
+            floating=spec.dtype in ITEM_BYTES,
+            required=spec.dtype in ITEM_BYTES and not _COMPUTED.search(spec.name),
+            padded=bool(_BY_TOKEN.search(spec.name)) and spec.shape[0] in vocabularies,
+        )
+        for spec in specs
+    }
+    by_token = [name for name, each in tensors.items() if each.padded and len(each.shape) == 2]
+    heads = [name for name in by_token if name.endswith(_HEAD)]
+    embeddings = [name for name in by_token if name not in heads]
+    if tied and embeddings:
+        tie = {"required": False, "tied_to": embeddings[0]}
+        tensors |= dict.fromkeys(heads or [_HEAD], tensors[embeddings[0]].model_copy(update=tie))
+    return tensors
+
+
+def max_bytes(tensors: Mapping[str, Tensor]) -> int:
+    counts = (
+        math.prod(each.shape) + each.padded * limits.PADDING_ROWS * math.prod(each.shape[1:])
+        for each in tensors.values()
+    )
+    return limits.HEADER_BYTES + sum(counts) * max(ITEM_BYTES.values())
+
+
+def plan(specs: Iterable[TensorSpec], tensors: Mapping[str, Tensor]) -> dict[str, TensorSpec]:
+    """Accounts for every tensor, and gives each by the model's name for it."""
+    found: dict[str, TensorSpec] = {}
+    for spec in specs:
+        own = spec.name.removeprefix(DRAFT)
+        name = spec.name.removesuffix(own) + unwrapped(own)
+        if name not in tensors:
+            raise _unknown(spec.name, tensors)
+        if (first := found.setdefault(name, spec)) is not spec:
+            raise BadRequestError(f"{quote(spec.name)} and {quote(first.name)} are the same tensor")
+        _check_fits(spec, tensors[name])
+    with_draft = any(name.startswith(DRAFT) for name in found)
+    for name, tensor in tensors.items():
+        if tensor.required and name not in found and (with_draft or not name.startswith(DRAFT)):
+            raise BadRequestError(f"{quote(name)} is missing; a push holds the whole model")
+    return found
+
+
+def _unknown(name: str, tensors: Mapping[str, Tensor]) -> BadRequestError:
+    draft = name.startswith(DRAFT)
+    known = [each for each in tensors if each.startswith(DRAFT) == draft]
+    if not known:
+        return BadRequestError(
+            f"{quote(name)} is for a draft model, and this service's speculative_config names no "
+            "Eagle3 draft in safetensors"
+        )
+    return BadRequestError(
+        f"{quote(name)} is not among the tensors of this model's checkpoint, such as {max(known)!r}"
+    )
+
+
+def _check_fits(spec: TensorSpec, tensor: Tensor) -> None:
+    if tensor.floating:
+        check_is_float(spec)
+    elif spec.dtype in ITEM_BYTES:
+        raise BadRequestError(f"{quote(spec.name)} holds floats, and the model's does not")
+    shape = spec.shape
+    if tensor.padded and shape and 0 < shape[0] - tensor.shape[0] <= limits.PADDING_ROWS:
+        shape = (tensor.shape[0], *shape[1:])
+    if shape != tensor.shape:
+        raise BadRequestError(
+            f"{quote(spec.name)} has the shape {list(spec.shape)}, but this model needs "
+            f"{list(tensor.shape)}"
+        )
+
+
+class Scan:
+    """Takes a safetensors file piece by piece, and raises as soon as it shows a fault."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], size: int) -> None:
+        self._tensors = tensors
+        self._size = size
+        self._unread = b""
+        """The start of the header, or of an element that a piece's end has cut."""
+        self._coming: deque[TensorSpec] | None = None
+        self._done_bytes = 0
+        """Of the first of those."""
+        self._ties: list[tuple[str, str]] = []
+        self._digests: dict[str, Any] = {}
+
+    def feed(self, piece: Any) -> None:
+        data = memoryview(self._unread + bytes(piece) if self._unread else piece)
+        if self._coming is None:
+            data = self._take_header(data)
+        while self._coming:
+            spec = self._coming[0]
+            count = min(len(data), spec.size - self._done_bytes)
+            count -= count % ITEM_BYTES.get(spec.dtype, 1)
+            if count and spec.dtype in ITEM_BYTES:
+                check_magnitude(spec, data[:count])
+            if spec.name in self._digests:
+                self._digests[spec.name].update(data[:count])
+            data, self._done_bytes = data[count:], self._done_bytes + count
+            if self._done_bytes < spec.size:
+                break
+            self._coming.popleft()
+            self._done_bytes = 0
+        self._unread = bytes(data)
+        if self._coming is not None and not self._coming:
+            self._check_ties()
+
+    def _take_header(self, data: memoryview) -> memoryview:
+        if len(data) < min(self._size, 8) or len(data) < (end := header_size(data, self._size)):
+            return data
+        specs = TensorFile([data], self._size).specs.values()
+        found = plan(specs, self._tensors)
+        for name, spec in found.items():
+            if (twin := self._tensors[name].tied_to) is not None:
+                self._ties.append((spec.name, found[twin].name))
+        self._digests = {name: hashlib.sha256() for pair in self._ties for name in pair}
+        self._coming = deque(specs)
+        return data[end:]
+
+    def _check_ties(self) -> None:
+        for head, embedding in self._ties:
+            if self._digests[head].digest() != self._digests[embedding].digest():
+                raise BadRequestError(
+                    f"{quote(head)} differs from {quote(embedding)}, and this model ties them"
+                )

@@ -1,0 +1,154 @@
+"""REST, gRPC and the SDK describe the same data."""
+
+import asyncio
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rollserve
+from rollserve.api.grpc import GrpcMethods
+from rollserve.client.rest import _read_events
+from rollserve.client.rollout import RolloutOptions, build_request
+from rollserve.core import holds, policies, requests, results, status
+from rollserve.core.schema import Input, Output
+from rollserve.proto import rollserve_pb2 as pb
+from rollserve.proto.convert import from_message, to_message
+from rollserve.settings import Settings
+
+SERVICE = Path(__file__).parents[3] / "service"
+MODELS = {
+    name: kind
+    for module in (holds, policies, requests, results, status)
+    for name, kind in vars(module).items()
+    if isinstance(kind, type) and issubclass(kind, Input | Output) and hasattr(pb, name)
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_messages_have_the_fields_of_their_models(name):
+    in_proto = {
+        field.containing_oneof.name
+        if field.containing_oneof and len(field.containing_oneof.fields) > 1
+        else field.name.removesuffix("_json")
+        for field in getattr(pb, name).DESCRIPTOR.fields
+    }
+    assert in_proto == {field.alias or key for key, field in MODELS[name].model_fields.items()} - {
+        "stream"
+    }
+
+
+def test_the_generated_module_is_current(tmp_path):
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{SERVICE}", f"--python_out={tmp_path}"]
+    subprocess.run([*protoc, SERVICE / "rollserve/proto/rollserve.proto"], check=True)
+    assert (tmp_path / "rollserve/proto/rollserve_pb2.py").read_text() == Path(
+        pb.__file__
+    ).read_text()
+
+
+@pytest.mark.parametrize("stop_reason", [None, 0, "", "7"])
+def test_a_group_survives_protobuf(stop_reason):
+    sample = results.Sample(
+        token_ids=[0], logprobs=[0.0], finish_reason="stop", stop_reason=stop_reason, text=""
+    )
+    group = results.Group(index=0, samples=[sample], prompt_logprobs=[None, -0.5])
+    assert results.Group(**from_message(to_message(pb.Group, group.wire()))) == group
+
+
+def test_a_zero_in_a_prompt_overrides_the_request_on_grpc_too():
+    prompt = {"token_ids": [0], "sampling": {"temperature": 0, "ignore_eos": False}}
+    asked = build_request(
+        [prompt], {"temperature": 0.5, "ignore_eos": True, "seed": 0, "logit_bias": {3: 1}}
+    )
+    message = to_message(pb.RolloutRequest, asked.model_dump(exclude_unset=True, by_alias=True))
+    received = requests.RolloutRequest(**from_message(message))
+    sampling = received.sampling_for(received.prompts[0])
+    assert (sampling.temperature, sampling.ignore_eos, sampling.seed, sampling.logit_bias) == (
+        0,
+        False,
+        0,
+        {3: 1},
+    )
+
+
+def test_the_sdk_offers_every_field():
+    fields = requests.Sampling.model_fields.keys() | requests.RolloutRequest.model_fields.keys()
+    assert RolloutOptions.__annotations__.keys() == fields - {"prompts", "sampling", "stream"}
+
+
+def test_both_clients_take_the_same_arguments():
+    def methods(kind):
+        names = [name for name in vars(kind) if name == "__init__" or not name.startswith("_")]
+        return {name: inspect.signature(getattr(kind, name)).parameters for name in names}
+
+    assert methods(rollserve.Client) == methods(rollserve.AsyncClient)
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        torch.tensor([[1, 2]]),
+        np.array([[1, 2]]),
+        [[np.int64(1), 2]],
+        [(1, 2)],
+        [{"token_ids": np.array([1, 2])}],
+    ],
+)
+def test_token_ids_come_in_any_container(prompts):
+    assert [prompt.token_ids for prompt in build_request(prompts, {}).prompts] == [[1, 2]]
+
+
+@pytest.mark.parametrize("prompts", ["text", [1, 2], [[True]]])
+def test_a_lone_prompt_is_not_taken_for_a_list_of_them(prompts):
+    with pytest.raises(rollserve.BadRequestError):
+        build_request(prompts, {})
+
+
+@given(st.integers(1, 60))
+def test_events_are_read_however_they_are_cut(size):
+    data = '{"text": "a\u2028b: é"}'.encode()
+    body = b"event: group\ndata: " + data + b"\n\n: heartbeat\n\nevent: done\ndata: {}\n\n"
+
+    async def chunks():
+        for start in range(0, len(body), size):
+            yield body[start : start + size]
+
+    async def read():
+        return [(name, value.strip()) async for name, value in _read_events(chunks())]
+
+    assert asyncio.run(read()) == [(b"group", data), (b"done", b"{}")]
+
+
+@pytest.mark.parametrize(
+    ("host", "peer", "allowed"),
+    [
+        ("127.0.0.1", "ipv4:127.0.0.1:5", True),
+        ("::1", "ipv6:%5B::1%5D:5", True),
+        ("127.0.0.1", "ipv4:192.0.2.1:5", False),
+        ("localhost", "ipv6:%5B2001:db8::1%5D:5", False),
+        ("0.0.0.0", "ipv4:192.0.2.1:5", True),
+    ],
+)
+def test_grpc_on_a_loopback_host_refuses_other_machines(host, peer, allowed):
+    methods, codes = GrpcMethods(), []
+    methods.service = SimpleNamespace(
+        settings=Settings(model="m", host=host),
+        gate=SimpleNamespace(check=lambda *_: None),
+        registry=SimpleNamespace(cancel_upload=lambda _: asyncio.sleep(0)),
+    )
+    context = SimpleNamespace(
+        peer=lambda: peer,
+        invocation_metadata=list,
+        set_code=codes.append,
+        set_details=str,
+        set_trailing_metadata=list,
+    )
+    asyncio.run(methods.CancelUpload(pb.UploadId(), context))
+    assert [code.name for code in codes] == ([] if allowed else ["PERMISSION_DENIED"])

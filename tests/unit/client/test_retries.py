@@ -1,0 +1,74 @@
+"""The SDK's retries, over a connection that is lost at random."""
+
+import random
+from contextlib import aclosing
+
+import pytest
+
+from rollserve.client import push as sdk_push
+from rollserve.client import rollout as sdk_rollout
+from rollserve.client.adapter import open_adapter
+from rollserve.client.retry import RetryBudget
+from rollserve.core.policies import Push
+from rollserve.core.requests import RolloutRequest
+from rollserve.core.schema import parse
+from rollserve.errors import UnavailableError
+from tests.support.adapters import CONFIG, tensors
+from tests.support.in_process import cluster, request
+from tests.support.scripted import assert_scripted
+
+
+class FlakyTransport:
+    def __init__(self, fleet, ingress, seed):
+        self.fleet, self.ingress, self.random = fleet, ingress, random.Random(seed)
+        self.faults = 0
+
+    def maybe_fail(self, chance):
+        if self.random.random() < chance:
+            self.faults += 1
+            raise UnavailableError
+
+    async def stream(self, body):
+        async with aclosing(self.ingress.stream(parse(RolloutRequest, body))) as events:
+            async for event in events:
+                yield event
+                if event.group or event.start:
+                    await self.fleet.publish(len(self.fleet.marks))
+                    self.maybe_fail(0.4)
+
+    async def call(self, name, body):
+        data = body.pop("weights")
+        published = await self.fleet.push(parse(Push, body), data)
+        self.maybe_fail(0.8)
+        return published.wire()
+
+
+@pytest.mark.parametrize("on_update", ["finish", "switch"])
+@pytest.mark.parametrize("seed", range(4))
+async def test_the_sdk_asks_again_for_what_it_lacks(tmp_path, seed, on_update):
+    prompts = [[index] for index in range(8)] + [[-1]]
+    asked = request(prompts, policy="p", seed=1, request_id="mine", on_update=on_update)
+    async with cluster(tmp_path) as (fleet, ingress):
+        transport = FlakyTransport(fleet, ingress, seed)
+        await fleet.publish(1)
+        events = [event async for event in sdk_rollout.stream(transport, asked, RetryBudget(9))]
+    *groups, failed = sorted((each.group for each in events if each.group), key=lambda g: g.index)
+    assert transport.faults > 0
+    assert [group.prompt_token_ids for group in groups] == prompts[:8]
+    told = {int(version) for event in events for version in event.metadata or [1]}
+    assert (told == {1}) == (on_update == "finish")
+    for group in groups:
+        assert_scripted(group, {version: fleet.marks[version] for version in told})
+    assert (failed.index, failed.error.code) == (8, "bad_request")
+    streams = {(job.samples[0].seed, job.prompt[0]) for job in fleet.jobs}
+    assert len({seed for seed, _ in streams}) == len(streams)
+
+
+async def test_a_push_whose_reply_is_lost_publishes_once(tmp_path):
+    push = Push(policy="p", config=CONFIG, expected_version=0)
+    adapter = open_adapter(tensors(), CONFIG)
+    async with cluster(tmp_path) as (fleet, _):
+        transport = FlakyTransport(fleet, None, seed=1)
+        published = await sdk_push.send(transport, push, adapter, lambda *_: None, RetryBudget(9))
+        assert transport.faults > 0
+        assert published.version == (await fleet.policy("p")).version == 1

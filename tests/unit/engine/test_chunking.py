@@ -1,0 +1,196 @@
+"""Our schedulers beside vLLM's own, driving a pretended model that reads its KV blocks."""
+
+import gc
+import random
+import zlib
+from collections import defaultdict, deque
+from inspect import signature
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.logprobs import FlatLogprobs
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from rollserve.engine import translate
+from rollserve.engine.scheduler import chunker, chunking
+from tests.support.models import save_model
+
+pytestmark = pytest.mark.contract
+
+BLOCK, CONTEXT, WIDTH, END = 8, 150, 4, 0
+OLDER_ARGUMENTS = dict.fromkeys({"eos_token_id"} & signature(Request).parameters.keys(), END)
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % 120
+
+
+def row(context):
+    ids = [next_token(context), 7, 8, 9]
+    return ids, [-(len(context) + token) / 4 for token in ids]
+
+
+@pytest.fixture(scope="module")
+def make_scheduler(tmp_path_factory):
+    save_model(folder := tmp_path_factory.mktemp("model"), seed=0)
+    arguments = EngineArgs(
+        str(folder), max_model_len=CONTEXT, max_num_seqs=6, skip_tokenizer_init=True
+    )
+    config = arguments.create_engine_config()
+    config.scheduler_config.max_num_scheduled_tokens = 40
+    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    kv_cache_utils.init_none_hash(sha256)
+
+    def make(kind, blocks):
+        config.cache_config.num_gpu_blocks, config.cache_config.block_size = blocks, BLOCK
+        cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)])
+        return kind(config, cache, StructuredOutputManager(config), BLOCK, log_stats=True)
+
+    thresholds = gc.get_threshold()
+    yield make
+    gc.set_threshold(*thresholds)
+
+
+class Core:
+    """As in the engine core, an asynchronous scheduler is one step ahead of the outputs."""
+
+    def __init__(self, made):
+        self.scheduler, self.pending = made, deque()
+        self.memory, self.tables, self.tokens, self.prompts = {}, {}, {}, {}
+        self.received, self.sizes = defaultdict(list), defaultdict(list)
+
+    def add(self, name, prompt, **options):
+        params = SamplingParams(**options)
+        params.update_from_generation_config({}, END)
+        hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+        request = Request(name, prompt, params, None, block_hasher=hasher, **OLDER_ARGUMENTS)
+        self.scheduler.add_request(request)
+        self.tokens[name], self.prompts[name] = list(prompt), prompt
+
+    def step(self):
+        planned = self.scheduler.schedule()
+        self.pending.append((planned, self.run_model(planned)))
+        if len(self.pending) > isinstance(self.scheduler, AsyncScheduler):
+            for outputs in self.scheduler.update_from_output(*self.pending.popleft()).values():
+                for output in outputs.outputs:
+                    self.receive(output)
+
+    def run_model(self, planned):
+        starts, cached = {}, planned.scheduled_cached_reqs
+        for new in planned.scheduled_new_reqs:
+            self.tables[new.req_id], starts[new.req_id] = (
+                list(new.block_ids[0]),
+                new.num_computed_tokens,
+            )
+        for name, blocks, start in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        ):
+            kept = [] if name in cached.resumed_req_ids else self.tables[name]
+            self.tables[name], starts[name] = kept + (blocks[0] if blocks else []), start
+        ends = {name: start + planned.num_scheduled_tokens[name] for name, start in starts.items()}
+        for name, start in starts.items():
+            for place in range(start, ends[name]):
+                self.memory[self.tables[name][place // BLOCK], place % BLOCK] = self.tokens[name][
+                    place
+                ]
+        rows, sampled = [], []
+        for name, end in ends.items():
+            table = self.tables[name]
+            rows.append(row([self.memory[table[at // BLOCK], at % BLOCK] for at in range(end)]))
+            sampled.append(rows[-1][0][:1] if end == len(self.tokens[name]) else [])
+            self.tokens[name] += sampled[-1]
+        ids, logprobs = (
+            np.array([each[part] for each in rows]).reshape(-1, WIDTH) for part in (0, 1)
+        )
+        arrays = LogprobsLists(ids, logprobs, ids[:, 0]) if rows else None
+        places = {name: index for index, name in enumerate(ends)}
+        return ModelRunnerOutput(list(ends), places, sampled, arrays, {}, pooler_output=None)
+
+    def receive(self, output):
+        rows = output.new_logprobs
+        assert rows.logprob_token_ids[:, 0].tolist() == output.new_token_ids
+        self.received[output.request_id] += zip(
+            rows.logprob_token_ids.tolist(), rows.logprobs.tolist(), strict=True
+        )
+        self.sizes[output.request_id].append(len(output.new_token_ids))
+        if output.finished:
+            self.received[output.request_id].append((output.finish_reason, output.stop_reason))
+
+
+def play(made, seed):
+    """Random arrivals, prefixes, stops and aborts, in so few blocks that some are preempted."""
+    core, chance, widths = Core(made), random.Random(seed), {}
+    for index in range(40):
+        name, prompt = str(index), [index % 3] * chance.randint(1, 60)
+        widths[name] = chance.randint(1, WIDTH)
+        options = {
+            "max_tokens": chance.randint(5, CONTEXT - len(prompt)),
+            "logprobs": widths[name] - 1,
+        }
+        options |= {"min_tokens": chance.choice([0, 5]), "stop_token_ids": chance.choice([[], [5]])}
+        core.add(name, prompt, ignore_eos=chance.random() < 0.5, **options)
+        for _ in range(chance.randrange(30)):
+            core.step()
+        if index % 5 == 0:
+            made.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+            del widths[name]
+    while made.has_requests():
+        core.step()
+    assert made.kv_cache_manager.usage == 0
+    cut = {
+        name: [(ids[:width], each[:width]) for ids, each in core.received[name][:-1]]
+        for name, width in widths.items()
+    }
+    return {name: (rows, core.received[name][-1]) for name, rows in cut.items()}, core
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("stock", "ours"),
+    [(Scheduler, chunking.ChunkingScheduler), (AsyncScheduler, chunking.AsyncChunkingScheduler)],
+)
+def test_chunks_add_up_to_the_stock_outputs(make_scheduler, stock, ours, seed):
+    expected, _ = play(make_scheduler(stock, blocks=30), seed)
+    found, core = play(made := make_scheduler(ours, blocks=30), seed)
+    assert found == expected
+    for name, (rows, _) in found.items():
+        drawn = [ids[0] for ids, _ in rows]
+        assert drawn == [next_token(core.prompts[name] + drawn[:at]) for at in range(len(drawn))]
+    assert max(map(max, core.sizes.values())) == chunker.CHUNK_TOKENS
+    assert not made._chunker._held
+
+
+def test_tokens_leave_in_chunks_or_in_time_and_not_after_an_abort(make_scheduler, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(chunker, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    core = Core(make_scheduler(chunking.ChunkingScheduler, blocks=60))
+    for name in ("running", "aborted"):
+        core.add(name, [1], max_tokens=140, logprobs=0, ignore_eos=True)
+    for _ in range(70):
+        core.step()
+    core.scheduler.finish_requests("aborted", RequestStatus.FINISHED_ABORTED)
+    clock.now = 1
+    core.step()
+    assert core.sizes == {"running": [1, 32, 32, 6], "aborted": [1, 32, 32]}
+
+
+def test_top_logprobs_survive_vllm_merging_two_outputs():
+    flat, merged = FlatLogprobs(), FlatLogprobs()
+    flat.append_fast([8, 7, 8, 9], [-2.0, -1.0, -2.0, -np.inf], [2, 1, 2, 3], [None] * 4)
+    flat.append_fast([4, 7, 8, 9], [-9.0, -1.0, -2.0, -3.0], [5, 1, 2, 3], [None] * 4)
+    merged.extend(flat)
+    tops = [([7, 8], [-1.0, -2.0]), ([7, 8, 9], [-1.0, -2.0, -3.0])]
+    assert len(merged.token_ids) < len(flat.token_ids)
+    for logprobs in (flat, merged):
+        assert translate._read_logprobs(logprobs, 3, first=0) == ([-2.0, -9.0], tops)

@@ -1,0 +1,81 @@
+"""What a replica checks before it takes traffic."""
+
+import sys
+from contextlib import asynccontextmanager, nullcontext
+
+import pytest
+from vllm.lora.model_manager import LoRAModelManager
+from vllm.v1.request import Request
+
+from rollserve.core.jobs import Chunk
+from rollserve.engine import compat, selfcheck
+from rollserve.errors import StartError
+from rollserve.settings import Settings
+from rollserve.weights import adapters
+from rollserve.weights.tensors import TensorFile
+from tests.support.adapters import CARD, RECORD
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize(
+    ("take_away", "named"),
+    [
+        (lambda patch: patch.delattr(LoRAModelManager, "activate_adapter"), "activate_adapter"),
+        (lambda patch: patch.setattr(Request, "__init__", lambda self: None), "client_index"),
+        (lambda patch: patch.setitem(sys.modules, "vllm.lora.peft_helper", None), "PEFTHelper"),
+    ],
+)
+def test_what_the_tuned_path_lacks_is_named(monkeypatch, take_away, named):
+    assert compat.tuned_path_lacks() is None
+    take_away(monkeypatch)
+    assert compat.tuned_path_lacks().endswith(named)
+
+
+@pytest.mark.parametrize(
+    ("release", "options", "named"),
+    [
+        ((0, 12), {}, "rollserve needs vLLM 0.13"),
+        ((0, 13), {"max_model_len": "auto"}, "max_model_len=auto needs vLLM 0.14"),
+        ((0, 14), {"full_weights": True}, "full_weights needs vLLM 0.17"),
+        (
+            (0, 17),
+            {"speculative_config": {"method": "ngram"}},
+            "speculative_config needs vLLM 0.20",
+        ),
+    ],
+)
+def test_an_option_that_a_release_lacks_is_refused_by_name(monkeypatch, release, options, named):
+    monkeypatch.setattr(compat, "_RELEASE", release)
+    monkeypatch.setattr(compat, "CPU_SPECULATES", True)
+    with pytest.raises(StartError, match=named):
+        compat.check_settings(Settings(model="m", **options))
+
+
+def test_a_cpu_may_not_speculate(monkeypatch):
+    monkeypatch.setattr(compat.current_platform, "is_cpu", lambda: True)
+    with pytest.raises(StartError, match="speculative_config needs a GPU"):
+        compat.check_settings(Settings(model="m", speculative_config={"method": "ngram"}))
+
+
+def test_the_probe_changes_every_layer_once():
+    weights = TensorFile([selfcheck.probe_adapter(RECORD)])
+    layers = adapters.plan(selfcheck.PROBE_CONFIG, weights, RECORD)
+    assert sorted(RECORD.modules[layer.module].target for layer in layers) == ["q", "up"]
+
+
+@pytest.mark.parametrize(
+    ("during", "after", "passes"),
+    [(-2, -1, True), (-2, -1.01, True), (-1, -1, False), (-2, -2, False), (-1.01, -0.99, False)],
+)
+async def test_a_probe_must_change_logprobs_and_leave_no_trace(during, after, passes):
+    logprobs = iter([-1, during, after])
+
+    async def draw(request_id, job, sample, loaded):
+        yield Chunk(0, [7], [logprob := next(logprobs)], [([7], [logprob])], "length")
+
+    @asynccontextmanager
+    async def probe():
+        yield
+
+    with nullcontext() if passes else pytest.raises(StartError, match="the self-check failed"):
+        await selfcheck.self_check(CARD, draw, probe())

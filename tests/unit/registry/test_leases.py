@@ -1,0 +1,84 @@
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollserve.core.messages import Claim
+from rollserve.core.policies import VersionId
+from rollserve.errors import ConflictError, NotFoundError
+from rollserve.registry.leases import LEASE_SECONDS, Leases
+from rollserve.registry.scaling import Rules, Scaler
+
+VERSION = VersionId("p", 1)
+CLAIM = Claim(frozenset([VERSION]), samples=3)
+
+
+@pytest.fixture
+def time():
+    return SimpleNamespace(now=0.0)
+
+
+@pytest.fixture
+def leases(time):
+    return Leases(lambda: time.now, max_samples=100)
+
+
+def test_an_id_is_taken_across_ingresses_until_it_ends(leases):
+    leases.grant("a", "run", CLAIM)
+    leases.end("b", "run")
+    leases.renew("b", {})
+    with pytest.raises(ConflictError):
+        leases.grant("b", "run", CLAIM)
+    leases.end("a", "run")
+    leases.grant("b", "run", CLAIM)
+
+
+def test_an_abort_goes_once_to_the_ingress_that_runs_it(leases):
+    leases.grant("a", "run", CLAIM)
+    leases.abort("run")
+    assert [leases.take_aborts(ingress) for ingress in "baa"] == [set(), {"run"}, set()]
+    with pytest.raises(NotFoundError):
+        leases.abort("other")
+
+
+def test_a_version_is_held_while_its_ingress_renews(leases, time):
+    leases.grant("a", "run", CLAIM)
+    for _ in range(5):
+        time.now += LEASE_SECONDS
+        leases.drop_stale()
+        leases.renew("a", {"run": CLAIM})
+        assert leases.idle_seconds(VERSION) == 0
+    time.now += LEASE_SECONDS + 1
+    leases.drop_stale()
+    time.now += 7
+    assert (len(leases), leases.samples, leases.idle_seconds(VERSION)) == (0, 0, 7)
+
+
+def test_a_new_registry_waits_to_hear_what_is_in_use(leases, time):
+    time.now = LEASE_SECONDS - 1
+    assert leases.idle_seconds(VERSION) == 0
+    leases.renew("a", {"run": CLAIM})
+    time.now += 5
+    assert (leases.idle_seconds(VERSION), leases.idle_seconds(VersionId("p", 2))) == (0, 4)
+
+
+def test_a_burst_between_two_looks_is_seen(leases):
+    leases.grant("a", "run", CLAIM)
+    leases.end("a", "run")
+    assert [leases.take_peak_samples() for _ in range(2)] == [3, 0]
+
+
+@given(
+    st.integers(0, 2),
+    st.lists(st.tuples(st.integers(0, 40), st.integers(0, 60), st.integers(0, 2)), max_size=30),
+)
+def test_the_fleet_has_the_most_replicas_needed_within_the_idle_time(fewest, steps):
+    now, needs = 0, [(0, 3)]
+    scaler, rules = Scaler(lambda: now), Rules(fewest, 4, sequences_per_replica=10, idle_seconds=60)
+    assert scaler.decide(rules, present=3, samples=0, reserved=0) == 3
+    for seconds, samples, reserved in steps:
+        now += seconds
+        needs.append((now, max(reserved, (samples + 9) // 10)))
+        expected = max(fewest, *(count for at, count in needs if now - at <= 60))
+        assert scaler.decide(rules, 0, samples, reserved) == min(4, expected)

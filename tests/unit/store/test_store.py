@@ -1,0 +1,361 @@
+"""The store and the registry over it, in a folder and in a real S3 server."""
+
+import asyncio
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from rollserve.core import limits
+from rollserve.core.holds import PauseRequest, PinRequest, ReservationRequest
+from rollserve.core.policies import Push, Rollback, UploadRequest, VersionId
+from rollserve.errors import (
+    BadRequestError,
+    ConflictError,
+    ExpiredError,
+    NotFoundError,
+    OverloadedError,
+    RollserveError,
+    StartError,
+    UnavailableError,
+)
+from rollserve.registry import leases
+from rollserve.store import catalog
+from rollserve.store.bucket import Bucket
+from rollserve.store.layout import Store
+from tests.support import programs
+from tests.support.adapters import CARD, CONFIG, RECORD, weights
+from tests.support.in_process import cluster, request, start, until
+from tests.support.ports import free_port
+from tests.support.scripted import assert_scripted
+from tests.support.service import wait_for
+
+FORMAT_1 = Path(__file__).parents[2] / "stores/format-1"
+QUICK_RETENTION = {"keep_versions": 1, "keep_idle_seconds": 0}
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    folder, ports = tmp_path_factory.mktemp("s3"), {}
+    for part in ("master", "volume", "filer", "s3"):
+        ports |= {f"{part}.port": free_port(), f"{part}.port.grpc": free_port()}
+    flags = [f"-{name}={port}" for name, port in ports.items()]
+    flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", "-s3.port.iceberg=0", "-volume.max=20"]
+    flags += [f"-dir={folder}", "-master.volumeSizeLimitMB=64", "-master.telemetry=false"]
+    given = {
+        "ACCESS_KEY_ID": "tester",
+        "SECRET_ACCESS_KEY": uuid.uuid4().hex,
+        "REGION": "us-east-1",
+    }
+    given |= {"ENDPOINT": f"http://127.0.0.1:{ports['s3.port']}", "ALLOW_HTTP": "true"}
+
+    def takes_writes():
+        with suppress(UnavailableError):
+            return Bucket("s3://bucket").create("probe", b"The first write makes the bucket.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in given.items():
+            patch.setenv(f"AWS_{name}", value)
+        with programs.running(folder / "log", "weed", "server", *flags, cwd=folder):
+            wait_for(takes_writes)
+            yield "s3://bucket"
+    for port in ports.values():
+        for socket in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            socket.unlink()
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.5)
+    if request.param == "s3":
+        return f"{request.getfixturevalue('s3')}/{uuid.uuid4().hex}"
+    return str(tmp_path)
+
+
+def stored_weights(store):
+    return sorted(Bucket(store).entries("weights"))
+
+
+def push(**fields):
+    return Push(policy="p", config=CONFIG, **fields)
+
+
+async def fetch(fleet, version):
+    return b"".join((await fleet.fetch(VersionId("p", version)))[1])
+
+
+async def kept(fleet):
+    return [info.version for info in (await fleet.policy("p")).versions]
+
+
+def padded(size):
+    """Valid weights of this size."""
+    length, plain = int.from_bytes(weights()[:8], "little"), weights()
+    header = plain[8 : 8 + length] + b" " * (size - len(plain))
+    return len(header).to_bytes(8, "little") + header + plain[8 + length :]
+
+
+async def test_two_clusters_never_give_a_number_two_meanings(store):
+    async with cluster(store) as (one, _), cluster(store) as (two, _):
+        marks = range(1, 21)
+        versions = await asyncio.gather(*((one, two)[mark % 2].publish(mark) for mark in marks))
+        assert sorted(versions) == list(marks)
+        for fleet in (one, two):
+            assert [await fetch(fleet, each) for each in versions] == list(map(weights, marks))
+
+
+async def test_each_cluster_serves_the_others_push_on_the_very_next_request(store):
+    async with cluster(store) as first, cluster(store) as second:
+        for mark in range(1, 7):
+            (pusher, _), (_, ingress) = (first, second)[:: 1 if mark % 2 else -1]
+            version = await pusher.publish(mark)
+            assert_scripted((await ingress.run(request(policy="p"))).groups[0], {version: mark})
+
+
+async def test_a_repeated_or_refused_push_leaves_no_weights_behind(store):
+    async with cluster(store) as (fleet, _):
+        first = await fleet.push(push(idempotency_key="k", expected_version=0), weights())
+        fleet.restart_registry()
+        assert await fleet.push(push(idempotency_key="k", expected_version=0), weights()) == first
+        for fields in ({"expected_version": 0}, {"idempotency_key": "k"}):
+            with pytest.raises(ConflictError):
+                await fleet.push(push(**fields), weights(2))
+        with pytest.raises(BadRequestError):
+            await fleet.push(push(), weights(float("nan")))
+    assert len(stored_weights(store)) == 1
+
+
+async def test_a_restart_finds_the_same_state(store):
+    async def state():
+        listed = fleet.list_policies(), fleet.list_pins(), fleet.list_reservations()
+        return await asyncio.gather(*listed), (await fleet.status()).pause.expires_at
+
+    async with cluster(store) as (fleet, _):
+        await fleet.push(push(metadata={"step": 1}), weights())
+        await fleet.rollback("p", Rollback(version=1))
+        await fleet.pin(PinRequest(policy="p@1", pin_id="a:b"))
+        await fleet.reserve(ReservationRequest(replicas=2))
+        await fleet.pause(PauseRequest())
+        before = await state()
+        fleet.restart_registry()
+        assert await state() == before
+        assert all(len(dict(each).popitem()[1]) == 1 for each in before[0])
+
+
+async def test_a_rollback_is_a_new_version_that_outlives_the_old(store):
+    async with cluster(store, keep_versions=2, keep_idle_seconds=0) as (fleet, ingress):
+        first = await fleet.push(push(metadata={"step": 1}), weights(5))
+        await fleet.publish(6)
+        asked = Rollback(version=1, expected_version=2)
+        again = await fleet.rollback("p", asked)
+        assert (again.version, again.digest) == (3, first.digest)
+        await until(lambda: len(stored_weights(store)) == 2)
+        fleet.restart_registry()
+        assert await fleet.rollback("p", asked) == again
+        info = (await fleet.policy("p")).versions[-1]
+        assert (info.rollback_of, info.metadata) == (1, {"step": 1})
+        assert_scripted((await ingress.run(request(policy="p"))).groups[0], {3: 5})
+        with pytest.raises(ExpiredError):
+            await fleet.rollback("p", Rollback(version=1))
+
+
+async def test_retention_spares_what_is_pinned_or_in_use_in_any_cluster(store):
+    async with cluster(store, **QUICK_RETENTION) as (fleet, _), cluster(store) as (other, ingress):
+        await fleet.publish(1)
+        pin = await fleet.pin(PinRequest(policy="p"))
+        await fleet.publish(2)
+        running = await start(other, ingress, policy="p", max_tokens=50_000, request_id="long")
+        await until(lambda: Bucket(store).entries("holds/uses"))
+        for mark in (3, 4):
+            await fleet.publish(mark)
+        await until(lambda: len(stored_weights(store)) == 3)
+        await asyncio.sleep(0.2)
+        assert await kept(fleet) == [1, 2, 4]
+
+        await ingress.abort("long")
+        await running
+        await fleet.pin(PinRequest(policy="p@1", pin_id=pin.pin_id, seconds=0.1))
+        await until(lambda: len(stored_weights(store)) == 1)
+        with pytest.raises(ExpiredError):
+            await fleet.pin(PinRequest(policy="p@1"))
+        with pytest.raises(NotFoundError):
+            await fleet.unpin(pin.pin_id)
+
+        await fleet.delete_policy("p")
+        await until(lambda: not stored_weights(store))
+        assert (await fleet.push(push(expected_version=0), weights())).version == 6
+
+
+async def test_an_idle_version_is_kept_for_its_idle_time(store):
+    async with cluster(store, keep_versions=1) as (fleet, _):
+        for mark in (1, 2):
+            await fleet.publish(mark)
+        await asyncio.sleep(0.7)
+        assert await kept(fleet) == [1, 2]
+
+
+@pytest.mark.parametrize("damaged", [weights(7), weights()[:-1], weights() + b" "])
+async def test_corrupt_weights_are_named_and_never_served_or_copied(store, damaged):
+    async with cluster(store, replicas=0) as (fleet, ingress):
+        await fleet.push(push(), weights())
+        (key,) = stored_weights(store)
+        Bucket(store).replace(key, damaged)
+        fleet.restart_registry()
+        fleet.add_replica()
+        for call in (ingress.run(request(policy="p")), fleet.rollback("p", Rollback(version=1))):
+            with pytest.raises(RollserveError, match=f"{key}, the weights of p@1, is corrupt"):
+                await call
+        assert await fleet.publish(3) == 2
+
+
+@pytest.mark.parametrize("damage", ["corrupt", "missing"])
+async def test_a_damaged_manifest_is_named_and_spoils_only_its_policy(store, damage):
+    key, bucket = "policies/p/0000000001.json", Bucket(store)
+    async with cluster(store) as (fleet, ingress):
+        for policy in ("p", "p", "other"):
+            await fleet.publish(1, policy)
+        bucket.replace(key, b"{") if damage == "corrupt" else bucket.delete(key)
+        fleet.restart_registry()
+        for call in (ingress.run(request(policy="p")), fleet.publish(2)):
+            with pytest.raises(RollserveError, match=f"{key} is {damage}"):
+                await call
+        assert_scripted((await ingress.run(request(policy="other"))).groups[0], {1: 1})
+
+
+async def test_parts_come_in_any_order_or_twice_and_must_have_their_size(store):
+    data, size = padded(limits.PART_BYTES + 2), limits.PART_BYTES
+    async with cluster(store) as (fleet, _):
+        upload = (await fleet.begin_upload(UploadRequest(**dict(push()), size=len(data)))).upload_id
+        for index, part in ((1, b"a"), (2, b""), (-1, b"ab")):
+            with pytest.raises(BadRequestError):
+                await fleet.put_part(upload, index, part)
+        for index in (1, 0, 1, 0):
+            await fleet.put_part(upload, index, data[index * size :][:size])
+        with pytest.raises(ConflictError):
+            await fleet.put_part(upload, 1, b"??")
+        await fleet.commit_upload(upload)
+        fleet.restart_registry()
+        assert await fetch(fleet, 1) == data
+
+
+async def test_abandoned_uploads_make_room_in_time_and_a_retry_needs_none(store, monkeypatch):
+    *requests, late = (UploadRequest(**dict(push()), size=1) for _ in range(limits.UPLOADS + 1))
+    async with cluster(store) as (fleet, _):
+        for asked in [*requests, requests[0]]:
+            upload = await fleet.begin_upload(asked)
+            await fleet.put_part(upload.upload_id, 0, b"a")
+        with pytest.raises(OverloadedError):
+            await fleet.begin_upload(late)
+        monkeypatch.setattr(limits, "UPLOAD_IDLE_SECONDS", 0)
+        await until(lambda: not fleet.registry._publisher.uploads._arriving)
+        await until(lambda: not stored_weights(store))
+        await fleet.begin_upload(late)
+
+
+async def test_what_a_crash_left_is_removed_after_a_time(store, monkeypatch):
+    orphan, foreign = f"weights/{uuid.uuid4().hex}.safetensors", "weights/notes.txt"
+    async with cluster(store) as (fleet, _):
+        await fleet.publish(1)
+        published = stored_weights(store)
+        for key in (orphan, foreign):
+            Bucket(store).replace(key, b"half")
+        await fleet.registry._catalog.remove_orphans()
+        assert orphan in stored_weights(store)
+        monkeypatch.setattr(catalog, "_ORPHAN_SECONDS", -5)
+        await fleet.registry._catalog.remove_orphans()
+    assert stored_weights(store) == sorted([*published, foreign])
+
+
+async def on_a_full_disk(folder):
+    async with cluster(folder) as (fleet, ingress):
+        await fleet.publish(1)
+        with pytest.raises(RollserveError, match="No space left on device"):
+            await fleet.push(push(), padded(2 * limits.MIB))
+        assert len(stored_weights(folder)) == 1
+        with suppress(OSError):
+            Path(folder, "filler").write_bytes(bytes(limits.MIB))
+        with pytest.raises(RollserveError, match="No space left on device"):
+            await fleet.publish(2)
+        fleet.restart_registry()
+        assert_scripted((await ingress.run(request(policy="p"))).groups[0], {1: 1})
+        Path(folder, "filler").unlink()
+        assert await fleet.publish(2) == 2
+
+
+def test_a_full_disk_refuses_the_push_and_keeps_serving(tmp_path):
+    unshare = [programs.find("unshare"), "--map-root-user", "--mount"]
+    if subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs user namespaces, to mount a small file system")
+    check = "from tests.unit.store.test_store import *; asyncio.run(on_a_full_disk(sys.argv[1]))"
+    script = 'mount -t tmpfs -o size=1m small "$2" && "$0" -c "$1" "$2"'
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+    subprocess.run(
+        [*unshare, "sh", "-c", script, sys.executable, check, tmp_path], env=environment, check=True
+    )
+
+
+async def push_until_killed(folder):
+    async with cluster(folder) as (fleet, _):
+        while True:
+            print((await fleet.push(push(), padded(limits.MIB))).version, flush=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_kill_during_pushes_leaves_whole_versions_and_all_that_were_acknowledged(
+    tmp_path, seed
+):
+    script = (
+        "from tests.unit.store.test_store import *; asyncio.run(push_until_killed(sys.argv[1]))"
+    )
+    options = {"cwd": Path(__file__).parents[3], "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], **options) as pusher:
+        first = pusher.stdout.readline()
+        await asyncio.sleep(random.Random(seed).random() / 10)
+        pusher.kill()
+        acknowledged = int([first, *pusher.stdout][-1])
+    async with cluster(tmp_path) as (fleet, _):
+        newest = (await fleet.policy("p")).version
+        assert newest in (acknowledged, acknowledged + 1)
+        assert await fetch(fleet, newest) == padded(limits.MIB)
+        assert await fleet.publish(1) == newest + 1
+
+
+def test_the_model_is_fixed_and_its_limits_follow_the_settings(store):
+    def record(**changes):
+        return RECORD.model_copy(update={"card": CARD.model_copy(update=changes)})
+
+    opened = Store(store)
+    opened.record_model(RECORD)
+    opened.record_model(record(max_model_len=99))
+    other = CARD.identity.model_copy(update={"name": "other", "fingerprint": "x"})
+    with pytest.raises(StartError, match=r"tiny .* other"):
+        opened.record_model(record(identity=other))
+    assert opened.model() == record(max_model_len=99)
+
+
+def test_a_newer_format_is_refused(store):
+    Bucket(store).replace("format.json", json.dumps({"format": 2}).encode())
+    with pytest.raises(StartError, match="has format 2"):
+        Store(store)
+
+
+async def test_a_store_of_format_1_opens_whole(tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    assert Store(str(tmp_path)).model() == RECORD
+    async with cluster(tmp_path, recorded=False) as (fleet, _):
+        (policy,) = (await fleet.list_policies()).policies
+        assert [(info.version, info.metadata) for info in policy.versions] == [(3, {"step": 7})]
+        assert await fleet.fetch(VersionId("p", 3)) == (CONFIG, [weights()])
+        assert (await fleet.push(push(idempotency_key="third"), weights())).version == 3
+        assert [(pin.pin_id, pin.version) for pin in (await fleet.list_pins()).pins] == [
+            ("best", 3)
+        ]
+        assert [each.replicas for each in (await fleet.list_reservations()).reservations] == [2]
+        assert (await fleet.status()).pause.mode == "keep"
