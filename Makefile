@@ -58,6 +58,9 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks.front_door
 	$(BIN)/python -m benchmarks.routing
+	$(BIN)/python -m benchmarks.fairness
+	$(BIN)/python -m benchmarks.stalls
+	$(BIN)/python -m benchmarks.registry
 ifeq ($(DEVICE),gpu)
 	$(BIN)/python -m benchmarks.throughput --output docs/throughput.json
 	$(BIN)/python -m benchmarks.throughput batch --vocab 152064

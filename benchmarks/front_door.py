@@ -4,9 +4,7 @@ python -m benchmarks.front_door
 """
 
 import asyncio
-import random
 import time
-from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +15,12 @@ import psutil
 
 import rollserve
 from benchmarks.figures import OURS, Figures, alternating
-from benchmarks.scripted import HARDWARE, Pretence, serving
-from rollserve.core.jobs import Chunk, GroupJob, SampleJob
+from benchmarks.scripted import HARDWARE, VOCAB, Instant, find_process, serving
 
-_CHUNK_TOKENS = 32
 _BATCH = {"n": 8, "max_tokens": 512}
 _PROMPTS = 64
 _REQUESTS = 600
 _CALLERS = 64
-
-
-class Instant(Pretence):
-    def __init__(self) -> None:
-        self._tokens = random.choices(range(150_000), k=_CHUNK_TOKENS)
-        self._logprobs = np.log(np.random.random(_CHUNK_TOKENS)).astype(np.float32).tolist()
-
-    async def draw(
-        self, _: str, job: GroupJob, sample: SampleJob, loaded: Any
-    ) -> AsyncGenerator[Chunk]:
-        for left in range(job.max_tokens, 0, -_CHUNK_TOKENS):
-            ending = "length" if left <= _CHUNK_TOKENS else None
-            yield Chunk(
-                sample.index, self._tokens[:left], self._logprobs[:left], finish_reason=ending
-            )
 
 
 def serve_no_op() -> None:
@@ -84,7 +65,7 @@ async def requests_per_second(url: str) -> float:
 
 def draw_batch(url: str, ingress: psutil.Process, prompts: int) -> tuple[float, float, float]:
     """Tokens per second, the ingress's CPU microseconds per token, and its most MiB."""
-    asked = np.random.randint(150_000, size=(prompts, 512)).tolist()
+    asked = np.random.randint(VOCAB, size=(prompts, 512)).tolist()
     tokens = memory = 0
     with rollserve.Client(url) as client:
         began, busy = time.monotonic(), sum(ingress.cpu_times()[:2])
@@ -97,10 +78,9 @@ def draw_batch(url: str, ingress: psutil.Process, prompts: int) -> tuple[float, 
 
 def main(*, rounds: int = 5, output: Path | None = None) -> None:
     figures = Figures(HARDWARE, output)
-    with serving(Instant, replicas=1) as url:
+    with serving(Instant, replicas=1) as (url, _):
         serve_no_op()
-        children = psutil.Process().children(recursive=True)
-        (ingress,) = (each for each in children if "rollserve:Ingress" in " ".join(each.cmdline()))
+        ingress = find_process("rollserve:Ingress")
         doors = [(OURS, f"{url}/v1/rollouts"), ("no-op Serve app", f"{url}/no-op")]
         for _, door in doors:
             asyncio.run(requests_per_second(door))

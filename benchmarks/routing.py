@@ -19,7 +19,8 @@ import cyclopts
 
 from benchmarks.figures import OURS, Figures, alternating
 from benchmarks.scripted import HARDWARE, Pretence, serving
-from rollserve.core.jobs import Chunk, GroupJob, SampleJob
+from rollserve.core.columns import Columns
+from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob
 
 _STEP_SECONDS, _SEQUENCE_SECONDS, _PREFILL_SECONDS = 6e-3, 25e-6, 30e-6
 _BLOCK, _STEPS_AT_ONCE = 16, 16
@@ -42,18 +43,20 @@ class Simulated(Pretence):
         self._owed = 0.0
         self._loop: asyncio.Task[None] | None = None
 
-    async def draw(
-        self, _: str, job: GroupJob, sample: SampleJob, loaded: Any
+    async def generate(
+        self, _: str, job: GroupJob, sample: SampleJob, loaded: Any, rank: int
     ) -> AsyncGenerator[Chunk]:
-        cached = self.enter(job.terms.cache_salt, job.prompt)
+        prompt = job.prompt.token_ids.tolist()
+        cached = self.enter(job.terms.cache_salt, prompt)
         self._owed += (len(job.prompt) - cached) * _PREFILL_SECONDS
         self._running.append(sequence := _Sequence(job.max_tokens))
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._step())
         await sequence.ended.wait()
         tokens = random.choices(range(1000), k=job.max_tokens)
-        self.enter(job.terms.cache_salt, job.prompt + tokens)
-        yield Chunk(sample.index, tokens, [float(cached)] * len(tokens), finish_reason="length")
+        self.enter(job.terms.cache_salt, prompt + tokens)
+        columns = Columns.of(token_ids=tokens, logprobs=[cached] * len(tokens))
+        yield Chunk(sample.index, columns, Finish("length"))
 
     def enter(self, salt: str | None, tokens: list[int]) -> int:
         key, cached = hash(salt), 0
@@ -111,7 +114,7 @@ async def run_batch(url: str, arm: str) -> tuple[float, float]:
 
 def main(*, rounds: int = 3, output: Path | None = None) -> None:
     figures = Figures(HARDWARE, output)
-    with serving(Simulated, replicas=8, router="benchmarks.peer_routers:Routers") as url:
+    with serving(Simulated, replicas=8, router="benchmarks.peer_routers:Routers") as (url, _):
         asyncio.run(run_batch(url, OURS))
         for arm in alternating([OURS, "round robin", "Serve's default"], rounds):
             seconds, hits = asyncio.run(run_batch(url, arm))

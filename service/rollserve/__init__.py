@@ -8,9 +8,9 @@ from rollserve.client.conversation import AsyncConversation, Conversation, Traje
 from rollserve.client.rollout import Groups
 from rollserve.client.synchronous import Client
 from rollserve.core.holds import Pin, Reservation
-from rollserve.core.policies import PolicyInfo, VersionInfo
+from rollserve.core.policies import PolicyInfo, UploadInfo, VersionInfo
 from rollserve.core.results import Group, Sample, TopLogprobs, VersionSpan
-from rollserve.core.status import ReplicaStatus, Status
+from rollserve.core.status import ReplicaStatus, RolloutInfo, Status
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
@@ -43,6 +43,7 @@ __all__ = [
     "PolicyInfo",
     "ReplicaStatus",
     "Reservation",
+    "RolloutInfo",
     "RollserveError",
     "Sample",
     "Status",
@@ -51,6 +52,7 @@ __all__ = [
     "Trajectory",
     "UnauthorizedError",
     "UnavailableError",
+    "UploadInfo",
     "VersionInfo",
     "VersionSpan",
 ]

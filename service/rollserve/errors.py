@@ -1,7 +1,10 @@
 """One error hierarchy for the service, its protocols and the SDK."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+DRAINING_HEADER = "rollserve-draining"
+"""Marks a QueueDrainingError, whose code is that of any OverloadedError."""
 
 _PROBLEMS_SHOWN = 3
 _QUOTED_CHARACTERS = 200
@@ -76,6 +79,10 @@ class OverloadedError(RollserveError):
     status = 429
 
 
+class QueueDrainingError(OverloadedError):
+    """The queue is full but moving, so a caller that waits will get in."""
+
+
 class UnavailableError(RollserveError):
     """The service could not be reached, or had no capacity in time."""
 
@@ -122,14 +129,14 @@ def quote(text: object) -> str:
     return quoted if len(quoted) <= _QUOTED_CHARACTERS else quoted[:_QUOTED_CHARACTERS] + "..."
 
 
-def describe(problems: Iterable[Mapping[str, Any]]) -> str:
+def describe(problems: Sequence[Mapping[str, Any]]) -> str:
     """Pydantic's list of problems as one line that names the fields and omits their values."""
     lines = []
-    for problem in problems:
+    for problem in problems[:_PROBLEMS_SHOWN]:
         place = quote(".".join(str(part) for part in problem["loc"]))[1:].removesuffix("'")
         reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             reason = "unknown or unsupported field"
         lines.append(f"{place}: {reason}" if place else reason)
-    more = len(lines) - _PROBLEMS_SHOWN
-    return "; ".join(lines[:_PROBLEMS_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+    more = len(problems) - _PROBLEMS_SHOWN
+    return "; ".join(lines) + (f"; and {more} more" if more > 0 else "")

@@ -1,11 +1,15 @@
 """The service's own log: one JSON object a line. No key and no prompt is ever given to it."""
 
+import asyncio
 import json
 import logging
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from rollserve.errors import RollserveError
 from rollserve.settings import Settings
+
+_RETRY_SECONDS = 1.0
 
 _log = logging.getLogger("rollserve")
 
@@ -58,3 +62,15 @@ def for_caller(error: BaseException) -> RollserveError:
         return error
     _log.error("unexpected error", exc_info=error)
     return RollserveError("internal error; the service's log has the details")
+
+
+async def repeat(chore: Callable[[], Awaitable[object]], seconds: float) -> None:
+    """For upkeep that must go on for good, whatever fails in one round of it."""
+    while True:
+        try:
+            await chore()
+        except Exception as error:
+            warn("upkeep failed", error=for_caller(error))
+            await asyncio.sleep(seconds or _RETRY_SECONDS)
+        else:
+            await asyncio.sleep(seconds)

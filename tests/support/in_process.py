@@ -3,14 +3,22 @@
 import asyncio
 import copy
 import itertools
+import time
 from contextlib import aclosing, asynccontextmanager
 
+from rollserve.api.encoding import group_data, json_chunks, result_data
 from rollserve.api.service import Service
-from rollserve.client.rollout import build_request
+from rollserve.client.rollout import build_batch
+from rollserve.core.caller import Caller
 from rollserve.core.messages import DesiredState
 from rollserve.core.policies import FULL_WEIGHTS, Push
+from rollserve.core.requests import RolloutRequest
+from rollserve.core.results import Group, RolloutEvent, RolloutResult, RolloutStart
+from rollserve.core.schema import parse
 from rollserve.core.status import ReplicaStatus
 from rollserve.errors import ReplicaLostError
+from rollserve.ingress.progress import GroupProgress
+from rollserve.ingress.rollout import Rollout, Switched
 from rollserve.registry.registry import Registry
 from rollserve.registry.uploads import Part
 from rollserve.replica.full_weight_runner import FullWeightRunner
@@ -25,7 +33,8 @@ def share(data):
 
 
 def request(prompts=([1, 2],), **options):
-    return build_request(prompts, {"max_tokens": 10} | options)
+    batch = build_batch(prompts, {"max_tokens": 10} | options)
+    return parse(RolloutRequest, batch.model_dump(exclude_unset=True, by_alias=True))
 
 
 async def until(condition, seconds=20):
@@ -35,11 +44,10 @@ async def until(condition, seconds=20):
 
 
 async def start(fleet, ingress, *arguments, **options):
-    """A rollout that has drawn some tokens."""
-    before = fleet.drawn()
+    """A rollout of which the ingress has some tokens."""
+    before = fleet.delivered
     running = asyncio.create_task(ingress.run(request(*arguments, **options)))
-    await until(lambda: fleet.drawn() > before + 30)
-    await asyncio.sleep(0.02)
+    await until(lambda: fleet.delivered > before + 30)
     return running
 
 
@@ -47,13 +55,43 @@ def samples(result):
     return [sample for group in result.groups for sample in group.samples]
 
 
+async def decoded(kind, data):
+    return kind.model_validate_json(b"".join([chunk async for chunk in json_chunks(data)]))
+
+
+class Door:
+    """An ingress, with its replies as a client reads them."""
+
+    def __init__(self, service):
+        self.service, self.abort = service, service.ingress.abort
+
+    def open(self, asked, caller="api", live=False):
+        return Rollout(self.service.ingress, asked, Caller(caller, False), time.monotonic(), live)
+
+    async def run(self, asked, caller="api"):
+        return await decoded(RolloutResult, result_data(*await self.open(asked, caller).result()))
+
+    async def stream(self, asked):
+        async with aclosing(self.open(asked).events()) as events:
+            async for event in events:
+                if isinstance(event, GroupProgress):
+                    yield RolloutEvent(group=await decoded(Group, group_data(event)))
+                elif isinstance(event, RolloutStart):
+                    yield RolloutEvent(start=event)
+                else:
+                    yield RolloutEvent(
+                        metadata=event.metadata if isinstance(event, Switched) else None
+                    )
+
+
 class Cluster:
     """Also stands between the others and the registry, so that it can be restarted under them."""
 
-    def __init__(self, tasks, settings):
+    def __init__(self, tasks, settings, record):
         self.settings, self.registry = settings, Registry(settings, share)
         self.groups, self.jobs, self.marks = {}, [], {0: 0}
-        self.record = FULL if settings.full_weights else SCRIPTED
+        self.record, self.delivered = record, 0
+        self.misroute = {}
         self._tasks, self._names = tasks, itertools.count()
 
     def __getattr__(self, name):
@@ -66,9 +104,9 @@ class Cluster:
 
     def add_ingress(self):
         service = Service(self.settings, self, self)
-        service.tokenizer._tokenizer = object()
-        self._tasks.append(asyncio.create_task(service.rollouts.follow_registry()))
-        return service.rollouts
+        service.ingress.tokenizer._tokenizer = object()
+        self._tasks.append(asyncio.create_task(service.ingress.keep_up()))
+        return Door(service)
 
     def add_replica(self, **options):
         name, record = f"replica-{next(self._names)}", self.record
@@ -76,7 +114,7 @@ class Cluster:
         groups = self.groups[name] = (
             FullWeightRunner(backend, name, self._fetch_part, lambda: None)
             if self.settings.full_weights
-            else GroupRunner(backend)
+            else GroupRunner(backend, name)
         )
 
         async def obey():
@@ -88,7 +126,7 @@ class Cluster:
             status = ReplicaStatus(id=name, state="ready", node="here", pid=0)
             while name in self.groups and not backend.dead:
                 groups.describe(status)
-                await self.report(status, None, groups.holding)
+                await self.report(status, None, groups.weight_state)
                 await asyncio.sleep(0.005)
             await self.retire(name, [])
             self.replace_replica(name)
@@ -120,22 +158,25 @@ class Cluster:
 
     async def generate(self, replica, job):
         self.jobs.append(copy.deepcopy(job))
-        groups = self.groups[replica]
+        groups = self.groups[replica := self.misroute.get(replica, replica)]
         try:
             async with aclosing(groups.generate(job)) as replies:
-                async for chunks in replies:
+                async for batch in replies:
                     if replica not in self.groups:
                         raise ReplicaLostError("killed")
-                    yield chunks
+                    self.delivered += sum(len(chunk.columns) for chunk in batch.chunks)
+                    yield batch
         finally:
             if groups.backend.dead:
                 self.replace_replica(replica)
 
 
 @asynccontextmanager
-async def cluster(store, replicas=1, recorded=True, **settings):
-    tasks = []
-    made = Cluster(tasks, Settings(model="tiny", store=str(store), auth=False, **settings))
+async def cluster(store, replicas=1, recorded=True, card=None, **settings):
+    """`card` has changes to the model's limits."""
+    tasks, record = [], FULL if settings.get("full_weights") else SCRIPTED
+    record = record.model_copy(update={"card": record.card.model_copy(update=card)})
+    made = Cluster(tasks, Settings(model="tiny", store=str(store), auth=False, **settings), record)
     if recorded:
         await made.record_model(made.record)
     for _ in range(replicas):

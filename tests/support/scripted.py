@@ -1,12 +1,16 @@
 """An engine without a model. Its tokens depend on all that went before and on the weights."""
 
 import asyncio
+import heapq
+import itertools
 import random
 import zlib
+from contextlib import asynccontextmanager
 
 import numpy as np
 
-from rollserve.core.jobs import Chunk
+from rollserve.core.columns import Columns
+from rollserve.core.jobs import Chunk, Finish
 from rollserve.core.model import ModelRecord, Tensor
 from rollserve.core.status import EngineBuild
 from rollserve.errors import ReplicaLostError
@@ -47,6 +51,31 @@ def assert_scripted(group, marks):
         assert sample.logprobs == [-token for token in drawn]
 
 
+class Seats:
+    """As in vLLM, only so many samples run, and the waiting ones start in order of their rank."""
+
+    def __init__(self, count):
+        self._free, self._waiting, self._arrivals = count, [], itertools.count()
+
+    @asynccontextmanager
+    async def take(self, rank):
+        seat = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (rank, next(self._arrivals), seat))
+        self._fill()
+        try:
+            await seat
+            yield
+        finally:
+            self._free += not seat.cancelled()
+            self._fill()
+
+    def _fill(self):
+        while self._free and self._waiting:
+            if not (seat := heapq.heappop(self._waiting)[-1]).done():
+                self._free -= 1
+                seat.set_result(None)
+
+
 class ScriptedBackend:
     """A prompt that starts with POISON kills it."""
 
@@ -54,7 +83,7 @@ class ScriptedBackend:
         self.record, self.dead, self.step_seconds = record, False, step_seconds
         self.mark, self.mortal = 0, False
         self.build = EngineBuild(vllm="none", tuned=True)
-        self._fetch = fetch
+        self._fetch, self._seats = fetch, Seats(record.card.max_sequences)
 
     async def load(self, version):
         _, parts = await self._fetch(version)
@@ -70,18 +99,20 @@ class ScriptedBackend:
             raise OSError("half-way")
         self.mark = float(mark)
 
-    async def draw(self, request_id, job, sample, mark):
-        prefix, left = job.prompt + sample.drawn, job.max_tokens - len(sample.drawn)
+    async def generate(self, request_id, job, sample, mark, rank):
+        prefix = [*job.prompt.token_ids, *sample.generated]
+        left = job.max_tokens - len(sample.generated)
         self.dead |= prefix[0] == POISON
-        while left:
-            count = min(left, random.randint(1, 4))
-            await asyncio.sleep(self.step_seconds * count)
-            if self.dead:
-                raise ReplicaLostError
-            tokens = expected_tokens(prefix, mark or self.mark, count)
-            prefix, left = prefix + tokens, left - count
-            logprobs = [-float(token) for token in tokens]
-            yield Chunk(sample.index, tokens, logprobs, finish_reason=None if left else "length")
+        async with self._seats.take(rank):
+            while left:
+                count = min(left, random.randint(1, 4))
+                await asyncio.sleep(self.step_seconds * count)
+                if self.dead:
+                    raise ReplicaLostError
+                tokens = expected_tokens(prefix, mark or self.mark, count)
+                prefix, left = prefix + tokens, left - count
+                columns = Columns.of(token_ids=tokens, logprobs=[-token for token in tokens])
+                yield Chunk(sample.index, columns, None if left else Finish("length"))
 
     async def unload(self, mark): ...
 

@@ -3,8 +3,9 @@ import inspect
 
 import pytest
 
+from rollserve import logs
 from rollserve.client import retry
-from rollserve.ingress import ingress, registry_client, rollout, routing, tokenizer
+from rollserve.ingress import dispatcher, ingress, lease, registry_client, scheduler, tokenizer
 from rollserve.registry import members, registry
 from rollserve.replica import full_weight_runner, group_runner
 
@@ -20,9 +21,11 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     for module, name, seconds in (
-        (rollout, "_RETRY_SECONDS", 0.005),
-        (rollout, "_NEWS_SECONDS", 0.005),
-        (routing, "_NEWCOMER_SECONDS", 0.01),
+        (dispatcher, "_RETRY_SECONDS", 0.005),
+        (dispatcher, "_MOVED_SECONDS", 0.005),
+        (lease, "_RETRY_SECONDS", 0.005),
+        (logs, "_RETRY_SECONDS", 0.005),
+        (scheduler, "_REVIEW_SECONDS", 0.01),
         (full_weight_runner, "_RETRY_SECONDS", 0.3),
         (registry, "_GLANCE_SECONDS", 0.01),
         (group_runner, "_SEND_SECONDS", 0.005),

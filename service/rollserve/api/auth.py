@@ -1,7 +1,8 @@
-"""Checks keys."""
+"""Checks keys, and tells whose a call is."""
 
 import hmac
 
+from rollserve.core.caller import Caller
 from rollserve.errors import ForbiddenError, StartError, UnauthorizedError
 from rollserve.settings import Settings
 
@@ -12,9 +13,9 @@ class Auth:
             raise StartError("set ROLLSERVE_ADMIN_KEY, or switch checks off with --no-auth")
         self._settings = settings
 
-    def check(self, authorization: str | None, admin: bool) -> None:
+    def check(self, authorization: str | None, admin: bool) -> Caller:
         if not self._settings.auth:
-            return
+            return Caller("anyone", admin=True)
         scheme, _, token = (authorization or "").partition(" ")
         if scheme.lower() != "bearer":
             raise UnauthorizedError("send a key as the header 'Authorization: Bearer KEY'")
@@ -27,3 +28,4 @@ class Auth:
             raise UnauthorizedError("the key is not one of this service's")
         if admin and not is_admin:
             raise ForbiddenError("this call needs the admin key")
+        return Caller("admin" if is_admin else "api", is_admin)

@@ -5,23 +5,38 @@ a message. So a failing method sets the status and then returns an empty message
 """
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
-from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from rollserve.api.backlog import bounded_stream
+from rollserve.api.encoding import Json, group_data, proto_pieces, result_data
+from rollserve.api.parsing import parse_body
 from rollserve.api.service import Service
 from rollserve.core import addresses, holds, limits
+from rollserve.core.caller import Caller
+from rollserve.core.pacing import offload
 from rollserve.core.policies import Push, Rollback, UploadRequest
 from rollserve.core.requests import RolloutRequest
+from rollserve.core.results import RolloutStart
 from rollserve.core.schema import Output, parse
-from rollserve.errors import BadRequestError, ForbiddenError, NotFoundError, TooLargeError
+from rollserve.errors import (
+    DRAINING_HEADER,
+    ForbiddenError,
+    NotFoundError,
+    QueueDrainingError,
+    TooLargeError,
+)
+from rollserve.ingress import rollout
+from rollserve.ingress.progress import GroupProgress
 from rollserve.logs import for_caller
 from rollserve.proto import rollserve_pb2 as pb
 from rollserve.proto.convert import (
@@ -31,6 +46,8 @@ from rollserve.proto.convert import (
     STATUS_CODES,
     from_message,
     is_admin,
+    read_message,
+    read_rollout,
     to_message,
 )
 
@@ -40,14 +57,21 @@ _WATCH_SECONDS = 1.0
 
 
 def add_services(servicer: Any, server: Any) -> None:
-    """Runs in Serve's proxy, which needs only each method's name, kind and request type."""
+    """Runs in Serve's proxy, which needs only each method's name and kind. It parses nothing."""
+    own_handler = server.service_handler_factory
+
+    def handler(service_method: str, stream: bool) -> Any:
+        made = own_handler(service_method=service_method, stream=stream)
+        return bounded_stream(made) if stream else made
+
+    server.service_handler_factory = handler
     for service in SERVICES:
         handlers: dict[str, Any] = {
             method.name: (
                 grpc.unary_stream_rpc_method_handler
                 if method.server_streaming
                 else grpc.unary_unary_rpc_method_handler
-            )(servicer, GetMessageClass(method.input_type).FromString)
+            )(servicer)
             for method in service.methods
         }
         generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
@@ -55,15 +79,36 @@ def add_services(servicer: Any, server: Any) -> None:
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
 
 
+@dataclass(frozen=True)
+class _Encoded:
+    """Serve asks no more of a reply than this."""
+
+    data: bytes
+
+    def SerializeToString(self) -> bytes:
+        return self.data
+
+
+async def _encode(kind: type[Message], data: Json) -> _Encoded:
+    pieces = await proto_pieces(kind, data)
+    if (size := sum(map(len, pieces))) > limits.MULTIPART_BYTES:
+        raise TooLargeError(
+            f"the reply has {size // limits.MIB} MiB, and a gRPC message may have "
+            f"{limits.MULTIPART_BYTES // limits.MIB}; stream it, lower n, or use REST"
+        )
+    return _Encoded(await offload(size // 1024, b"".join, pieces))
+
+
 def _unary(
     handle: Callable[[Any, Any], Awaitable[Output | None]],
-) -> Callable[[Any, Message, Any], Awaitable[Message]]:
-    reply = GetMessageClass(METHODS[handle.__name__].output_type)
+) -> Callable[[Any, bytes, Any], Awaitable[Message]]:
+    described = METHODS[handle.__name__]
+    asked, reply = GetMessageClass(described.input_type), GetMessageClass(described.output_type)
 
-    async def method(self: "GrpcMethods", request: Message, grpc_context: Any) -> Message:
+    async def method(self: "GrpcMethods", request: bytes, grpc_context: Any) -> Message:
         try:
             self._authorize(handle.__name__, grpc_context)
-            output = await handle(self, request)
+            output = await handle(self, read_message(asked, request))
             return to_message(reply, output.wire() if output else {})
         except Exception as error:
             _fail(grpc_context, error)
@@ -76,45 +121,50 @@ def _fail(context: Any, error: Exception) -> None:
     known = for_caller(error)
     context.set_code(STATUS_CODES[known.status])
     context.set_details(str(known))
-    context.set_trailing_metadata([(ERROR_CODE_KEY, known.code)])
+    draining = [(DRAINING_HEADER, "1")] * isinstance(known, QueueDrainingError)
+    context.set_trailing_metadata([(ERROR_CODE_KEY, known.code), *draining])
 
 
-def _rollout_request(message: pb.RolloutRequest) -> RolloutRequest:
-    if message.ByteSize() > limits.REQUEST_BYTES:
-        raise TooLargeError(f"the request is over {limits.REQUEST_BYTES // limits.MIB} MiB")
-    # Fields from a newer .proto would otherwise be ignored in silence.
-    holders: list[Any] = [message, *message.prompts]
-    for holder in holders:
-        for part in (holder, holder.sampling, holder.sampling.structured_outputs):
-            for unknown in UnknownFieldSet(part):
-                raise BadRequestError(
-                    f"{part.DESCRIPTOR.name} has no field number {unknown.field_number}"
-                )
-    return parse(RolloutRequest, from_message(message))
+def _event_data(event: rollout.Event) -> Json:
+    if isinstance(event, GroupProgress):
+        return {"group": group_data(event)}
+    if isinstance(event, RolloutStart):
+        return {"start": event.wire()}
+    return {"metadata": event.metadata} if isinstance(event, rollout.Switched) else {}
 
 
 class GrpcMethods:
     service: Service
 
-    @_unary
-    async def Rollout(self, request: pb.RolloutRequest) -> Output:
-        return await self.service.rollouts.run(_rollout_request(request))
-
-    async def StreamRollout(
-        self, request: pb.RolloutRequest, grpc_context: Any
-    ) -> AsyncGenerator[pb.RolloutEvent]:
+    async def Rollout(self, request: bytes, grpc_context: Any) -> _Encoded:
         try:
-            self._authorize("StreamRollout", grpc_context)
-            async with aclosing(self.service.rollouts.stream(_rollout_request(request))) as events:
-                async for event in events:
-                    yield to_message(pb.RolloutEvent, event.wire())
+            opened = await self._open("Rollout", request, grpc_context)
+            return await _encode(pb.RolloutResult, result_data(*await opened.result()))
         except Exception as error:
             _fail(grpc_context, error)
-            yield pb.RolloutEvent()
+            return _Encoded(b"")
+
+    async def StreamRollout(self, request: bytes, grpc_context: Any) -> AsyncGenerator[_Encoded]:
+        try:
+            opened = await self._open("StreamRollout", request, grpc_context)
+            async with aclosing(opened.events()) as events:
+                async for event in events:
+                    yield await _encode(pb.RolloutEvent, _event_data(event))
+        except Exception as error:
+            _fail(grpc_context, error)
+            yield _Encoded(b"")
 
     @_unary
     async def Abort(self, request: pb.RolloutId) -> Output:
-        return await self.service.rollouts.abort(request.request_id)
+        return await self.service.ingress.abort(request.request_id)
+
+    @_unary
+    async def ListRollouts(self, request: pb.Empty) -> Output:
+        return await self.service.registry.list_rollouts()
+
+    @_unary
+    async def ListUploads(self, request: pb.Empty) -> Output:
+        return await self.service.registry.list_uploads()
 
     @_unary
     async def Push(self, request: pb.PushRequest) -> Output:
@@ -207,12 +257,19 @@ class GrpcMethods:
     def _health(self, name: str) -> Any:
         if name not in _HEALTH_NAMES:
             return _Health.SERVICE_UNKNOWN
-        return _Health.SERVING if self.service.rollouts.ready else _Health.NOT_SERVING
+        return _Health.SERVING if self.service.ingress.ready else _Health.NOT_SERVING
 
-    def _authorize(self, method: str, context: Any) -> None:
+    async def _open(self, method: str, body: bytes, context: Any) -> rollout.Rollout:
+        caller, received_at = self._authorize(method, context), time.monotonic()
+        if len(body) > limits.REQUEST_BYTES:
+            raise TooLargeError(f"the request is over {limits.REQUEST_BYTES // limits.MIB} MiB")
+        request = await parse_body(RolloutRequest, read_rollout, body)
+        return rollout.Rollout(self.service.ingress, request, caller, received_at)
+
+    def _authorize(self, method: str, context: Any) -> Caller:
         # Serve binds gRPC to every address, whatever the host setting says.
         peer = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         if addresses.is_loopback(self.service.settings.host) and not addresses.is_loopback(peer):
             raise ForbiddenError("this service takes calls from its own machine only")
         authorization = dict(context.invocation_metadata()).get("authorization")
-        self.service.gate.check(authorization, is_admin(method))
+        return self.service.auth.check(authorization, is_admin(method))

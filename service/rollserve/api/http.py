@@ -1,8 +1,10 @@
 """What every REST route gets: keys, size limits, strict JSON and one error shape."""
 
+import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
-from typing import Annotated, Any, Self
+from functools import partial
+from typing import Any, get_args
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -14,20 +16,28 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from rollserve.api.auth import Auth
+from rollserve.api.encoding import is_last, json_chunks
+from rollserve.api.parsing import parse_body
 from rollserve.api.service import Service
 from rollserve.core import limits
+from rollserve.core.caller import Caller
+from rollserve.core.requests import RolloutRequest
 from rollserve.core.results import ErrorInfo, ErrorReply
 from rollserve.core.schema import Output, parse_json
 from rollserve.errors import (
+    DRAINING_HEADER,
     BadRequestError,
     NotFoundError,
+    QueueDrainingError,
     RollserveError,
     TooLargeError,
     describe,
 )
+from rollserve.ingress.rollout import Rollout
 from rollserve.logs import for_caller
 
-HEARTBEAT = ": heartbeat\n\n"
+HEARTBEAT = b": heartbeat\n\n"
 
 _SAMPLING_PATHS = ("/v1/", "/inference/v1/", "/tokenize", "/detokenize")
 _RETRY_AFTER = {"Retry-After": "1"}
@@ -43,20 +53,18 @@ class _Anything(PathConvertor):
 register_url_convertor("anything", _Anything())
 
 
-async def _service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-ServiceOf = Annotated[Service, Depends(_service_of)]
-
-
 def json_reply(content: str | bytes, status: int = 200) -> Response:
     return Response(content, status, _ERROR_HEADERS.get(status), "application/json")
 
 
 def reply(output: Output, status: int = 200) -> Response:
     return json_reply(output.model_dump_json(exclude_none=True), status)
+
+
+async def lazy_reply(data: Any) -> Response:
+    """A long one is sent as it is encoded."""
+    first = await anext(chunks := json_chunks(data))
+    return json_reply(first) if is_last(first) else _Stream(first, chunks, "application/json")
 
 
 def error_reply(error: BaseException) -> Response:
@@ -91,8 +99,14 @@ def _as_ours(error: BaseException) -> RollserveError:
     return for_caller(error)
 
 
-class _BoundedRequest(Request):
-    def __init__(self, request: Request, limit: int) -> None:
+class Call(Request):
+    """A request whose key has been checked, and whose body has a limit."""
+
+    def __init__(self, request: Request, caller: Caller, limit: int, body_model: Any) -> None:
+        self.service: Service = request.app.state.service
+        self.caller = caller
+        self._received_at = time.monotonic()
+        self._body_model = body_model
         received = 0
 
         async def receive() -> Message:
@@ -107,7 +121,12 @@ class _BoundedRequest(Request):
         super().__init__(request.scope, receive)
 
     async def json(self) -> Any:
-        return parse_json(await self.body(), "the body")
+        """Already as the route's model, which FastAPI would build on the event loop."""
+        decode = partial(parse_json, what="the body")
+        return await parse_body(self._body_model, decode, await self.body())
+
+    def rollout(self, request: RolloutRequest, live: bool = False) -> Rollout:
+        return Rollout(self.service.ingress, request, self.caller, self._received_at, live)
 
 
 def _check_size(size: int, limit: int) -> None:
@@ -125,13 +144,19 @@ class GuardedRoute(APIRoute):
         handle = super().get_route_handler()
         admin = not self.path.startswith(_SAMPLING_PATHS)
         limit = limits.MULTIPART_BYTES if self.path.endswith("/versions") else limits.REQUEST_BYTES
+        declared = self.body_field.field_info.annotation if self.body_field else None
+        body_model = next(iter(get_args(declared)), declared)
 
         async def guarded(request: Request) -> Response:
             try:
-                request.app.state.service.gate.check(request.headers.get("authorization"), admin)
-                return await handle(_BoundedRequest(request, limit))
+                auth: Auth = request.app.state.service.auth
+                caller = auth.check(request.headers.get("authorization"), admin)
+                return await handle(Call(request, caller, limit, body_model))
             except Exception as error:
-                return self.refuse(error)
+                refusal = self.refuse(error)
+                if isinstance(error, QueueDrainingError):
+                    refusal.headers[DRAINING_HEADER] = "1"
+                return refusal
 
         return guarded
 
@@ -146,34 +171,36 @@ def guarded_router(route_class: type[GuardedRoute] = GuardedRoute) -> APIRouter:
     )
 
 
-class EventStream(StreamingResponse):
-    """Server-sent events. It closes their source however the reply ends."""
+class _Stream(StreamingResponse):
+    """It closes its source however the reply ends."""
 
-    def __init__(self, first: str, rest: AsyncGenerator[str]) -> None:
-        async def lines() -> AsyncGenerator[str]:
+    def __init__(self, first: bytes, rest: AsyncGenerator[bytes], media_type: str) -> None:
+        async def chunks() -> AsyncGenerator[bytes]:
             yield first
-            async for line in rest:
-                yield line
+            async for chunk in rest:
+                yield chunk
 
         self._rest = rest
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(lines(), headers=headers, media_type="text/event-stream")
-
-    @classmethod
-    async def open(cls, events: AsyncGenerator[str], on_error: Callable[[Exception], str]) -> Self:
-        """An error before the first event is raised, and so gets its own status."""
-
-        async def guarded() -> AsyncGenerator[str]:
-            async with aclosing(events):
-                yield await anext(events)
-                try:
-                    async for event in events:
-                        yield event
-                except Exception as error:
-                    yield on_error(error)
-
-        return cls(await anext(rest := guarded()), rest)
+        super().__init__(chunks(), headers=headers, media_type=media_type)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._rest):
             await super().__call__(scope, receive, send)
+
+
+async def event_stream(
+    events: AsyncGenerator[bytes], on_error: Callable[[Exception], bytes]
+) -> Response:
+    """Server-sent events. An error before the first is raised, and so gets its own status."""
+
+    async def guarded() -> AsyncGenerator[bytes]:
+        async with aclosing(events):
+            yield await anext(events)
+            try:
+                async for event in events:
+                    yield event
+            except Exception as error:
+                yield on_error(error)
+
+    return _Stream(await anext(rest := guarded()), rest, "text/event-stream")

@@ -11,7 +11,16 @@ from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 
 from rollserve.api import metrics
-from rollserve.api.http import HEARTBEAT, EventStream, ServiceOf, error_reply, guarded_router, reply
+from rollserve.api.encoding import group_data, json_chunks, result_data
+from rollserve.api.http import (
+    HEARTBEAT,
+    Call,
+    error_reply,
+    event_stream,
+    guarded_router,
+    lazy_reply,
+    reply,
+)
 from rollserve.api.openai import routes as openai_routes
 from rollserve.api.service import Service
 from rollserve.core import holds, limits
@@ -22,14 +31,17 @@ from rollserve.core.policies import (
     Push,
     Rollback,
     Upload,
+    UploadList,
     UploadRequest,
     check_name,
 )
 from rollserve.core.requests import RolloutRequest
-from rollserve.core.results import Aborted, ErrorInfo, ErrorReply, RolloutResult
-from rollserve.core.schema import Output, parse, parse_json
-from rollserve.core.status import Status
+from rollserve.core.results import Aborted, ErrorInfo, ErrorReply, RolloutResult, RolloutStart
+from rollserve.core.schema import parse, parse_json
+from rollserve.core.status import RolloutList, Status
 from rollserve.errors import BadRequestError, RollserveError, UnavailableError, quote
+from rollserve.ingress.progress import GroupProgress
+from rollserve.ingress.rollout import Rollout, Switched
 from rollserve.logs import for_caller
 
 _BINARY = {"type": "string", "format": "binary"}
@@ -50,35 +62,47 @@ _guarded = guarded_router()
 
 
 @_guarded.post("/v1/rollouts", response_model=RolloutResult)
-async def rollout(request: RolloutRequest, service: ServiceOf) -> Response:
-    """Draws `n` samples for each prompt. With `stream`, sends each group as it finishes."""
+async def rollout(request: RolloutRequest, call: Call) -> Response:
+    """Generates `n` samples for each prompt. With `stream`, sends each group as it finishes."""
     if not request.stream:
-        return reply(await service.rollouts.run(request))
-    return await EventStream.open(_events(service, request), _error_event)
+        return await lazy_reply(result_data(*await call.rollout(request).result()))
+    return await event_stream(_events(call.rollout(request)), _error_event)
 
 
-async def _events(service: Service, request: RolloutRequest) -> AsyncGenerator[str]:
+async def _events(rollout: Rollout) -> AsyncGenerator[bytes]:
     """They end with `done` or `error`, so a stream that was cut shows."""
-    async with aclosing(service.rollouts.stream(request)) as events:
+    async with aclosing(rollout.events()) as events:
         async for event in events:
-            yield next((_event(name, data) for name, data in event if data), HEARTBEAT)
-    yield _event("done", {})
+            if isinstance(event, GroupProgress):
+                async for chunk in json_chunks(group_data(event), b"event: group\ndata: ", b"\n\n"):
+                    yield chunk
+            elif isinstance(event, RolloutStart):
+                yield _event(b"start", event.wire())
+            elif isinstance(event, Switched):
+                yield _event(b"metadata", event.metadata)
+            else:
+                yield HEARTBEAT
+    yield _event(b"done", {})
 
 
-def _error_event(error: Exception) -> str:
-    return _event("error", ErrorReply(error=ErrorInfo.of(for_caller(error))))
+def _error_event(error: Exception) -> bytes:
+    return _event(b"error", ErrorReply(error=ErrorInfo.of(for_caller(error))))
 
 
-def _event(name: str, data: object) -> str:
-    return (
-        f"event: {name}\ndata: {to_json(data, exclude_none=isinstance(data, Output)).decode()}\n\n"
-    )
+def _event(name: bytes, data: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name, to_json(data))
+
+
+@_guarded.get("/admin/rollouts", response_model=RolloutList)
+async def list_rollouts(call: Call) -> Response:
+    """The rollouts that are running or waiting in the whole fleet, oldest first."""
+    return reply(await call.service.registry.list_rollouts())
 
 
 @_guarded.delete("/v1/rollouts/{request_id}", response_model=Aborted)
-async def abort(request_id: str, service: ServiceOf) -> Response:
+async def abort(request_id: str, call: Call) -> Response:
     """Aborts a running rollout. Its caller gets the partial samples."""
-    return reply(await service.rollouts.abort(request_id))
+    return reply(await call.service.ingress.abort(request_id))
 
 
 @_guarded.post(
@@ -91,20 +115,19 @@ async def abort(request_id: str, service: ServiceOf) -> Response:
 )
 async def push(
     name: str,
-    request: Request,
-    service: ServiceOf,
+    call: Call,
     idempotency_key: Annotated[str | None, Header()] = None,
 ) -> Response:
     """Publishes weights as the policy's next version."""
     given: dict[str, Any] = {"policy": check_name(name), "idempotency_key": idempotency_key}
     most = len(_PUSH_FIELDS)
-    async with request.form(
+    async with call.form(
         max_files=most, max_fields=most, max_part_size=limits.CONFIG_BYTES
     ) as form:
         fields = await _read_form(form)
     weights = fields.pop("weights")
     given |= {field: parse_json(text, field) for field, text in fields.items()}
-    return reply(await service.registry.push(parse(Push, given), weights))
+    return reply(await call.service.registry.push(parse(Push, given), weights))
 
 
 async def _read_form(form: FormData) -> dict[str, bytes]:
@@ -121,9 +144,15 @@ async def _read_form(form: FormData) -> dict[str, bytes]:
 
 
 @_guarded.post("/admin/uploads", response_model=Upload)
-async def begin_upload(request: UploadRequest, service: ServiceOf) -> Response:
+async def begin_upload(request: UploadRequest, call: Call) -> Response:
     """Begins a push whose weights follow in parts."""
-    return reply(await service.registry.begin_upload(request))
+    return reply(await call.service.registry.begin_upload(request))
+
+
+@_guarded.get("/admin/uploads", response_model=UploadList)
+async def list_uploads(call: Call) -> Response:
+    """The pushes that have begun and not ended."""
+    return reply(await call.service.registry.list_uploads())
 
 
 @_guarded.put(
@@ -131,90 +160,90 @@ async def begin_upload(request: UploadRequest, service: ServiceOf) -> Response:
     status_code=204,
     openapi_extra=_body("application/octet-stream", _BINARY),
 )
-async def put_part(upload_id: str, index: int, request: Request, service: ServiceOf) -> None:
+async def put_part(upload_id: str, index: int, call: Call) -> None:
     """Takes one part. They count from 0, and may come in any order or twice."""
-    await service.registry.put_part(upload_id, index, await request.body())
+    await call.service.registry.put_part(upload_id, index, await call.body())
 
 
 @_guarded.post("/admin/uploads/{upload_id}/commit", response_model=Published)
-async def commit_upload(upload_id: str, service: ServiceOf) -> Response:
+async def commit_upload(upload_id: str, call: Call) -> Response:
     """Checks and publishes the uploaded weights."""
-    return reply(await service.registry.commit_upload(upload_id))
+    return reply(await call.service.registry.commit_upload(upload_id))
 
 
 @_guarded.delete("/admin/uploads/{upload_id}", status_code=204)
-async def cancel_upload(upload_id: str, service: ServiceOf) -> None:
-    await service.registry.cancel_upload(upload_id)
+async def cancel_upload(upload_id: str, call: Call) -> None:
+    await call.service.registry.cancel_upload(upload_id)
 
 
 @_guarded.post("/admin/policies/{name:anything}/rollback", response_model=Published)
-async def rollback(name: str, request: Rollback, service: ServiceOf) -> Response:
+async def rollback(name: str, request: Rollback, call: Call) -> Response:
     """Publishes an earlier version's weights as the policy's next version."""
-    return reply(await service.registry.rollback(name, request))
+    return reply(await call.service.registry.rollback(name, request))
 
 
 @_guarded.get("/admin/policies", response_model=PolicyList)
-async def list_policies(service: ServiceOf) -> Response:
-    return reply(await service.registry.list_policies())
+async def list_policies(call: Call) -> Response:
+    return reply(await call.service.registry.list_policies())
 
 
 @_guarded.get("/admin/policies/{name:anything}", response_model=PolicyInfo)
-async def get_policy(name: str, service: ServiceOf) -> Response:
-    return reply(await service.registry.policy(name))
+async def get_policy(name: str, call: Call) -> Response:
+    return reply(await call.service.registry.policy(name))
 
 
 @_guarded.delete("/admin/policies/{name:anything}", response_model=PolicyInfo)
-async def delete_policy(name: str, service: ServiceOf) -> Response:
+async def delete_policy(name: str, call: Call) -> Response:
     """Removes a policy. Running rollouts finish, and a later push continues its numbering."""
-    return reply(await service.registry.delete_policy(name))
+    return reply(await call.service.registry.delete_policy(name))
 
 
 @_guarded.post("/admin/pause", response_model=holds.Pause)
-async def pause(service: ServiceOf, request: holds.PauseRequest | None = None) -> Response:
+async def pause(call: Call, request: holds.PauseRequest | None = None) -> Response:
     """Holds new rollouts in the whole fleet. Waits up to 50 s for running ones to come to rest."""
-    return reply(await service.registry.pause(request or holds.PauseRequest()))
+    return reply(await call.service.registry.pause(request or holds.PauseRequest()))
 
 
 @_guarded.post("/admin/resume", response_model=holds.Pause)
-async def resume(service: ServiceOf) -> Response:
-    return reply(await service.registry.pause(None))
+async def resume(call: Call) -> Response:
+    return reply(await call.service.registry.pause(None))
 
 
 @_guarded.post("/admin/pins", response_model=holds.Pin)
-async def pin(request: holds.PinRequest, service: ServiceOf) -> Response:
+async def pin(request: holds.PinRequest, call: Call) -> Response:
     """Keeps retention off a version for a time."""
-    return reply(await service.registry.pin(request))
+    return reply(await call.service.registry.pin(request))
 
 
 @_guarded.get("/admin/pins", response_model=holds.PinList)
-async def list_pins(service: ServiceOf) -> Response:
-    return reply(await service.registry.list_pins())
+async def list_pins(call: Call) -> Response:
+    return reply(await call.service.registry.list_pins())
 
 
 @_guarded.delete("/admin/pins/{pin_id}", response_model=holds.Pin)
-async def unpin(pin_id: str, service: ServiceOf) -> Response:
-    return reply(await service.registry.unpin(pin_id))
+async def unpin(pin_id: str, call: Call) -> Response:
+    return reply(await call.service.registry.unpin(pin_id))
 
 
 @_guarded.post("/admin/reservations", response_model=holds.Reservation)
-async def reserve(request: holds.ReservationRequest, service: ServiceOf) -> Response:
+async def reserve(request: holds.ReservationRequest, call: Call) -> Response:
     """Keeps replicas up for a time, with or without load. Reservations add up."""
-    return reply(await service.registry.reserve(request))
+    return reply(await call.service.registry.reserve(request))
 
 
 @_guarded.get("/admin/reservations", response_model=holds.ReservationList)
-async def list_reservations(service: ServiceOf) -> Response:
-    return reply(await service.registry.list_reservations())
+async def list_reservations(call: Call) -> Response:
+    return reply(await call.service.registry.list_reservations())
 
 
 @_guarded.delete("/admin/reservations/{reservation_id}", response_model=holds.Reservation)
-async def unreserve(reservation_id: str, service: ServiceOf) -> Response:
-    return reply(await service.registry.unreserve(reservation_id))
+async def unreserve(reservation_id: str, call: Call) -> Response:
+    return reply(await call.service.registry.unreserve(reservation_id))
 
 
 @_guarded.get("/admin/status", response_model=Status)
-async def get_status(service: ServiceOf) -> Response:
-    return reply(await service.registry.status())
+async def get_status(call: Call) -> Response:
+    return reply(await call.service.registry.status())
 
 
 @_open.get("/healthz")
@@ -225,18 +254,19 @@ async def healthz() -> dict[str, str]:
 
 @_open.get("/health", include_in_schema=False)  # vLLM's name for it
 @_open.get("/readyz", responses={503: {"model": ErrorReply}})
-async def readyz(service: ServiceOf) -> dict[str, str]:
+async def readyz(request: Request) -> dict[str, str]:
     """A rollout can start now, or would wake a fleet that has scaled to zero."""
-    if not service.rollouts.ready:
+    if not request.app.state.service.ingress.ready:
         raise UnavailableError("no replica is ready")
     return {"status": "ok"}
 
 
 @_open.get("/metrics", response_class=Response)
-async def get_metrics(service: ServiceOf) -> Response:
+async def get_metrics(request: Request) -> Response:
     """The whole fleet's metrics, for Prometheus."""
     return Response(
-        metrics.render(*await service.registry.metrics()), media_type=CONTENT_TYPE_LATEST
+        metrics.render(*await request.app.state.service.registry.metrics()),
+        media_type=CONTENT_TYPE_LATEST,
     )
 
 

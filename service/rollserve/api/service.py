@@ -1,9 +1,7 @@
 """What the protocols share."""
 
 from rollserve.api.auth import Auth
-from rollserve.ingress.ingress import Rollouts
-from rollserve.ingress.rollout import Fleet
-from rollserve.ingress.tokenizer import Tokenizer
+from rollserve.ingress.ingress import Fleet, Ingress
 from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
 
@@ -12,6 +10,5 @@ class Service:
     def __init__(self, settings: Settings, registry: Registry, fleet: Fleet) -> None:
         self.settings = settings
         self.registry = registry
-        self.gate = Auth(settings)
-        self.tokenizer = Tokenizer(settings)
-        self.rollouts = Rollouts(settings, registry, fleet, self.tokenizer)
+        self.auth = Auth(settings)
+        self.ingress = Ingress(settings, registry, fleet)

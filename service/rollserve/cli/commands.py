@@ -19,7 +19,7 @@ from rollserve.core.holds import PauseMode
 from rollserve.core.results import ErrorInfo, ErrorReply
 from rollserve.core.schema import parse_json
 from rollserve.core.status import Status
-from rollserve.errors import BadRequestError, UnavailableError
+from rollserve.errors import BadRequestError, NotFoundError, UnavailableError
 
 _RETRY_SECONDS = 2.0
 _WATCH_SECONDS = 1.0
@@ -188,11 +188,64 @@ def policies(
             found = client.policies()
             common.show({"policies": [policy.wire() for policy in found]}, tables.policies(found))
         elif delete:
-            client.delete_policy(name)
-            common.show({"deleted": name}, f"Deleted {name}")
+            delete_policy(name, common=common)
         else:
             policy = client.policy(name)
             common.show(policy.wire(), tables.versions(policy))
+
+
+def delete_policy(name: str, /, *, common: Common = DEFAULTS) -> None:
+    """Remove a policy. Its running rollouts finish, and a later push goes on with its numbering."""
+    with common.client() as client:
+        client.delete_policy(name)
+    common.show({"deleted": name}, f"Deleted {name}")
+
+
+def pin(
+    policy: str | None = None,
+    /,
+    *,
+    seconds: float = 3600,
+    pin_id: Annotated[str | None, Parameter(name="--id")] = None,
+    remove: Flag = False,
+    common: Common = DEFAULTS,
+) -> None:
+    """Keep retention off a version for a time. Without a policy, list the pins.
+
+    Args:
+        policy: NAME@VERSION, or NAME for the version that is newest now.
+        seconds: The pin ends by itself after this long.
+        pin_id: Giving a pin's id again replaces that pin.
+        remove: Remove the pin that --id names.
+    """
+    with common.client() as client:
+        if remove:
+            if pin_id is None or policy is not None:
+                raise BadRequestError("--remove needs --id, and no policy")
+            if not client.unpin(pin_id):
+                raise NotFoundError(f"there is no pin {pin_id!r}")
+            common.show({"removed": pin_id}, f"Removed {pin_id}")
+        elif policy is None:
+            found = client.pins()
+            common.show({"pins": [each.wire() for each in found]}, tables.pins(found))
+        else:
+            made = client.pin(policy, seconds=seconds, pin_id=pin_id)
+            common.show(made.wire(), tables.pins([made]))
+
+
+def rollouts(*, common: Common = DEFAULTS) -> None:
+    """List the rollouts that are running or waiting, oldest first."""
+    with common.client() as client:
+        found = client.rollouts()
+    common.show({"rollouts": [each.wire() for each in found]}, tables.rollouts(found))
+
+
+def abort(request_id: str, /, *, common: Common = DEFAULTS) -> None:
+    """Abort a rollout. Its caller gets the partial samples."""
+    with common.client() as client:
+        if not client.abort(request_id):
+            raise NotFoundError(f"no rollout {request_id!r} is running")
+    common.show({"aborted": request_id}, f"Aborted {request_id}")
 
 
 def json_object(text: str, flag: str) -> dict[str, Any]:

@@ -30,6 +30,7 @@ app = cyclopts.App(
 app.command(serve, config=cyclopts.config.Env("ROLLSERVE_", command=False))
 app.command(kube.app)
 app.command(run_eval, name="eval")
+app.command(commands.delete_policy, name="delete")
 app.command(relay)
 app.command(verify)
 for command in (
@@ -38,6 +39,9 @@ for command in (
     commands.status,
     commands.policies,
     commands.rollback,
+    commands.pin,
+    commands.rollouts,
+    commands.abort,
     commands.pause,
     commands.resume,
 ):

@@ -11,9 +11,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rollserve.core import limits
+from rollserve.core.holds import Pin
 from rollserve.core.policies import PolicyInfo
 from rollserve.core.results import Group
-from rollserve.core.status import Status
+from rollserve.core.status import RolloutInfo, Status
 from rollserve.kube.doctor import Finding
 from rollserve.kube.status import ReleaseStatus
 
@@ -95,6 +96,29 @@ def versions(policy: PolicyInfo) -> Table:
         for info in policy.versions
     ]
     return _table(["Version", "Pushed", "Size", "Digest", "Metadata"], rows)
+
+
+def pins(found: list[Pin]) -> Table:
+    rows = [[pin.pin_id, f"{pin.policy}@{pin.version}", _time(pin.expires_at)] for pin in found]
+    return _table(["Pin", "Version", "Until"], rows)
+
+
+def rollouts(found: list[RolloutInfo]) -> RenderableType:
+    if not found:
+        return "No rollout is running."
+    rows = [
+        [
+            each.request_id,
+            each.caller,
+            each.policy or "",
+            ", ".join(map(str, each.versions)),
+            each.priority,
+            each.open_samples,
+            _time(each.started_at),
+        ]
+        for each in found
+    ]
+    return _table(["Rollout", "Key", "Policy", "Version", "Priority", "Samples", "Since"], rows)
 
 
 def release(found: ReleaseStatus) -> RenderableType:

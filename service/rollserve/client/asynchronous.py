@@ -5,11 +5,12 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, Self, Unpack
 
-from rollserve.client import push, rollout
+from rollserve.client import push
+from rollserve.client.batch import BatchRun
 from rollserve.client.endpoint import Endpoint, find_endpoint
 from rollserve.client.push import Progress
 from rollserve.client.retry import RetryBudget
-from rollserve.client.rollout import Groups, PromptLike, RolloutOptions
+from rollserve.client.rollout import Groups, PromptLike, RolloutOptions, build_batch
 from rollserve.client.transport import Transport
 from rollserve.client.weights import open_weights
 from rollserve.core.holds import (
@@ -29,12 +30,14 @@ from rollserve.core.policies import (
     Published,
     Push,
     Rollback,
+    UploadInfo,
+    UploadList,
     check_identifier,
     check_name,
 )
 from rollserve.core.results import Group, RolloutEvent
 from rollserve.core.schema import Input, parse
-from rollserve.core.status import Status
+from rollserve.core.status import RolloutInfo, RolloutList, Status
 from rollserve.errors import NotFoundError
 
 RETRY_SECONDS = 60.0
@@ -129,6 +132,12 @@ class AsyncClient:
     async def abort(self, request_id: str) -> bool:
         return await self._remove("Abort", request_id=check_identifier(request_id))
 
+    async def rollouts(self) -> list[RolloutInfo]:
+        return RolloutList(**await self._call("ListRollouts")).rollouts
+
+    async def uploads(self) -> list[UploadInfo]:
+        return UploadList(**await self._call("ListUploads")).uploads
+
     async def policies(self) -> list[PolicyInfo]:
         return PolicyList(**await self._call("ListPolicies")).policies
 
@@ -186,8 +195,8 @@ class AsyncClient:
     def _events(
         self, prompts: Iterable[PromptLike], options: RolloutOptions
     ) -> AsyncGenerator[RolloutEvent]:
-        request = rollout.build_request(prompts, options)
-        return rollout.stream(self._transport, request, RetryBudget(self._retry_seconds))
+        batch = build_batch(prompts, options)
+        return BatchRun(self._transport, batch, RetryBudget(self._retry_seconds)).events()
 
     async def _remove(self, rpc: str, **request: Any) -> bool:
         try:

@@ -10,7 +10,7 @@ from rollserve.client.rollout import Groups, RolloutOptions
 from rollserve.client.synchronous import Client
 from rollserve.core.results import Sample
 from rollserve.core.seeds import derive_seed
-from rollserve.errors import BadRequestError
+from rollserve.errors import BadRequestError, UnavailableError
 
 Said = str | Mapping[str, Any]
 """A message, or the text of a user's."""
@@ -72,6 +72,10 @@ class _Turns:
 
     def _take(self, prompt: dict[str, Any], groups: Groups) -> dict[str, Any]:
         """Nothing changes before this, so a turn that failed can be tried again."""
+        if not groups[0].prompt_token_ids:
+            raise UnavailableError(
+                "the rollout ended before its prompt was read; try the turn again"
+            )
         ((sample,), trajectory) = groups[0].samples, self.trajectory
         given = groups[0].prompt_token_ids[len(trajectory.token_ids) :]
         versions = [span.version for span in sample.versions for _ in range(span.start, span.end)]

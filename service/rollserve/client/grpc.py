@@ -12,7 +12,13 @@ from google.protobuf.message_factory import GetMessageClass
 from rollserve.client.endpoint import Endpoint
 from rollserve.client.transport import CALL_SECONDS, SILENCE_SECONDS
 from rollserve.core.results import RolloutEvent
-from rollserve.errors import TooLargeError, UnavailableError, from_wire
+from rollserve.errors import (
+    DRAINING_HEADER,
+    QueueDrainingError,
+    TooLargeError,
+    UnavailableError,
+    from_wire,
+)
 from rollserve.proto.convert import ERROR_CODE_KEY, METHODS, from_message, is_admin, to_message
 
 _RECONNECT_MILLISECONDS = 2000
@@ -80,7 +86,10 @@ class GrpcTransport:
             raise UnavailableError(f"{url} went silent") from error
         except grpc.aio.AioRpcError as error:
             details = error.details() or error.code().name
-            if code := dict(list(error.trailing_metadata() or [])).get(ERROR_CODE_KEY):
+            trailers = dict(list(error.trailing_metadata() or []))
+            if DRAINING_HEADER in trailers:
+                raise QueueDrainingError(details) from None
+            if code := trailers.get(ERROR_CODE_KEY):
                 raise from_wire(details, str(code)) from None
             # Without our code, it comes from gRPC itself or from Serve's proxy.
             if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:

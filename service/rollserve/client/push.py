@@ -35,10 +35,10 @@ def report_when_slow(policy: str) -> Progress:
 
 
 async def send(
-    transport: Transport, push: Push, payload: Payload, progress: Progress, patience: RetryBudget
+    transport: Transport, push: Push, payload: Payload, progress: Progress, retries: RetryBudget
 ) -> Published:
     request = push.model_dump(exclude_none=True)
-    async for attempt in patience.attempts():
+    async for attempt in retries.attempts():
         with attempt:
             if payload.size > limits.PART_BYTES:
                 reply = await _upload(transport, request, payload, progress)

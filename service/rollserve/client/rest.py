@@ -8,14 +8,24 @@ from typing import Any
 
 import httpx
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from rollserve.client.endpoint import Endpoint
 from rollserve.client.transport import CALL_SECONDS, CONNECT_SECONDS, SILENCE_SECONDS
 from rollserve.core.results import ErrorReply, Group, RolloutEvent, RolloutStart
-from rollserve.errors import RollserveError, UnavailableError, from_wire, quote
+from rollserve.errors import (
+    DRAINING_HEADER,
+    QueueDrainingError,
+    RollserveError,
+    UnavailableError,
+    from_wire,
+    quote,
+)
 
 _ROUTES = {
     "Abort": ("DELETE", "/v1/rollouts/{request_id}"),
+    "ListRollouts": ("GET", "/admin/rollouts"),
+    "ListUploads": ("GET", "/admin/uploads"),
     "Push": ("POST", "/admin/policies/{policy}/versions"),
     "BeginUpload": ("POST", "/admin/uploads"),
     "PutPart": ("PUT", "/admin/uploads/{upload_id}/parts/{index}"),
@@ -54,8 +64,8 @@ class RestTransport:
             async with self._http.stream(
                 "POST",
                 "/v1/rollouts",
-                json=request | {"stream": True},
-                headers=self._endpoint.headers(admin=False),
+                content=to_json(request | {"stream": True}),
+                headers=self._endpoint.headers(admin=False) | {"content-type": "application/json"},
                 timeout=httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
             ) as response:
                 await _raise_for_error(response)
@@ -115,6 +125,8 @@ async def _raise_for_error(response: httpx.Response) -> None:
         raise from_wire(
             message, status=503 if response.is_server_error else response.status_code
         ) from None
+    if DRAINING_HEADER in response.headers:
+        raise QueueDrainingError(error.message)
     raise from_wire(error.message, error.code, response.status_code)
 
 

@@ -5,7 +5,7 @@ import time
 
 import tenacity
 
-from rollserve.errors import OverloadedError, UnavailableError
+from rollserve.errors import OverloadedError, QueueDrainingError, UnavailableError
 
 _FIRST_WAIT_SECONDS = 0.2
 _LONGEST_WAIT_SECONDS = 4.0
@@ -33,6 +33,13 @@ class RetryBudget:
         self._failing_since = None
 
     def _spent(self, state: tenacity.RetryCallState) -> bool:
+        if (
+            self._seconds
+            and state.outcome
+            and isinstance(state.outcome.exception(), QueueDrainingError)
+        ):
+            self.renew()
+            return False
         if self._failing_since is None:
             self._failing_since = time.monotonic()
             if self._seconds and state.outcome:

@@ -1,18 +1,12 @@
-"""Builds a rollout request, and after a fault asks again for the groups that it lacks."""
+"""Builds a rollout from what a trainer holds."""
 
-import sys
-import time
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from rollserve.client.retry import RetryBudget
-from rollserve.client.transport import Transport
-from rollserve.core.requests import RolloutRequest
-from rollserve.core.results import ErrorInfo, Group, RolloutEvent, RolloutStart
+from rollserve.core.requests import Batch
+from rollserve.core.results import Group
 from rollserve.core.schema import parse
-from rollserve.core.seeds import derive_seed
-from rollserve.errors import BadRequestError, ConflictError, UnavailableError
+from rollserve.errors import BadRequestError
 
 PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 """Text, token ids (a list, array or tensor), a chat's messages, or a prompt object as in REST."""
@@ -27,6 +21,7 @@ class RolloutOptions(TypedDict, total=False):
     request_id: str | None
     timeout_seconds: float | None
     cache_salt: str | None
+    priority: int
 
     max_tokens: int | None
     min_tokens: int
@@ -51,7 +46,7 @@ class RolloutOptions(TypedDict, total=False):
     include_stop_str_in_output: bool
 
 
-_REQUEST_OPTIONS = RolloutOptions.__annotations__.keys() & RolloutRequest.model_fields.keys()
+_REQUEST_OPTIONS = RolloutOptions.__annotations__.keys() & Batch.model_fields.keys()
 
 
 class Groups(list[Group]):
@@ -62,17 +57,17 @@ class Groups(list[Group]):
     """By version, the metadata that it was pushed with."""
 
 
-def build_request(prompts: Iterable[PromptLike], options: Mapping[str, Any]) -> RolloutRequest:
+def build_batch(prompts: Iterable[PromptLike], options: Mapping[str, Any]) -> Batch:
     if isinstance(prompts, str | Mapping):
         raise BadRequestError("prompts is a list of prompts; put a single one in a list")
     plain = {name: _plain(value) for name, value in options.items()}
     own = {name: plain.pop(name) for name in _REQUEST_OPTIONS & plain.keys()}
-    return parse(RolloutRequest, own | {"prompts": list(map(_prompt, prompts)), "sampling": plain})
+    return parse(Batch, own | {"prompts": list(map(_prompt, prompts)), "sampling": plain})
 
 
 def _plain(value: Any) -> Any:
     """Arrays, tensors and their scalars as Python values."""
-    if isinstance(value, list | tuple) and not all(type(item) is int for item in value):
+    if isinstance(value, list | tuple) and not {int} >= set(map(type, value)):
         return [item.tolist() if hasattr(item, "tolist") else item for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -86,71 +81,3 @@ def _prompt(prompt: Any) -> Any:
         case [Mapping(), *_]:
             return {"messages": prompt}
     return {"token_ids": prompt}
-
-
-async def stream(
-    transport: Transport, request: RolloutRequest, patience: RetryBudget
-) -> AsyncGenerator[RolloutEvent]:
-    """One start, each group once, and the metadata of any further version."""
-    body = request.model_dump(exclude_unset=True, by_alias=True)
-    missing = dict(enumerate(body["prompts"]))
-    start: RolloutStart | None = None
-    began = time.monotonic()
-    async for attempt in patience.attempts():
-        with attempt:
-            tries = attempt.retry_state.attempt_number
-            places = list(missing)
-            asked = body if tries == 1 else _ask_again(body, missing, start, tries)
-            if request.timeout_seconds is not None and tries > 1:
-                left = request.timeout_seconds - (time.monotonic() - began)
-                asked["timeout_seconds"] = max(left, sys.float_info.epsilon)
-            try:
-                async with aclosing(transport.stream(asked)) as events:
-                    async for event in events:
-                        if event.group is not None:
-                            event.group.index = places[event.group.index]
-                            del missing[event.group.index]
-                            patience.renew()
-                            yield event
-                        elif event.start is not None and start is None:
-                            start = event.start
-                            yield event
-                        elif metadata := event.start.metadata if event.start else event.metadata:
-                            yield RolloutEvent(metadata=metadata)
-            except ConflictError as error:
-                if tries == 1:
-                    raise
-                raise UnavailableError(f"the last try has not ended yet: {error}") from error
-            except BadRequestError as error:
-                if len(places) == len(request.prompts):
-                    raise
-                # Only the prompts that were left have failed, and the others must not sink.
-                for index in list(missing):
-                    del missing[index]
-                    yield RolloutEvent(group=Group(index=index, error=ErrorInfo.of(error)))
-            except UnavailableError:
-                if missing:
-                    raise
-            if missing:
-                raise UnavailableError("the reply was cut short")
-
-
-def _ask_again(
-    body: dict[str, Any], missing: dict[int, dict[str, Any]], start: RolloutStart | None, tries: int
-) -> dict[str, Any]:
-    def reseeded(holder: dict[str, Any]) -> dict[str, Any]:
-        """Prompts have moved up, and would otherwise repeat the streams of those they replace."""
-        sampling = holder.get("sampling", {})
-        if "seed" not in sampling or len(missing) == len(body["prompts"]):
-            return holder
-        return holder | {"sampling": sampling | {"seed": derive_seed(sampling["seed"], tries)}}
-
-    again = reseeded(body) | {"prompts": list(map(reseeded, missing.values()))}
-    # On another setting the newest version is what the caller wants, and spans tell which it was.
-    if (
-        start is not None
-        and start.policy is not None
-        and body.get("on_update", "finish") == "finish"
-    ):
-        again["policy"] = f"{start.policy}@{min(map(int, start.metadata))}"
-    return again

@@ -9,9 +9,9 @@ from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
 from rollserve.client.push import Progress
 from rollserve.client.rollout import Groups, PromptLike, RolloutOptions
 from rollserve.core.holds import PauseMode, Pin, Reservation
-from rollserve.core.policies import PolicyInfo
+from rollserve.core.policies import PolicyInfo, UploadInfo
 from rollserve.core.results import Group
-from rollserve.core.status import Status
+from rollserve.core.status import RolloutInfo, Status
 from rollserve.errors import RollserveError
 
 T = TypeVar("T")
@@ -23,6 +23,7 @@ class Client:
     `url` defaults to ROLLSERVE_URL, and grpc:// or grpcs:// picks gRPC. With neither key given,
     they come from ROLLSERVE_API_KEY and ROLLSERVE_ADMIN_KEY, or from a local `rollserve serve`.
     A call that finds the service unreachable or overloaded is retried for `retry_seconds`.
+    Unless that is 0, a rollout waits for as long as a full queue keeps moving.
     """
 
     def __init__(
@@ -113,6 +114,14 @@ class Client:
     def abort(self, request_id: str) -> bool:
         """Ends a rollout, whose caller gets its partial samples. False if none was running."""
         return self._run(self._client.abort(request_id))
+
+    def rollouts(self) -> list[RolloutInfo]:
+        """Those that are running or waiting in the whole fleet, oldest first."""
+        return self._run(self._client.rollouts())
+
+    def uploads(self) -> list[UploadInfo]:
+        """The pushes that have begun and not ended."""
+        return self._run(self._client.uploads())
 
     def policies(self) -> list[PolicyInfo]:
         return self._run(self._client.policies())

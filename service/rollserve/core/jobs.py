@@ -2,18 +2,36 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from enum import Enum
+from typing import Any, NamedTuple
 
+from rollserve.core.columns import Columns
 from rollserve.core.holds import PauseMode
+from rollserve.core.inputs import ModelInput
 from rollserve.core.policies import VersionId
 from rollserve.core.requests import Sampling
-from rollserve.core.results import FinishReason, Sample
+from rollserve.core.results import FinishReason
 
-Top = tuple[list[int], list[float]]
 
-HandBack = Literal["update", "paused", "kept", "drained", "moved"]
-"""Why a replica gives samples back: a new version, a pause to abort or keep, its leaving, or its
-holding other full weights."""
+class Finish(NamedTuple):
+    reason: FinishReason
+    stop_reason: int | str | None = None
+
+
+class HandBack(Enum):
+    """Why a replica gives a sample back unfinished. The values are those of replies and metrics."""
+
+    UPDATE = "update"
+    """Its policy has a new version."""
+    PAUSE_ABORT = "paused"
+    PAUSE_KEEP = "kept"
+    DRAINED = "drained"
+    """The replica is leaving."""
+    MOVED = "moved"
+    """The replica holds other full weights."""
+
+
+Ending = Finish | HandBack
 
 
 class PauseNotice(NamedTuple):
@@ -30,17 +48,27 @@ class PauseNotice(NamedTuple):
         if self.number <= cleared:
             return None
         if self.mode == "keep" and sampling.can_continue:
-            return "kept"
-        return "paused" if self.mode == "abort" else None
+            return HandBack.PAUSE_KEEP
+        return HandBack.PAUSE_ABORT if self.mode == "abort" else None
+
+
+class Flow(NamedTuple):
+    """Whose work a group is. Lower priorities go first, and each later field divides evenly."""
+
+    priority: int = 0
+    caller: str = ""
+    policy: str = ""
+    version: int = 0
+    request_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class SampleJob:
     index: int
-    drawn: list[int]
-    """Tokens drawn by an earlier attempt, to continue from."""
-    seed: int | None
-    score_prompt: bool
+    generated: "array[int]" = field(default_factory=lambda: array("i"))
+    """The tokens of an earlier attempt, to continue from."""
+    seed: int | None = None
+    score_prompt: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,15 +78,16 @@ class Terms:
     version: VersionId | None = None
     cleared_pause: int = 0
     yields_to_update: bool = False
-    draws_first: bool = False
-    """Each sample draws before it yields, or pushes quicker than a prefill would starve it."""
+    generates_first: bool = False
+    """Each sample gets a token before it yields, or pushes quicker than a prefill starve it."""
     cache_salt: str | None = None
+    flow: Flow = field(default_factory=Flow)
 
 
 @dataclass(frozen=True, slots=True)
 class GroupJob:
     terms: Terms
-    prompt: list[int]
+    prompt: ModelInput
     sampling: Sampling
     max_tokens: int
     samples: list[SampleJob]
@@ -67,7 +96,7 @@ class GroupJob:
 @dataclass(frozen=True, slots=True)
 class ParseJob:
     prompt_end: list[int]
-    samples: list[Sample]
+    samples: "list[tuple[array[int], Finish]]"
     sampling: Sampling
     tools: list[dict[str, Any]] | None
     chat_template_kwargs: dict[str, Any]
@@ -75,32 +104,19 @@ class ParseJob:
 
 @dataclass(slots=True)
 class Chunk:
-    """One sample's next tokens. A hand-back is an empty chunk that ends with `abort`."""
+    """One sample's next tokens."""
 
     index: int
-    token_ids: list[int]
-    logprobs: list[float]
-    top: list[Top] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    stop_reason: int | str | None = None
-    prompt_scores: tuple[list[float], list[Top]] | None = None
-    """From the prompt's second token on."""
-
-    def extend(self, later: "Chunk") -> None:
-        self.token_ids += later.token_ids
-        self.logprobs += later.logprobs
-        self.top += later.top
-        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """It crosses to the ingress as packed arrays."""
-        rest = self.top, self.finish_reason, self.stop_reason, self.prompt_scores
-        return _unpack, (self.index, array("i", self.token_ids), array("f", self.logprobs), *rest)
-
-    def stop_after(self, count: int, stop: str) -> None:
-        del self.token_ids[count:], self.logprobs[count:], self.top[count:]
-        self.finish_reason, self.stop_reason = "stop", stop
+    columns: Columns
+    ending: Ending | None = None
+    prompt_scores: Columns | None = None
 
 
-def _unpack(index: int, token_ids: "array[int]", logprobs: "array[float]", *rest: Any) -> Chunk:
-    return Chunk(index, token_ids.tolist(), logprobs.tolist(), *rest)
+class ChunkBatch(NamedTuple):
+    """A replica's message about one group."""
+
+    replica: str
+    """Serve may deliver a job to another one than was chosen."""
+    chunks: list[Chunk]
+    awaits_version: bool = False
+    """The group waits for its version to be loaded, and takes no room in the engine."""

@@ -1,43 +1,55 @@
 """What passes between the registry and the ingresses and replicas."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.model import ModelCard
 from rollserve.core.policies import VersionId
 from rollserve.core.updates import Placements, UpdatePlan
+from rollserve.errors import RollserveError
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseRequest:
-    """Asks for a rollout's lease on what `policy` stands for now."""
-
+class LeaseId(NamedTuple):
     request_id: str
+    part: int = 0
+
+
+class Origin(NamedTuple):
+    """What was asked for, when and by whom."""
+
+    caller: str
     policy: str | None
+    priority: int
+    started_at: float
+
+
+class LeaseRequest(NamedTuple):
+    """Asks for a lease on what the origin's policy stands for now."""
+
+    id: LeaseId
+    origin: Origin
     samples: int
     yields: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Release:
-    request_id: str
+class Release(NamedTuple):
+    id: LeaseId
 
 
-@dataclass(frozen=True, slots=True)
-class Lease:
+class Lease(NamedTuple):
     version: VersionId | None
     metadata: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(NamedTuple):
     """What one rollout holds."""
 
+    origin: Origin
     versions: frozenset[VersionId]
     samples: int
     """Those that have not finished."""
-    draws_on: VersionId | None = None
+    needs: VersionId | None = None
     """The version that they need a replica for, unless a pause keeps them from starting."""
     yields: bool = False
     """They give that version up for a newer one."""
@@ -45,8 +57,10 @@ class Claim:
 
 @dataclass(frozen=True)
 class IngressReport:
-    claims: dict[str, Claim]
-    drawing: bool
+    claims: dict[LeaseId, Claim]
+    complete: bool
+    """The claims are all that it holds, and not only those that have changed."""
+    generating: bool
     """Whether it has any rollout that a pause is not holding."""
     pause: PauseNotice
     waiting_samples: int
@@ -65,7 +79,13 @@ class FleetState:
     ingresses: int = 1
     placements: Placements | None = None
     """Only with full weights."""
-    aborts: set[str] = field(default_factory=set)
+
+
+class Exchanged(NamedTuple):
+    state: FleetState
+    answers: list[Lease | RollserveError | None]
+    in_step: bool
+    """False if the registry needs a complete report: it has restarted, or the leases lapsed."""
 
 
 @dataclass(frozen=True)
@@ -75,5 +95,5 @@ class DesiredState:
     newest: list[VersionId] = field(default_factory=list)
     """Each policy's newest version, in the order that they were pushed."""
     pause: PauseNotice = field(default_factory=PauseNotice)
-    turn: UpdatePlan | None = None
+    plan: UpdatePlan | None = None
     """Only with full weights."""

@@ -2,7 +2,6 @@
 
 import re
 import uuid
-from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, Field, StrictInt
@@ -104,6 +103,19 @@ class Upload(Output):
     part_size: int
 
 
+class UploadInfo(Output):
+    upload_id: str
+    policy: str
+    size: int
+    received: int
+    """Bytes."""
+    idle_seconds: float
+
+
+class UploadList(Output):
+    uploads: list[UploadInfo] = []
+
+
 class Published(Output):
     policy: str
     version: int
@@ -131,14 +143,3 @@ class PolicyInfo(Output):
 
 class PolicyList(Output):
     policies: list[PolicyInfo] = []
-
-
-def expirable(
-    versions: Sequence[VersionId],
-    keep: int,
-    idle_seconds: Callable[[VersionId], float],
-    keep_idle: float,
-) -> list[VersionId]:
-    """Of a policy's versions, oldest first, those whose weights retention may remove."""
-    older = versions[: max(0, len(versions) - keep)]
-    return [version for version in older if idle_seconds(version) > keep_idle]

@@ -1,23 +1,27 @@
 """What a caller asks for."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, StrictInt, field_validator, model_validator
 
 from rollserve.core import limits
 from rollserve.core.policies import check_identifier, check_reference
-from rollserve.core.schema import Input, bounded_json, check_json
+from rollserve.core.schema import Ids, Input, Packed, bounded_json, check_json
 
 # vLLM raises a lower temperature to this one, and would sample from another distribution.
 _LOWEST_TEMPERATURE = 0.01
 
 _Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
-_TokenIds = Annotated[list[_Int32], Field(fail_fast=True)]
+_TokenIds = Annotated[Ids, Packed()]
+_Place = Annotated[_Int32, Field(ge=0)]
 _SampleCount = Annotated[StrictInt, Field(ge=1, le=limits.SAMPLES_PER_PROMPT)]
 _TopCount = Annotated[StrictInt, Field(ge=0, le=limits.TOP_LOGPROBS)]
+_TokenKey = Annotated[int, Field(ge=0, lt=2**31)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARACTERS)]
-_Objects = Annotated[list[dict[str, Any]], bounded_json(limits.REQUEST_BYTES)]
+_Objects = Annotated[list[dict[str, Any]], bounded_json()]
 
 
 class StructuredOutputs(Input):
@@ -53,15 +57,13 @@ class Sampling(Input):
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     seed: Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS)] = []
-    stop_token_ids: Annotated[_TokenIds, Field(max_length=limits.STOP_TOKEN_IDS)] = []
+    stop_token_ids: Annotated[list[_Int32], Field(max_length=limits.STOP_TOKEN_IDS)] = []
     ignore_eos: bool = False
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    logit_bias: dict[
-        Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
-    allowed_token_ids: Annotated[_TokenIds, Field(min_length=1)] | None = None
+    logit_bias: Annotated[dict[_TokenKey, _Bias], Field(max_length=limits.VOCABULARY)] = {}
+    allowed_token_ids: Annotated[Ids, Packed(1, limits.VOCABULARY)] | None = None
     structured_outputs: StructuredOutputs | None = None
     logprobs: _TopCount = 0
     """How many of the likeliest tokens to report at each position, beside the sampled one."""
@@ -103,7 +105,7 @@ class Prompt(Input):
     """Tool definitions for the chat template."""
     chat_template_kwargs: Annotated[dict[str, Any], bounded_json(limits.METADATA_BYTES)] = {}
     """Further variables for the chat template, such as `enable_thinking`."""
-    required_prefix_token_ids: Annotated[_TokenIds, Field(min_length=1)] | None = None
+    required_prefix_token_ids: Annotated[Ids, Packed(1)] | None = None
     """Stands for the messages up to and including the last assistant's, in place of their text."""
     parse: Literal["all", "reasoning"] | None = None
     """Give each sample a `message`, with reasoning and tool calls, or only the former, apart."""
@@ -113,6 +115,8 @@ class Prompt(Input):
     """Text or ids to put after the prompt, such as an answer to score with `prompt_logprobs`."""
     session: Annotated[str, Field(max_length=256)] | None = None
     """Names the conversation, so that it returns to its cache. It never changes a result."""
+    seed_index: _Place | None = None
+    """The place that its seeds are made from. Default: its place in the request."""
     n: _SampleCount | None = None
     sampling: Sampling | None = None
     """Laid over the request's, field by field."""
@@ -129,8 +133,10 @@ class Prompt(Input):
         return self
 
 
-class RolloutRequest(Input):
-    prompts: Annotated[list[Prompt], Field(min_length=1, max_length=limits.PROMPTS)]
+class Batch(Input):
+    """A rollout of any size, as the SDK takes it."""
+
+    prompts: Annotated[list[Prompt], Field(min_length=1)]
     policy: Annotated[str, AfterValidator(check_reference)] | None = None
     """`name` for the newest version, `name@7` for one version, or absent for the base model."""
     n: _SampleCount = 1
@@ -142,16 +148,15 @@ class RolloutRequest(Input):
     cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     """Prompts share cached tokens only under the same salt. Versions never share them."""
     request_id: Annotated[str, AfterValidator(check_identifier)] | None = None
-    stream: bool = False
+    priority: Annotated[StrictInt, Field(ge=-limits.PRIORITY, le=limits.PRIORITY)] = 0
+    """Lower goes first. Callers and policies with the same share the fleet."""
 
-    @property
+    @cached_property
     def samples(self) -> int:
         return sum(prompt.n or self.n for prompt in self.prompts)
 
-    @model_validator(mode="after")
-    def _refuse_the_impossible(self) -> Self:
-        if self.samples > limits.SAMPLES:
-            raise ValueError(f"a request can ask for at most {limits.SAMPLES} samples")
+    def model_post_init(self, _: Any) -> None:
+        """A validator would run again whenever the parsed request is passed on."""
         if self.on_update != "finish" and "@" in (self.policy or ""):
             raise ValueError(f"on_update {self.on_update} needs a policy without @version")
         if self.on_update == "switch" and not all(
@@ -161,10 +166,21 @@ class RolloutRequest(Input):
                 "on_update switch cannot be exact with presence_penalty, frequency_penalty or "
                 "structured_outputs"
             )
-        return self
 
     def sampling_for(self, prompt: Prompt) -> Sampling:
         if prompt.sampling is None:
             return self.sampling
         own = {field: getattr(prompt.sampling, field) for field in prompt.sampling.model_fields_set}
         return self.sampling.model_copy(update=own)
+
+
+class RolloutRequest(Batch):
+    prompts: Annotated[list[Prompt], Field(min_length=1, max_length=limits.PROMPTS)]
+    part: _Place = 0
+    """Requests that are parts of one batch have the same `request_id`, and differ in this."""
+    stream: bool = False
+
+    def model_post_init(self, context: Any) -> None:
+        if self.samples > limits.SAMPLES:
+            raise ValueError(f"a request can ask for at most {limits.SAMPLES} samples")
+        super().model_post_init(context)

@@ -2,10 +2,13 @@
 
 import json
 import math
-from typing import Annotated, Any, TypeVar
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic_core import core_schema, from_json
 
 from rollserve.core import limits
 from rollserve.errors import BadRequestError, describe
@@ -37,7 +40,7 @@ class Output(BaseModel):
         return self.model_dump(exclude_none=True)
 
 
-def check_json(value: Any, max_bytes: int) -> Any:
+def check_json(value: Any, max_bytes: int | None) -> Any:
     """Refuses free-form data that could not be stored as JSON and read back."""
 
     def visit(node: Any, depth: int) -> None:
@@ -46,31 +49,64 @@ def check_json(value: Any, max_bytes: int) -> Any:
         if isinstance(node, dict | list | tuple):
             for child in node.values() if isinstance(node, dict) else node:
                 visit(child, depth + 1)
-        elif isinstance(node, float) and not math.isfinite(node):
-            raise ValueError(f"{node} is not a JSON number")
+        elif isinstance(node, float):
+            if not math.isfinite(node):
+                raise ValueError(f"{node} is not a JSON number")
+        elif not isinstance(node, str | int | None):
+            raise ValueError(f"Object of type {type(node).__name__} is not JSON serializable")
 
     visit(value, 0)
     try:
-        size = len(json.dumps(value, ensure_ascii=False).encode())
+        if max_bytes and len(json.dumps(value, ensure_ascii=False).encode()) > max_bytes:
+            raise ValueError(f"larger than {max_bytes} bytes")
     except TypeError as error:
         raise ValueError(str(error)) from error
-    if size > max_bytes:
-        raise ValueError(f"larger than {max_bytes} bytes")
     return value
 
 
-def bounded_json(max_bytes: int) -> AfterValidator:
+def bounded_json(max_bytes: int | None = None) -> AfterValidator:
+    """Without `max_bytes`, the limit is that of the request."""
     return AfterValidator(lambda value: check_json(value, max_bytes))
 
 
 Metadata = Annotated[dict[str, Any], bounded_json(limits.METADATA_BYTES)]
 
 
-def parse(kind: type[M], given: Any) -> M:
+@dataclass(frozen=True)
+class Packed:
+    """Marks token ids, which are checked as a list and then kept as an array."""
+
+    min_length: int = 0
+    max_length: int | None = None
+
+    def __get_pydantic_core_schema__(self, *_: object) -> core_schema.CoreSchema:
+        def pack(given: Any, check: Callable[[Any], list[int]]) -> "array[int]":
+            packed = isinstance(given, array) and given.typecode == "i"
+            return given if packed and given and not self.max_length else array("i", check(given))
+
+        token = core_schema.int_schema(strict=True, ge=-(2**31), lt=2**31)
+        return core_schema.no_info_wrap_validator_function(
+            pack,
+            core_schema.list_schema(token, fail_fast=True, **vars(self)),
+            serialization=core_schema.plain_serializer_function_ser_schema(array.tolist),
+        )
+
+
+if TYPE_CHECKING:
+    Ids = array[int]
+else:
+    Ids = array
+
+
+def parse(kind: type[M], given: Any, name: str | None = None) -> M:
+    """A fault of the whole, and not of one field, is reported under `name`."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        raise BadRequestError(describe(error.errors(include_input=False))) from None
+        problems = error.errors(include_url=False, include_context=False, include_input=False)
+        if name is not None and not problems[0]["loc"]:
+            problems[0]["loc"] = (name,)
+        raise BadRequestError(describe(problems)) from None
 
 
 def parse_json(text: str | bytes, what: str) -> Any:

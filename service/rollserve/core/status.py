@@ -64,3 +64,21 @@ class Status(Output):
     scale: Scale | None = None
     pause: Pause | None = None
     replicas: list[ReplicaStatus] = []
+
+
+class RolloutInfo(Output):
+    request_id: str
+    caller: str
+    """The name of its key."""
+    policy: str | None = None
+    """As it was asked for."""
+    versions: list[int] = []
+    """Those of the policy that it runs on now."""
+    priority: int = 0
+    open_samples: int = 0
+    started_at: float
+    """Seconds since the epoch."""
+
+
+class RolloutList(Output):
+    rollouts: list[RolloutInfo] = []

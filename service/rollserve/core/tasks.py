@@ -3,9 +3,10 @@
 import asyncio
 import contextvars
 import gc
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -38,11 +39,32 @@ class Signal:
         self._event.set()
         self._event = asyncio.Event()
 
-    async def wait(self, seconds: float) -> None:
+    async def wait(self, seconds: float | None = None) -> None:
         """Returns after `seconds` at the latest."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._event.wait()
+
+
+class SharedCalls:
+    """Callers with one key share a call, which starts after they have all asked."""
+
+    def __init__(self, work: Callable[[str], Awaitable[None]]) -> None:
+        self._work = work
+        self._next: dict[str, asyncio.Task[None]] = {}
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def __call__(self, key: str) -> None:
+        if key not in self._next:
+            self._next[key] = spawn(self._run(key))
+            # All of its callers may have left by the time that it fails.
+            self._next[key].add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.shield(self._next[key])
+
+    async def _run(self, key: str) -> None:
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            del self._next[key]
+            await self._work(key)
 
 
 def collect_rarely() -> None:

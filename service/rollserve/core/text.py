@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+from rollserve.core.jobs import Finish
 from rollserve.core.requests import Sampling
-from rollserve.core.results import Sample
 
 Decode = Callable[[list[int]], str]
 
 # Enough to complete a UTF-8 character, and to keep a space that decoders drop at the start.
-_CONTEXT_TOKENS = 4
-_INCOMPLETE = "\ufffd"
+CONTEXT_TOKENS = 4
+INCOMPLETE = "\ufffd"
 
 
 def _shared_length(before: str, after: str) -> int:
@@ -21,7 +21,7 @@ def _shared_length(before: str, after: str) -> int:
 
 
 def _decode_after(decode: Decode, before: list[int], tokens: list[int]) -> str:
-    context = before[-_CONTEXT_TOKENS:]
+    context = before[-CONTEXT_TOKENS:]
     text = decode(context + tokens)
     return text[_shared_length(decode(context), text) :]
 
@@ -31,10 +31,12 @@ def _completed(stop: str, before: str, after: str) -> int:
     return after.find(stop, max(0, _shared_length(before, after) - len(stop) + 1))
 
 
-def sample_text(decode: Decode, prompt: list[int], sample: Sample, sampling: Sampling) -> str:
-    tokens, stop = sample.token_ids, sample.stop_reason
+def sample_text(
+    decode: Decode, prompt: list[int], tokens: list[int], finish: Finish, sampling: Sampling
+) -> str:
+    stop = finish.stop_reason
     text = _decode_after(decode, prompt, tokens)
-    if sample.finish_reason != "stop":
+    if finish.reason != "stop":
         return text
     before = _decode_after(decode, prompt, tokens[:-1])
     if not isinstance(stop, str):
@@ -45,27 +47,6 @@ def sample_text(decode: Decode, prompt: list[int], sample: Sample, sampling: Sam
     return text[: start + len(stop) * sampling.include_stop_str_in_output]
 
 
-class TextStream:
-    """A running sample's text, but for what a later token could change or a stop string cut."""
-
-    def __init__(self, decode: Decode, prompt: list[int], stops: Sequence[str]) -> None:
-        self._decode = decode
-        self._reach = max(map(len, stops), default=1) - 1
-        self._context = prompt[-_CONTEXT_TOKENS:]
-        self._tokens: list[int] = []
-        self._text = ""
-
-    def add(self, tokens: list[int]) -> str:
-        self._tokens += tokens
-        text = _decode_after(self._decode, self._context, self._tokens)
-        if text and not text.endswith(_INCOMPLETE):
-            self._context = (self._context + self._tokens)[-_CONTEXT_TOKENS:]
-            self._tokens, self._text = [], self._text + text
-        sure = max(0, len(self._text) - self._reach)
-        given, self._text = self._text[:sure], self._text[sure:]
-        return given
-
-
 class StopScanner:
     """Finds the token that completes a stop string, however the tokens are split into chunks."""
 
@@ -74,14 +55,14 @@ class StopScanner:
         decode: Decode,
         stops: Sequence[str],
         min_tokens: int,
-        prompt: list[int],
-        drawn: list[int],
+        prompt: Sequence[int],
+        generated: Sequence[int],
     ) -> None:
         self._decode = decode
         self._stops = stops
-        self._reach = max(map(len, stops)) + _CONTEXT_TOKENS
-        context = prompt[-_CONTEXT_TOKENS:]
-        self._tokens = context + drawn
+        self._reach = max(map(len, stops)) + CONTEXT_TOKENS
+        context = prompt[-CONTEXT_TOKENS:]
+        self._tokens = [*context, *generated]
         self._first = len(context)
         self._first_to_stop = self._first + min_tokens
 
@@ -92,7 +73,7 @@ class StopScanner:
         self._tokens += chunk
         whole = self._text(start, len(self._tokens))
         # A later token can turn a character back into bytes, so then only the slow way is sure.
-        if _INCOMPLETE not in whole and not self._first_completed(before, whole):
+        if INCOMPLETE not in whole and not self._first_completed(before, whole):
             return None
         for position in range(seen, len(self._tokens)):
             after = self._text(start, position + 1)
@@ -112,7 +93,7 @@ class StopScanner:
             width *= 2
 
     def _text(self, start: int, end: int) -> str:
-        before = self._tokens[max(0, start - _CONTEXT_TOKENS) : start]
+        before = self._tokens[max(0, start - CONTEXT_TOKENS) : start]
         return _decode_after(self._decode, before, self._tokens[start:end])
 
     def _first_completed(self, before: str, after: str) -> str | None:

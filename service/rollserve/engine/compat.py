@@ -9,6 +9,7 @@ from typing import Any
 import vllm
 from vllm.platforms import current_platform
 
+from rollserve.core.inputs import ModelInput
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
@@ -32,8 +33,9 @@ _TUNED_PATH_NEEDS = {
     "vllm.utils.platform_utils": "is_pin_memory_available",
     "vllm.v1.core.sched.async_scheduler": "AsyncScheduler",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
+    "vllm.v1.core.sched.request_queue": "PriorityRequestQueue",
     "vllm.v1.core.sched.scheduler:Scheduler": "add_request block_size connector finish_requests "
-    "kv_cache_config kv_cache_manager make_stats max_model_len running update_from_output",
+    "kv_cache_config kv_cache_manager make_stats max_model_len running update_from_output waiting",
     "vllm.v1.engine:EngineCoreOutput": "events finished new_logprobs new_token_ids",
     "vllm.v1.engine:EngineCoreOutputs": "finished_requests outputs scheduler_stats",
     "vllm.v1.kv_cache_interface": "FullAttentionSpec",
@@ -106,8 +108,8 @@ def keep_loaded_biases() -> None:
         meta.materialize_meta_tensor = lambda tensor: make(tensor) if tensor.is_meta else tensor
 
 
-def token_prompt(token_ids: list[int], cache_salt: str | None) -> dict[str, Any]:
-    prompt: dict[str, Any] = {"prompt_token_ids": token_ids}
+def engine_prompt(given: ModelInput, cache_salt: str | None) -> dict[str, Any]:
+    prompt: dict[str, Any] = {"prompt_token_ids": given.token_ids.tolist()}
     if _RELEASE >= (0, 17):  # This spares it being rendered.
         prompt["type"] = "token"
     return prompt if cache_salt is None else prompt | {"cache_salt": cache_salt}

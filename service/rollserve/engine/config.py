@@ -106,6 +106,7 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if tuned:
         lora_tiles.tune(config)
+        config.scheduler_config.policy = "fcfs"
         name = "AsyncChunking" if config.scheduler_config.async_scheduling else "Chunking"
         config.scheduler_config.scheduler_cls = (
             f"rollserve.engine.scheduler.chunking.{name}Scheduler"

@@ -1,4 +1,4 @@
-"""One vLLM engine that draws samples on given versions. It knows nothing of Ray."""
+"""One vLLM engine that generates samples on given versions. It knows nothing of Ray."""
 
 import asyncio
 import os
@@ -13,8 +13,9 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rollserve import logs
-from rollserve.core.jobs import Chunk, GroupJob, SampleJob
+from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob
 from rollserve.core.model import ModelCard, ModelRecord
+from rollserve.core.pacing import breathe
 from rollserve.core.status import EngineBuild
 from rollserve.core.text import StopScanner
 from rollserve.engine import compat
@@ -73,28 +74,41 @@ class Engine:
         reloader = Reloader(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
         engine = cls(llm, record, build, loader, reloader, Parsers(parser_classes, llm.tokenizer))
         if settings.self_check and (modules or tensors):
-            await self_check(record.card, engine.draw, (reloader if tensors else loader).probe())
+            await self_check(
+                record.card, engine.generate, (reloader if tensors else loader).probe()
+            )
         return engine
 
     @property
     def dead(self) -> bool:
         return bool(self._llm.errored) or self._reloader.broken
 
-    async def draw(
-        self, request_id: str, job: GroupJob, sample: SampleJob, loaded: LoRARequest | None
+    async def generate(
+        self,
+        request_id: str,
+        job: GroupJob,
+        sample: SampleJob,
+        loaded: LoRARequest | None,
+        rank: int = 0,
     ) -> AsyncGenerator[Chunk]:
         scanner = self._scanner(job, sample)
-        prompt = compat.token_prompt(job.prompt + sample.drawn, job.terms.cache_salt)
+        prompt = compat.engine_prompt(
+            job.prompt.followed_by(sample.generated), job.terms.cache_salt
+        )
         try:
             params = sampling_params(job, sample, self.record.card.max_model_len)
-            outputs = self._llm.generate(prompt, params, request_id, lora_request=loaded)
+            outputs = self._llm.generate(
+                prompt, params, request_id, lora_request=loaded, priority=rank * self.build.tuned
+            )
             async with aclosing(outputs):
                 async for output in outputs:
+                    await breathe()
                     chunk = read_chunk(output, job, sample)
-                    if scanner is not None and (stop := scanner.scan(chunk.token_ids)):
-                        chunk.stop_after(*stop)
+                    if scanner and (stop := scanner.scan(chunk.columns.token_ids.tolist())):
+                        kept, text = stop
+                        chunk.columns, chunk.ending = chunk.columns[:kept], Finish("stop", text)
                     yield chunk
-                    if chunk.finish_reason and not output.finished:
+                    if chunk.ending and not output.finished:
                         return
         except compat.REFUSALS as error:
             raise BadRequestError(f"vLLM refused the request: {quote(str(error))}") from None
@@ -126,7 +140,9 @@ class Engine:
         decode = partial(
             self._llm.tokenizer.decode, skip_special_tokens=sampling.skip_special_tokens
         )
-        return StopScanner(decode, sampling.stop, sampling.min_tokens, job.prompt, sample.drawn)
+        return StopScanner(
+            decode, sampling.stop, sampling.min_tokens, job.prompt.token_ids, sample.generated
+        )
 
 
 def _choose_path(settings: Settings) -> EngineBuild:

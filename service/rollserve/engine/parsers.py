@@ -1,14 +1,14 @@
 """Reads reasoning and tool calls out of samples, with vLLM's parsers for the model's format."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from rollserve.core.jobs import ParseJob
-from rollserve.core.results import Sample
+from rollserve.core.jobs import Finish, ParseJob
 from rollserve.core.text import sample_text
 from rollserve.engine import compat
 from rollserve.errors import BadRequestError, StartError, quote
@@ -51,13 +51,19 @@ class Parsers:
         for parser in filter(None, (reasoning, tools)):
             if hasattr(parser, "adjust_request"):  # A format may be marked by special tokens.
                 request = parser.adjust_request(request)
-        return [self._message(job, sample, request, reasoning, tools) for sample in job.samples]
+        return [self._message(job, *each, request, reasoning, tools) for each in job.samples]
 
     def _message(
-        self, job: ParseJob, sample: Sample, request: Any, reasoning: Any, tools: Any
+        self,
+        job: ParseJob,
+        tokens: Sequence[int],
+        finish: Finish,
+        request: Any,
+        reasoning: Any,
+        tools: Any,
     ) -> dict[str, Any]:
         decode = partial(self._tokenizer.decode, skip_special_tokens=request.skip_special_tokens)
-        text = sample_text(decode, job.prompt_end, sample, job.sampling)
+        text = sample_text(decode, job.prompt_end, list(tokens), finish, job.sampling)
         message: dict[str, Any] = {"role": "assistant", "content": text}
         try:
             if reasoning:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms
 from rollserve.core.model import ModelCard, ModelRecord
 from rollserve.core.requests import Sampling
@@ -26,7 +27,7 @@ _STRENGTH = 0.2
 # A GPU need not repeat itself exactly, so the change is held against what remains of it.
 _MARGIN = 4
 
-Draw = Callable[[str, GroupJob, SampleJob, Any], AsyncGenerator[Chunk]]
+Generate = Callable[[str, GroupJob, SampleJob, Any], AsyncGenerator[Chunk]]
 
 
 def probe_adapter(record: ModelRecord) -> bytes:
@@ -42,16 +43,18 @@ def probe_adapter(record: ModelRecord) -> bytes:
     return b"".join([header, *(each.tobytes() for each in tensors.values())])
 
 
-async def self_check(card: ModelCard, draw: Draw, probe: AbstractAsyncContextManager[Any]) -> None:
-    """`probe` holds other weights in the engine, and gives what `draw` takes to use them."""
-    prompt = list(range(1, min(_PROMPT_TOKENS + 1, card.max_model_len)))
-    sample = SampleJob(0, [], None, score_prompt=False)
+async def self_check(
+    card: ModelCard, generate: Generate, probe: AbstractAsyncContextManager[Any]
+) -> None:
+    """`probe` holds other weights in the engine, and gives what `generate` takes to use them."""
+    prompt = ModelInput.of(range(1, min(_PROMPT_TOKENS + 1, card.max_model_len)))
+    sample = SampleJob(0)
     job = GroupJob(Terms(), prompt, Sampling(temperature=0, logprobs=_LOGPROBS), 1, [sample])
 
     async def likeliest(step: str, loaded: Any = None) -> list[float]:
-        async with aclosing(draw(f"self-check-{step}", job, sample, loaded)) as chunks:
+        async with aclosing(generate(f"self-check-{step}", job, sample, loaded)) as chunks:
             (chunk,) = [each async for each in chunks]
-        return chunk.top[0][1]
+        return chunk.columns.tops()[0][1]
 
     before = await likeliest("before")
     async with probe as loaded:

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from vllm import SamplingParams
@@ -9,19 +10,20 @@ from vllm.logprobs import FlatLogprobs
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Top
+from rollserve.core.columns import Columns
+from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob
 from rollserve.engine import compat
 from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
 
 CHUNK_TOKENS_ARGUMENT = "rollserve_chunk_tokens"
 
-# Stop strings are found outside the engine core, and what it drew past one is wasted.
+# Stop strings are found outside the engine core, and what it generated past one is wasted.
 _CHUNK_TOKENS_WITH_STOP_STRINGS = 8
 
 
 def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> SamplingParams:
     sampling = job.sampling
-    max_tokens = min(job.max_tokens, max_model_len - len(job.prompt)) - len(sample.drawn)
+    max_tokens = min(job.max_tokens, max_model_len - len(job.prompt)) - len(sample.generated)
     seed = sample.seed
     if seed is None and current_platform.is_cpu():
         # The CPU sampler ignores every seed in a batch unless all of its requests have one.
@@ -29,7 +31,7 @@ def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> Sam
     grammar = sampling.structured_outputs
     return compat.sampling_params(
         max_tokens=max_tokens,
-        min_tokens=max(0, min(max_tokens, sampling.min_tokens - len(sample.drawn))),
+        min_tokens=max(0, min(max_tokens, sampling.min_tokens - len(sample.generated))),
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=sampling.top_k,
@@ -41,7 +43,7 @@ def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> Sam
         frequency_penalty=sampling.frequency_penalty,
         repetition_penalty=sampling.repetition_penalty,
         logit_bias=sampling.logit_bias or None,
-        allowed_token_ids=sampling.allowed_token_ids,
+        allowed_token_ids=sampling.allowed_token_ids and sampling.allowed_token_ids.tolist(),
         structured_outputs=grammar
         and StructuredOutputsParams(**grammar.model_dump(by_alias=True, exclude_none=True)),
         logprobs=sampling.logprobs,
@@ -61,36 +63,39 @@ def read_chunk(output: Any, job: GroupJob, sample: SampleJob) -> Chunk:
         raise ReplicaLostError("the engine dropped a sample")
     if completion.finish_reason not in (None, "stop", "length"):
         raise RollserveError(f"the engine ended a sample with {completion.finish_reason!r}")
-    token_ids = list(completion.token_ids)
-    logprobs, top = _read_logprobs(completion.logprobs, job.sampling.logprobs, first=0)
-    if len(logprobs) != len(token_ids):
-        raise RollserveError(
-            f"the engine gave {len(logprobs)} logprobs for {len(token_ids)} tokens"
-        )
-    chunk = Chunk(sample.index, token_ids, logprobs, top, completion.finish_reason)
-    if chunk.finish_reason == "stop":
-        chunk.stop_reason = token_ids[-1]
+    columns = _read_columns(completion.token_ids, completion.logprobs, job.sampling.logprobs)
+    chunk = Chunk(sample.index, columns)
+    if reason := completion.finish_reason:
+        chunk.ending = Finish(reason, columns.token_ids[-1] if reason == "stop" else None)
     if output.prompt_logprobs:
-        count = job.sampling.prompt_logprobs or 0
-        chunk.prompt_scores = _read_logprobs(output.prompt_logprobs, count, first=1)
+        ids, count = job.prompt.token_ids, job.sampling.prompt_logprobs or 0
+        chunk.prompt_scores = Columns.of(
+            token_ids=ids[:1],
+            logprobs=[math.nan],
+            top_ids=[0] * count,
+            top_logprobs=[-math.inf] * count,
+        )
+        chunk.prompt_scores.extend(_read_columns(ids[1:], output.prompt_logprobs, count, first=1))
     return chunk
 
 
-def _read_logprobs(flat: FlatLogprobs, count: int, first: int) -> tuple[list[float], list[Top]]:
+def _read_columns(ids: Sequence[int], flat: FlatLogprobs, count: int, first: int = 0) -> Columns:
     """Each position lists its own token, and then the likeliest."""
-    starts = flat.start_indices[first:]
-    logprobs = [flat.logprobs[start] for start in starts]
+    logprobs = [flat.logprobs[start] for start in flat.start_indices[first:]]
+    if len(logprobs) != len(ids):
+        raise RollserveError(f"the engine gave {len(logprobs)} logprobs for {len(ids)} tokens")
     if not math.isfinite(sum(logprobs)):
         raise BadRequestError(
             "the model's logits overflowed or are NaN; check the weights and dtype"
         )
-    top = []
+    columns = Columns.of(token_ids=ids, logprobs=logprobs)
     for end in flat.end_indices[first:] if count else []:
         # When vLLM merges outputs, it drops the second mention of a token that is among the
         # likeliest. Either way the last `count` entries are the likeliest, in some order.
         entries = zip(
             flat.logprobs[end - count : end], flat.token_ids[end - count : end], strict=True
         )
-        ranked = sorted((-logprob, token) for logprob, token in entries if logprob > -math.inf)
-        top.append(([token for _, token in ranked], [-cost for cost, _ in ranked]))
-    return logprobs, top
+        ranked = sorted((-logprob, token) for logprob, token in entries)
+        columns.top_ids.fromlist([token for _, token in ranked])
+        columns.top_logprobs.fromlist([-cost for cost, _ in ranked])
+    return columns

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollserve.client.asynchronous import AsyncClient
-from rollserve.client.rollout import build_request
+from rollserve.client.rollout import build_batch
 from rollserve.core.policies import split_reference
 from rollserve.core.results import ErrorInfo, Group
 from rollserve.core.seeds import derive_seed
@@ -18,7 +18,9 @@ from rollserve.errors import (
     BadRequestError,
     ConflictError,
     ForbiddenError,
+    OverloadedError,
     RollserveError,
+    UnavailableError,
 )
 from rollserve.evaluation.journal import Journal, Plan, fingerprint
 from rollserve.evaluation.rows import Row, read_rows
@@ -30,6 +32,7 @@ _BATCH_SAMPLES = 32
 _BACKLOG = 8
 # Long enough for a killed run to be resumed the next day.
 _PIN_SECONDS = 3 * 24 * 3600.0
+_HOLD_CALL_SECONDS = 5.0
 # Any other error is the service's, and stops the run so that it can be resumed.
 _OWN_FAULTS = ("bad_request", "context_length", "too_large", "internal")
 
@@ -57,7 +60,7 @@ async def evaluate(
     client: AsyncClient, task: Task, report: Callable[[int, int, list[Result]], None]
 ) -> Outcome:
     """`report` gets the rows done, the rows in all, and the newest results."""
-    build_request([[0]], task.options)
+    build_batch([[0]], task.options)
     if not (total := sum(1 for _ in read_rows(task.source))):
         raise BadRequestError(f"{task.source} has no rows")
     with closing(Journal(task.output)) as journal:
@@ -66,16 +69,19 @@ async def evaluate(
         resumed, pin_id = journal.rows, f"eval-{derive_seed(str(task.output.resolve()), plan)}"
         report(resumed, total, [])
         if plan.policy is not None and resumed < total:
-            with suppress(ForbiddenError):  # Its running rollouts hold the version too.
-                await client.pin(plan.policy, seconds=_PIN_SECONDS, pin_id=pin_id)
+            # Its running rollouts hold the version too.
+            with suppress(ForbiddenError, OverloadedError, TimeoutError, UnavailableError):
+                async with asyncio.timeout(_HOLD_CALL_SECONDS):
+                    await client.pin(plan.policy, seconds=_PIN_SECONDS, pin_id=pin_id)
         rows = itertools.islice(enumerate(read_rows(task.source)), resumed, None)
         async with aclosing(_Batches(client, task, plan.policy).in_order(rows)) as batches:
             async for results in batches:
                 journal.write(results)
                 report(journal.rows, total, results)
         if plan.policy is not None:
-            with suppress(RollserveError):
-                await client.unpin(pin_id)
+            with suppress(RollserveError, TimeoutError):
+                async with asyncio.timeout(_HOLD_CALL_SECONDS):
+                    await client.unpin(pin_id)
         return Outcome(journal.rows, journal.failed, resumed, plan.policy)
 
 

@@ -9,6 +9,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import ray
@@ -17,6 +19,7 @@ from ray import serve
 from rollserve.core import addresses
 from rollserve.errors import RollserveError, StartError
 from rollserve.fleet import app, registry
+from rollserve.fleet.local import adopt_orphans, clean_up
 from rollserve.settings import Settings
 
 _POLL_SECONDS = 0.5
@@ -79,8 +82,10 @@ async def _wait_until_ready(settings: Settings, tell: Tell) -> None:
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _exit_when_input_closes() -> None:
+def _exit_when_input_closes(folder: Path) -> None:
+    """That happens only if `serve` was killed, and could not clean up itself."""
     sys.stdin.read()
+    clean_up(folder)
     os._exit(0)
 
 
@@ -88,11 +93,13 @@ def main() -> None:
     orders = json.loads(sys.stdin.readline())
     os.set_inheritable(orders["events"], False)
     events = os.fdopen(orders["events"], "w", buffering=1)
-    watcher = threading.Thread(target=_exit_when_input_closes)
+    adopt_orphans()
+    watcher = threading.Thread(target=_exit_when_input_closes, args=[Path(orders["folder"])])
     watcher.start()
 
     def tell(kind: str, message: str) -> None:
-        print(json.dumps([kind, message]), file=events)
+        with suppress(BrokenPipeError):
+            print(json.dumps([kind, message]), file=events)
 
     try:
         _start(Settings(**orders["settings"]), orders["folder"], orders["home"], tell)

@@ -29,8 +29,8 @@ class Ingress(GrpcMethods):
         logs.start(settings, "ingress")
         self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas))
         _constructed.append(self.service)
-        spawn(self.service.rollouts.follow_registry())
-        spawn(leave_with_node(lambda: None, lambda: self.service.rollouts.busy))
+        spawn(self.service.ingress.keep_up())
+        spawn(leave_with_node(lambda: None, lambda: self.service.ingress.busy))
         collect_rarely()
         logs.tell("ready")
 

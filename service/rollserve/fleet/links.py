@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from rollserve.core.jobs import Chunk, GroupJob, ParseJob
+from rollserve.core.jobs import ChunkBatch, GroupJob, ParseJob
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 
 # Ray retries a call while the registry restarts. This bounds a restart that never succeeds.
@@ -64,12 +64,12 @@ class ReplicaLink:
     def replicas(self) -> tuple[str, ...]:
         return self.routable
 
-    async def generate(self, replica: str, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
+    async def generate(self, replica: str, job: GroupJob) -> AsyncGenerator[ChunkBatch]:
         replies = self._generate.remote(replica, job)
         try:
             with own_errors(ReplicaLostError("the replica died")):
-                async for chunks in replies:
-                    yield chunks
+                async for batch in replies:
+                    yield batch
         except (asyncio.CancelledError, GeneratorExit):
             replies.cancel()
             raise

@@ -78,6 +78,12 @@ def private_environment(folder: Path) -> dict[str, str]:
         # leave it holding pages from all over shared memory.
         "RAY_max_direct_call_object_size": str(limits.PART_BYTES + limits.MIB),
         "RAY_process_group_cleanup_enabled": "1",
+        # On a busy machine, Ray's defaults starve its workers and then give up on them.
+        "RAY_worker_niceness": "0",
+        "RAY_worker_register_timeout_seconds": "300",
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "rollserve.api.backlog.http_middleware",
         "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(limits.MULTIPART_BYTES),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -89,6 +95,26 @@ def private_environment(folder: Path) -> dict[str, str]:
     }
 
 
+def adopt_orphans() -> None:
+    """They become children of this process instead of init's, so that `clean_up` finds them."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def clean_up(folder: Path) -> None:
+    """Ends every descendant of this process, and removes their files."""
+    # Nothing here has state to save. Python's resource trackers get time to end by
+    # themselves, since they free the shared memory of the processes that were killed.
+    spare_trackers = True
+    while children := psutil.Process().children(recursive=True):
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                if not (spare_trackers and "resource_tracker" in " ".join(child.cmdline())):
+                    child.kill()
+        psutil.wait_procs(children, _EXIT_SECONDS)
+        spare_trackers = False
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 class LocalCluster:
     """Ends every child of this process when it closes, so use it in a process of its own."""
 
@@ -97,8 +123,7 @@ class LocalCluster:
         self._log = log
 
     def __enter__(self) -> Self:
-        # Orphans then become children of this process instead of init's, and can be found.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
         self._folder = Path(tempfile.mkdtemp(prefix="rollserve-", dir=None if short else "/tmp"))
         reader, writer = os.pipe()
@@ -140,17 +165,7 @@ class LocalCluster:
             pass
 
     def __exit__(self, *_: object) -> None:
-        # Nothing here has state to save. Python's resource trackers get time to end by
-        # themselves, since they free the shared memory of the processes that were killed.
-        spare_trackers = True
-        while children := psutil.Process().children(recursive=True):
-            for child in children:
-                with suppress(psutil.NoSuchProcess):
-                    if not (spare_trackers and "resource_tracker" in " ".join(child.cmdline())):
-                        child.kill()
-            psutil.wait_procs(children, _EXIT_SECONDS)
-            spare_trackers = False
-        shutil.rmtree(self._folder, ignore_errors=True)
+        clean_up(self._folder)
 
     def _root_cause(self, message: str) -> str:
         """When its core fails to start, vLLM only points at the log."""

@@ -28,10 +28,10 @@ class RegistryActor(Registry):
         logs.tell("ready")
 
 
-def connect(settings: Settings) -> Registry:
-    """Finds the cluster's registry, or starts it."""
+def connect(settings: Settings, actor_class: type[RegistryActor] = RegistryActor) -> Registry:
+    """Finds the cluster's registry, or starts it. Tests bring their own class."""
     actor = (
-        ray.remote(RegistryActor)
+        ray.remote(actor_class)
         .options(
             name="registry",
             namespace="rollserve",

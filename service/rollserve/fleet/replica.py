@@ -6,14 +6,16 @@ import importlib
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 import ray
 from ray import serve
 
 from rollserve import logs
-from rollserve.core.jobs import Chunk, GroupJob, ParseJob
+from rollserve.core.jobs import ChunkBatch, GroupJob, ParseJob
 from rollserve.core.messages import DesiredState
+from rollserve.core.pacing import INLINE_SIZE, offload
 from rollserve.core.policies import VersionId
 from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import collect_rarely, spawn
@@ -21,8 +23,9 @@ from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 from rollserve.fleet import registry
 from rollserve.fleet.leaving import leave_with_node
 from rollserve.fleet.links import own_errors
+from rollserve.replica.backend import Backend
 from rollserve.replica.full_weight_runner import FullWeightRunner
-from rollserve.replica.group_runner import Backend, GroupRunner
+from rollserve.replica.group_runner import GroupRunner
 from rollserve.settings import Settings
 from rollserve.store.layout import Weights
 from rollserve.weights.checkpoint import locate
@@ -37,15 +40,17 @@ class Replica:
         logs.start(settings, "replica")
         context = serve.get_replica_context()
         self._registry = registry.connect(settings)
-        self._groups: GroupRunner | None = None
+        self._runner: GroupRunner | None = None
         self._status = ReplicaStatus(
             id=context.replica_id.unique_id,
             state="starting",
             node=ray.util.get_node_ip_address(),
             pid=os.getpid(),
         )
+        self._desired = DesiredState()
+        self._reports_without_metrics = 0
         self._report_due = asyncio.Event()
-        self._reporting = spawn(self._report_for_good())
+        self._reporting = spawn(logs.repeat(self._report, 0))
         try:
             backend = await self.start_backend(settings, context.rank.rank if context.rank else 0)
             await self._registry.record_model(backend.record)
@@ -56,44 +61,46 @@ class Replica:
             logs.warn("start failed", replica=self._status.id, error=self._status.error)
             await self._registry.report(self._status)
             raise
-        self._groups = groups = (
+        self._runner = runner = (
             FullWeightRunner(backend, self._status.id, self._fetch_part, self._report_due.set)
             if settings.full_weights
-            else GroupRunner(backend)
+            else GroupRunner(backend, self._status.id)
         )
         self._status.state, self._status.engine = "ready", backend.build
-        leaving = leave_with_node(groups.leave, lambda: groups.running_samples)
-        self._watching = list(map(spawn, [self._obey(groups), _exit_when_dead(backend), leaving]))
+        leaving = leave_with_node(runner.leave, lambda: runner.running_samples)
+        obeying = logs.repeat(partial(self._obey, runner), 0)
+        self._watching = list(map(spawn, [obeying, _exit_when_dead(backend), leaving]))
         logs.tell("ready", replica=self._status.id)
         # Keeps full collections from walking everything that the imports built.
         gc.freeze()
         collect_rarely()
 
-    async def generate(self, _replica: str, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
+    async def generate(self, _replica: str, job: GroupJob) -> AsyncGenerator[ChunkBatch]:
         """The first argument is for the router."""
-        assert self._groups is not None
-        async with aclosing(self._groups.generate(job)) as replies:
-            async for chunks in replies:
-                yield chunks
+        assert self._runner is not None
+        async with aclosing(self._runner.generate(job)) as replies:
+            async for batch in replies:
+                yield batch
 
     async def parse(self, _replica: None, job: ParseJob) -> list[dict[str, Any]]:
-        assert self._groups is not None
-        return self._groups.backend.parse(job)
+        assert self._runner is not None
+        tokens = sum(len(ids) for ids, _ in job.samples)
+        return await offload(INLINE_SIZE + 1 + tokens, self._runner.backend.parse, job)
 
     async def check_health(self) -> None:
         """Serve replaces a replica that does not answer this, whichever part of it hangs."""
-        if self._groups is not None:
-            await asyncio.shield(spawn(self._groups.backend.ping()))
+        if self._runner is not None:
+            await asyncio.shield(spawn(self._runner.backend.ping()))
 
     async def __del__(self) -> None:
-        if self._groups is not None:
-            groups, self._groups = self._groups, None
+        if self._runner is not None:
+            runner, self._runner = self._runner, None
             for task in (self._reporting, *self._watching):
                 task.cancel()
             with suppress(UnavailableError, TimeoutError):
-                retiring = self._registry.retire(self._status.id, groups.metrics())
+                retiring = self._registry.retire(self._status.id, runner.metrics())
                 await asyncio.wait_for(retiring, _RETIRE_SECONDS)
-            groups.backend.stop()
+            runner.backend.stop()
 
     async def start_backend(self, settings: Settings, rank: int) -> Backend:
         checkpoint = await asyncio.to_thread(locate, settings, await self._registry.identity())
@@ -114,30 +121,23 @@ class Replica:
         weights, handles = await self._registry.fetch_part(version, index)
         return weights, (await _read(version, handles))[0]
 
-    async def _report_for_good(self) -> None:
-        skips = 0
-        while True:
-            self._report_due.clear()
-            if (groups := self._groups) is not None:
-                groups.describe(self._status)
-            with suppress(UnavailableError):
-                metrics = groups.metrics() if groups and not skips else None
-                holding = groups.holding if groups else None
-                allowed = await self._registry.report(self._status, metrics, holding)
-                skips = skips - 1 if skips else allowed
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_REPORT_SECONDS if groups else _PULSE_SECONDS):
-                    await self._report_due.wait()
+    async def _report(self) -> None:
+        """Returns when the next one is due."""
+        self._report_due.clear()
+        if (runner := self._runner) is not None:
+            runner.describe(self._status)
+        skips = self._reports_without_metrics
+        metrics = runner.metrics() if runner and not skips else None
+        state = runner.weight_state if runner else None
+        allowed = await self._registry.report(self._status, metrics, state)
+        self._reports_without_metrics = skips - 1 if skips else allowed
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REPORT_SECONDS if runner else _PULSE_SECONDS):
+                await self._report_due.wait()
 
-    async def _obey(self, groups: GroupRunner) -> None:
-        desired = DesiredState()
-        while True:
-            try:
-                desired = await self._registry.poll_desired_state(desired)
-            except UnavailableError:
-                await asyncio.sleep(_PULSE_SECONDS)
-            else:
-                groups.obey(desired)
+    async def _obey(self, runner: GroupRunner) -> None:
+        self._desired = await self._registry.poll_desired_state(self._desired)
+        runner.obey(self._desired)
 
 
 async def _read(version: VersionId, handles: list[Any]) -> list[Any]:

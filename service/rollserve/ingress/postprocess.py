@@ -1,47 +1,60 @@
 """Gives finished samples their text and their message."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
-from rollserve.core.jobs import ParseJob
-from rollserve.core.model import ModelCard
-from rollserve.core.requests import Prompt, Sampling
-from rollserve.core.results import Group
-from rollserve.errors import ReplicaLostError, UnavailableError
-from rollserve.ingress.rollout import Fleet
-from rollserve.ingress.tokenizer import Tokenizer
-from rollserve.settings import Settings
+from rollserve.core.jobs import Finish, ParseJob
+from rollserve.core.pacing import breathe, offload
+from rollserve.core.requests import Prompt
+from rollserve.core.text import sample_text
+from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
+from rollserve.ingress.ingress import Ingress
+from rollserve.ingress.progress import GroupProgress
 
 _PROMPT_END_TOKENS = 8
 _PARSE_TRIES = 3
 
 
-class Postprocessor:
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, fleet: Fleet) -> None:
-        self._settings = settings
-        self._tokenizer = tokenizer
-        self._fleet = fleet
-
-    async def add(self, group: Group, prompt: Prompt, sampling: Sampling, card: ModelCard) -> None:
-        wants_text = (
-            prompt.token_ids is None if sampling.detokenize is None else sampling.detokenize
-        )
-        if wants_text or prompt.parse:
-            await self._tokenizer.add_text(group, sampling, card)
-        if prompt.parse is None:
-            return
-        messages = [{"role": "assistant", "content": sample.text} for sample in group.samples]
-        tools = prompt.tools if prompt.parse == "all" and self._settings.tool_call_parser else None
-        # A rollout that was aborted while it waited for a replica must not wait for one now.
-        drawn = any(sample.token_ids for sample in group.samples)
-        if drawn and (tools or self._settings.reasoning_parser):
-            end = group.prompt_token_ids[-_PROMPT_END_TOKENS:]
-            job = ParseJob(end, group.samples, sampling, tools, prompt.chat_template_kwargs)
-            messages = await self._parse(job)
+async def postprocess(ingress: Ingress, group: GroupProgress, prompt: Prompt) -> None:
+    await breathe()
+    detokenize = group.sampling.detokenize
+    wants_text = prompt.token_ids is None if detokenize is None else detokenize
+    if group.error is not None or not (wants_text or prompt.parse):
+        return
+    try:
+        messages = await _decode(ingress, group, prompt)
+    except RollserveError as error:
+        group.error = error
+        return
+    if prompt.parse is not None:
         for sample, message in zip(group.samples, messages, strict=True):
             sample.message = message
 
-    async def _parse(self, job: ParseJob) -> list[dict[str, str | None]]:
-        for _ in range(_PARSE_TRIES):
-            with suppress(ReplicaLostError):
-                return await self._fleet.parse(job)
-        raise UnavailableError("no replica could parse the samples")
+
+async def _decode(ingress: Ingress, group: GroupProgress, prompt: Prompt) -> Sequence[Any]:
+    """Sets each sample's text, and gives its message."""
+    settings, card, sampling = ingress.settings, ingress.registry.state.card, group.sampling
+    # A rollout that was aborted while it waited for a replica must not wait for anything now.
+    if card is None or not (tokens := sum(len(sample.columns) for sample in group.samples)):
+        for sample in group.samples:
+            sample.text = ""
+        return [{"role": "assistant", "content": ""}] * group.n
+    await ingress.tokenizer.load(card.identity)
+    decode = ingress.tokenizer.decoder(sampling.skip_special_tokens)
+    end = group.prompt.token_ids[-_PROMPT_END_TOKENS:].tolist()
+    ended = [(each.columns.token_ids, each.finish or Finish("abort")) for each in group.samples]
+
+    def add_text() -> None:
+        for sample, (ids, finish) in zip(group.samples, ended, strict=True):
+            sample.text = sample_text(decode, end, ids.tolist(), finish, sampling)
+
+    await offload(tokens, add_text)
+    tools = prompt.tools if prompt.parse == "all" and settings.tool_call_parser else None
+    if prompt.parse is None or not (tools or settings.reasoning_parser):
+        return [{"role": "assistant", "content": sample.text} for sample in group.samples]
+    job = ParseJob(end, ended, sampling, tools, prompt.chat_template_kwargs)
+    for _ in range(_PARSE_TRIES):
+        with suppress(ReplicaLostError):
+            return await ingress.fleet.parse(job)
+    raise UnavailableError("no replica could parse the samples")

@@ -1,122 +1,97 @@
 """A group's tokens so far, kept by the ingress so that any replica can go on from them."""
 
-from array import array
 from dataclasses import dataclass, field
+from typing import Any
 
-from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms, Top
+from rollserve.core.columns import Columns
+from rollserve.core.inputs import ModelInput
+from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob, Terms
 from rollserve.core.requests import Sampling
-from rollserve.core.results import FinishReason, Group, Sample, TopLogprobs, VersionSpan
+from rollserve.core.results import VersionSpan
 from rollserve.core.seeds import derive_seed
+from rollserve.errors import RollserveError
 from rollserve.ingress.routing import Load
 
 
-@dataclass
-class _Draft:
-    """Packed, a token takes 8 bytes instead of 70. An engine's logprobs are float32 anyway."""
-
-    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
-    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
-    top: list[Top] = field(default_factory=list)
+@dataclass(slots=True)
+class SampleProgress:
+    columns: Columns = field(default_factory=Columns)
     versions: list[VersionSpan] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    stop_reason: int | str | None = None
+    finish: Finish | None = None
+    text: str | None = None
+    message: dict[str, Any] | None = None
 
 
+@dataclass(eq=False, slots=True)
 class GroupProgress:
-    def __init__(
-        self, index: int, prompt: list[int], n: int, sampling: Sampling, max_tokens: int
-    ) -> None:
-        self.index = index
-        self.prompt = prompt
-        self.continuation_start: int | None = None
-        self.sampling = sampling
-        self._max_tokens = max_tokens
-        self._drafts = [_Draft() for _ in range(n)]
-        self._prompt_scores: tuple[list[float], list[Top]] | None = None
+    """Once its samples have finished, or it has an `error`, it is the group's result."""
 
-    @property
-    def finished(self) -> bool:
-        return all(draft.finish_reason for draft in self._drafts)
+    index: int
+    n: int
+    sampling: Sampling
+    seed_index: int
+    prompt: ModelInput = field(default_factory=ModelInput)
+    max_tokens: int = 0
+    continuation_start: int | None = None
+    samples: list[SampleProgress] = field(default_factory=list)
+    """Empty until it is first sent, so that a waiting group costs only its prompt."""
+    prompt_scores: Columns | None = None
+    error: RollserveError | None = None
 
     @property
     def load(self) -> Load:
-        drawn = [len(draft.token_ids) for draft in self._drafts if draft.finish_reason is None]
-        return Load(len(drawn), len(drawn) * self._max_tokens - sum(drawn))
+        if not self.samples:
+            return Load(self.n, self.n * self.max_tokens)
+        lengths = [len(sample.columns) for sample in self.samples if sample.finish is None]
+        return Load(len(lengths), len(lengths) * self.max_tokens - sum(lengths))
+
+    @property
+    def nbytes(self) -> int:
+        scores = self.prompt_scores.nbytes if self.prompt_scores else 0
+        return scores + sum(sample.columns.nbytes for sample in self.samples)
 
     @property
     def must_restart(self) -> bool:
         """Whether the next job throws tokens away."""
-        begun = (draft.token_ids for draft in self._drafts if draft.finish_reason is None)
+        begun = (sample.columns for sample in self.samples if sample.finish is None)
         return not self.sampling.can_continue and any(begun)
 
     def next_job(self, terms: Terms) -> GroupJob:
         """The work that is left. Samples that cannot continue are started again."""
-        if self.must_restart:
-            self._drafts = [draft if draft.finish_reason else _Draft() for draft in self._drafts]
-        unscored = self.sampling.prompt_logprobs is not None and self._prompt_scores is None
-        samples = [
-            SampleJob(
-                index=index,
-                drawn=list(draft.token_ids),
-                seed=self._seed(index, draft),
-                score_prompt=unscored and index == 0,
-            )
-            for index, draft in enumerate(self._drafts)
-            if draft.finish_reason is None
+        if not self.samples:
+            self.samples = [SampleProgress() for _ in range(self.n)]
+        elif self.must_restart:
+            self.samples = [each if each.finish else SampleProgress() for each in self.samples]
+        unscored = self.sampling.prompt_logprobs is not None and self.prompt_scores is None
+        jobs = [
+            SampleJob(index, sample.columns.token_ids[:], self._seed(index), unscored and not index)
+            for index, sample in enumerate(self.samples)
+            if sample.finish is None
         ]
-        return GroupJob(terms, self.prompt, self.sampling, self._max_tokens, samples)
+        return GroupJob(terms, self.prompt, self.sampling, self.max_tokens, jobs)
 
     def add(self, chunk: Chunk, version: int) -> None:
-        draft = self._drafts[chunk.index]
-        start = len(draft.token_ids)
-        draft.token_ids.fromlist(chunk.token_ids)
-        draft.logprobs.fromlist(chunk.logprobs)
-        draft.top += chunk.top
-        draft.finish_reason, draft.stop_reason = chunk.finish_reason, chunk.stop_reason
-        if draft.versions and draft.versions[-1].version == version:
-            draft.versions[-1].end = len(draft.token_ids)
-        elif chunk.token_ids:
-            draft.versions.append(
-                VersionSpan(version=version, start=start, end=len(draft.token_ids))
-            )
+        sample = self.samples[chunk.index]
+        start = len(sample.columns)
+        sample.columns.extend(chunk.columns)
+        if sample.versions and sample.versions[-1].version == version:
+            sample.versions[-1].end = len(sample.columns)
+        elif chunk.columns:
+            span = VersionSpan(version=version, start=start, end=len(sample.columns))
+            sample.versions.append(span)
+        if isinstance(chunk.ending, Finish):
+            sample.finish = chunk.ending
         if chunk.prompt_scores is not None:
-            self._prompt_scores = chunk.prompt_scores
+            self.prompt_scores = chunk.prompt_scores
 
     def abort(self, cause: str) -> None:
         """Ends the samples that have not finished."""
-        for draft in self._drafts:
-            if draft.finish_reason is None:
-                draft.finish_reason, draft.stop_reason = "abort", cause
+        self.samples = self.samples or [SampleProgress()] * self.n
+        for sample in self.samples:
+            sample.finish = sample.finish or Finish("abort", cause)
 
-    def result(self) -> Group:
-        group = Group(
-            index=self.index,
-            prompt_token_ids=self.prompt,
-            continuation_start=self.continuation_start,
-        )
-        group.samples = [
-            Sample(
-                token_ids=draft.token_ids.tolist(),
-                logprobs=draft.logprobs.tolist(),
-                versions=draft.versions,
-                finish_reason=draft.finish_reason or "abort",
-                stop_reason=draft.stop_reason,
-                top_logprobs=_tops(draft.top) if self.sampling.logprobs else None,
-            )
-            for draft in self._drafts
-        ]
-        if self._prompt_scores is not None:
-            logprobs, top = self._prompt_scores
-            group.prompt_logprobs = [None, *logprobs]
-            if self.sampling.prompt_logprobs:
-                group.prompt_top_logprobs = _tops([([], []), *top])
-        return group
-
-    def _seed(self, index: int, draft: _Draft) -> int | None:
+    def _seed(self, index: int) -> int | None:
         if self.sampling.seed is None:
             return None
-        return derive_seed(self.sampling.seed, self.index, index, draft.token_ids.tolist())
-
-
-def _tops(positions: list[Top]) -> list[TopLogprobs]:
-    return [TopLogprobs(token_ids=ids, logprobs=logprobs) for ids, logprobs in positions]
+        generated = self.samples[index].columns.token_ids.tolist()
+        return derive_seed(self.sampling.seed, self.seed_index, index, generated)

@@ -7,7 +7,7 @@ _FRUITLESS_DEATHS = 3
 
 
 class Retries:
-    """A group under which engines die before it draws a token may be what kills them."""
+    """A group under which engines die before it gets a token may be what kills them."""
 
     def __init__(self) -> None:
         self._losses = 0

@@ -1,262 +1,271 @@
-"""Takes a rollout's groups to their end, through lost replicas, pauses and new versions."""
+"""The one rollout function. Every protocol translates to it.
+
+A task of its own does the work, and the caller only reads its events. So heartbeats and the
+deadline hold whatever that work is waiting for.
+"""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
-from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Any, Protocol
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple
 
 from rollserve import logs
-from rollserve.core.jobs import Chunk, GroupJob, ParseJob, Terms
-from rollserve.core.messages import Claim, Lease, LeaseRequest
-from rollserve.core.policies import BASE, VersionId
-from rollserve.core.requests import RolloutRequest
+from rollserve.core.caller import Caller
+from rollserve.core.inputs import ModelInput
+from rollserve.core.jobs import Chunk
+from rollserve.core.messages import LeaseId, Origin
+from rollserve.core.pacing import breathe
+from rollserve.core.requests import Prompt, RolloutRequest
+from rollserve.core.results import RolloutStart
 from rollserve.core.tasks import spawn
-from rollserve.errors import NotFoundError, ReplicaLostError, RollserveError, UnavailableError
-from rollserve.ingress.metrics import RolloutMetrics
+from rollserve.errors import BadRequestError, RollserveError, TooLargeError
+from rollserve.ingress import admission
+from rollserve.ingress.dispatcher import Dispatcher
+from rollserve.ingress.ingress import Ingress
+from rollserve.ingress.lease import RolloutLease
+from rollserve.ingress.postprocess import postprocess
 from rollserve.ingress.progress import GroupProgress
-from rollserve.ingress.registry_client import RegistryClient
-from rollserve.ingress.retries import Retries
-from rollserve.ingress.routing import Placement, Route
-from rollserve.ingress.version_queues import OutdatedError, VersionQueues
 
-# Long enough for a replica with a dead engine to leave the fleet.
-_RETRY_SECONDS = 1.5
-_GLANCE_SECONDS = 1.0
-# By then the ingress has heard which replicas hold which weights.
-_NEWS_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 10.0
+# Past the deadline, prompts are tokenized for this long, so that their groups have their ids.
+_TOKENIZING_GRACE_SECONDS = 0.5
+_UNREAD_EVENTS = 64
 
 
-class Fleet(Protocol):
-    def replicas(self) -> Sequence[str]:
-        """Those that take groups now."""
+class Switched(NamedTuple):
+    """The metadata of a further version. It comes before any group that used it."""
 
-    def generate(self, replica: str, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
-        """Raises ReplicaLostError if the replica dies."""
-
-    async def parse(self, job: ParseJob) -> list[dict[str, Any]]:
-        """On any replica, since the parsers are vLLM's."""
+    metadata: dict[str, dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class Shared:
-    """What all of an ingress's rollouts use."""
-
-    registry_client: RegistryClient
-    fleet: Fleet
-    lanes: VersionQueues
-    meters: RolloutMetrics
-    quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(NamedTuple):
     """Tokens of a sample that is still running, for callers that want them early."""
 
-    progress: GroupProgress
+    group: GroupProgress
     chunk: Chunk
+
+
+Event = RolloutStart | Switched | GroupProgress | Delta | None
+"""None is a heartbeat."""
 
 
 class Rollout:
     def __init__(
-        self, request_id: str, request: RolloutRequest, shared: Shared, live: bool
+        self,
+        ingress: Ingress,
+        request: RolloutRequest,
+        caller: Caller,
+        received_at: float,
+        live: bool = False,
     ) -> None:
-        self.id = request_id
-        self.started_at = time.monotonic()
-        self.grant: Lease | None = None
-        self.held = False
-        """A pause keeps it from starting."""
-        self.cleared_pause = 0
-        self.tokens = 0
-        self.interruption: str | RollserveError | None = None
-        """An abort's cause, or the error for the groups that are left."""
-        self.tasks: dict[asyncio.Task[None], GroupProgress] = {}
-        self.events: asyncio.Queue[asyncio.Task[None] | Delta | Lease] = asyncio.Queue()
+        """`received_at` is on the monotonic clock. With `live`, there are deltas."""
+        self.received_at = received_at
+        self.lease = RolloutLease(
+            ingress.registry,
+            LeaseId(request.request_id or uuid.uuid4().hex, request.part),
+            Origin(caller.name, request.policy, request.priority, time.time()),
+            request.samples,
+            yields=request.on_update != "finish" and request.policy is not None,
+        )
+        self._ingress = ingress
         self._request = request
-        self._shared = shared
-        self._live = live
-        self._launched = False
-        self._versions: dict[int, VersionId] = {}
-        self._parked = 0
-        self._renewal: asyncio.Future[RollserveError | None] | None = None
-        self._yields_to_update = request.on_update != "finish" and request.policy is not None
+        self._events: asyncio.Queue[Event | asyncio.Task[None]] = asyncio.Queue()
+        self._dispatcher = Dispatcher(
+            ingress, request, self.lease, received_at, self._give_delta if live else None
+        )
+        self._admitting: asyncio.Task[None] | None = None
+        self._wait: asyncio.Timeout | None = None
+        self._taken = asyncio.Event()
 
     @property
-    def drawing(self) -> bool:
-        if not self._launched:
-            return not self.held
-        return sum(not task.done() for task in self.tasks) > self._parked
+    def generating(self) -> bool:
+        admitting = self._admitting is not None and not self._admitting.done()
+        return admitting or self._dispatcher.generating
 
-    def claim(self) -> Claim:
-        granted = self.grant.version if self.grant else None
-        versions = frozenset(filter(None, [granted, *self._versions.values()]))
-        draws_on = None if self.held else granted or BASE
-        return Claim(versions, self._open_samples(), draws_on, self._yields_to_update)
+    @property
+    def waiting_samples(self) -> int:
+        return self._dispatcher.waiting_samples
 
-    async def ask(self) -> None:
-        """Finds what the policy stands for now. Groups that ask at once share the answer."""
-        if self._renewal is None or self._renewal.done():
-            self._renewal = renewal = asyncio.get_running_loop().create_future()
+    async def events(self) -> AsyncGenerator[Event]:
+        """The start, then groups as they finish. Closing it aborts the rollout.
 
-            def on_answer(answer: Lease | RollserveError) -> None:
-                if isinstance(answer, Lease):
-                    if self._launched and answer != self.grant:
-                        self.events.put_nowait(answer)
-                    self.grant = answer
-                renewal.set_result(None if isinstance(answer, Lease) else answer)
-
-            ask = LeaseRequest(
-                self.id, self._request.policy, self._open_samples(), self._yields_to_update
-            )
-            self._shared.registry_client.ask(ask, on_answer)
-        if failure := await asyncio.shield(self._renewal):
-            raise failure
-
-    def launch(self, groups: list[GroupProgress]) -> None:
-        self._launched, self.cleared_pause = True, self._shared.registry_client.news.pause.number
-        for progress in groups:
-            task = spawn(self._draw(progress))
-            task.add_done_callback(self.events.put_nowait)
-            self.tasks[task] = progress
-            if self.interruption is not None:
-                task.cancel()
-
-    def interrupt(self, interruption: str | RollserveError) -> None:
-        if self.interruption is None:
-            self.interruption = interruption
-            for task in self.tasks:
-                task.cancel()
-
-    def _open_samples(self) -> int:
-        if not self._launched:
-            return self._request.samples
-        return sum(progress.load.samples for progress in self.tasks.values())
-
-    async def _draw(self, progress: GroupProgress) -> None:
-        losses, draws_first = Retries(), False
-        while not progress.finished:
-            before = progress.load
-            try:
-                resumable = await self._attempt(progress, losses, draws_first)
-            except OutdatedError:
-                resumable = "update" if self._request.on_update == "switch" else None
-                if resumable is None:
-                    progress.abort("update")
-            except ReplicaLostError as loss:
-                logs.warn("replica lost", request_id=self.id, prompt=progress.index, error=loss)
-                losses.note(loss)
-                if self._live and progress.must_restart:
-                    raise UnavailableError(
-                        "the replica was lost, and a streamed sample with penalties or a grammar "
-                        "cannot go on exactly; send the request again"
-                    ) from None
-                self._shared.meters.note_continued("restart" if progress.must_restart else "lost")
-                await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            finally:
-                self._versions.pop(progress.index, None)
-            if resumable is not None:
-                self._shared.meters.note_continued(resumable)
-                draws_first = resumable == "update" and progress.load == before
-                await self._follow_policy()
-
-    async def _attempt(
-        self, progress: GroupProgress, losses: Retries, draws_first: bool
-    ) -> str | None:
-        """Runs what is left of a group on one replica. Returns why it must go on, if it must."""
-        shared, card = self._shared, self._shared.registry_client.news.card
-        assert card is not None
-        async with AsyncExitStack() as until_first_token:
-            if losses.suspect:
-                await until_first_token.enter_async_context(shared.quarantine)
-            version, full_at = self.grant.version if self.grant else None, 2 * card.max_sequences
-            route = self._route(progress)
-            async with shared.lanes.place(route, full_at, version, self._yields_to_update) as place:
-                pause = shared.registry_client.news.pause
-                stop: str | None = pause.stops(self.cleared_pause, progress.sampling)
-                # A replica may hand back for a pause that has not been heard of here.
-                stopped_by = pause.number + (stop is None)
-                if stop is None:
-                    job = progress.next_job(self._terms(progress, pause.number, draws_first))
-                    async with aclosing(shared.fleet.generate(place.replica, job)) as replies:
-                        async for chunks in replies:
-                            stop = self._take(chunks, job, progress, place) or stop
-                            if any(chunk.token_ids for chunk in chunks):
-                                losses.note_progress()
-                                await until_first_token.aclose()
-        if stop == "paused":
-            progress.abort(stop)
-        elif stop == "drained":
-            shared.lanes.shun(place.replica)
-        elif stop == "moved":
-            await asyncio.sleep(_NEWS_SECONDS)
-        elif stop == "kept":
-            await self._sit_out(stopped_by)
-        elif stop is None and not progress.finished:
-            raise ReplicaLostError("the replica's reply was cut short")
-        return None if progress.finished else stop
-
-    def _take(
-        self, chunks: list[Chunk], job: GroupJob, progress: GroupProgress, place: Placement
-    ) -> str | None:
-        resumable = None
-        going_on = {"kept", "drained", "moved", *["update"] * (self._request.on_update == "switch")}
-        for chunk in chunks:
-            if chunk.finish_reason == "abort" and chunk.stop_reason in going_on:
-                resumable = str(chunk.stop_reason)
-                continue
-            if chunk.token_ids and not self.tokens:
-                self._shared.meters.note_first_token(time.monotonic() - self.started_at)
-            self.tokens += len(chunk.token_ids)
-            progress.add(chunk, job.terms.version.version if job.terms.version else 0)
-            if self._live:
-                self.events.put_nowait(Delta(progress, chunk))
-        place.set_load(progress.load)
-        return resumable
-
-    async def _sit_out(self, pause: int) -> None:
-        registry_client = self._shared.registry_client
-        self._parked += 1
+        If every prompt fails it raises the first one's error, where possible before the start.
+        """
+        self._ingress.add(self)
+        work, outcome, deadline = spawn(self._run()), "disconnected", None
+        work.add_done_callback(self._events.put_nowait)
+        if (seconds := self._seconds_left()) is not None:
+            deadline = asyncio.get_running_loop().call_later(seconds, self.interrupt, "deadline")
         try:
-            while (
-                registry_client.news.pause.number < pause
-                or registry_client.news.pause.mode == "keep"
-            ):
-                await registry_client.heard.wait(_GLANCE_SECONDS)
+            while not isinstance(event := await self._next_event(), asyncio.Task):
+                yield event
+            event.result()
+            cause = self._dispatcher.interruption
+            outcome = cause if isinstance(cause, str) else "finished"
+        except Exception as error:
+            outcome = error.code if isinstance(error, RollserveError) else RollserveError.code
+            raise
         finally:
-            self._parked -= 1
+            for pending in (deadline, work, self._admitting):
+                if pending is not None:
+                    pending.cancel()
+            self._close(outcome)
 
-    async def _follow_policy(self) -> None:
-        while self._request.on_update == "switch" and self._yields_to_update:
-            with suppress(UnavailableError):
-                try:
-                    await self.ask()
-                except NotFoundError:  # It was deleted, so there is nothing to switch to.
-                    self._yields_to_update = False
-                return
-            await asyncio.sleep(_RETRY_SECONDS)
+    async def result(
+        self, all_or_nothing: bool = False
+    ) -> tuple[RolloutStart, list[GroupProgress]]:
+        """For a reply in one piece, with the groups in the order of their prompts."""
+        await admission.check_whole_reply(self._request, self._ingress.registry.state.card)
+        groups, size = [], 0
+        async with aclosing(self.events()) as events:
+            async for event in events:
+                if isinstance(event, RolloutStart):
+                    start = event
+                elif isinstance(event, Switched):
+                    start.metadata |= event.metadata
+                elif isinstance(event, GroupProgress):
+                    if all_or_nothing and event.error is not None:
+                        raise event.error
+                    groups.append(event)
+                    admission.check_reply_size(size := size + event.nbytes, whole=True)
+        return start, sorted(groups, key=lambda group: group.index)
 
-    def _terms(self, progress: GroupProgress, pause: int, draws_first: bool) -> Terms:
-        version = self.grant.version if self.grant else None
-        if version is not None:
-            self._versions[progress.index] = version
-        return Terms(version, pause, self._yields_to_update, draws_first, self._request.cache_salt)
+    def interrupt(self, cause: str | RollserveError) -> None:
+        if self._dispatcher.interruption is None:
+            self._dispatcher.interrupt(cause)
+            if self._wait is not None:
+                self._wait.reschedule(0)
 
-    def _route(self, progress: GroupProgress) -> Route:
-        prompt, load = self._request.prompts[progress.index], progress.load
-        cache = self.grant and self.grant.version, self._request.cache_salt
-        if self._shared.registry_client.news.ingresses < 2:
-            return Route(progress.prompt, cache, None, load)
-        if prompt.session is not None or self._request.samples > 1:
-            return Route(progress.prompt, cache, prompt.session, load)
-        # The rest of its group, and its later turns, may come by themselves to other ingresses.
-        if prompt.messages is not None:
-            opening = takewhile(lambda message: message["role"] != "assistant", prompt.messages)
-            return Route(
-                progress.prompt, cache, str([each.get("content") for each in opening]), load
-            )
-        return Route(
-            progress.prompt, cache, str(hash(tuple(progress.prompt))), load, home_is_guess=True
+    async def _run(self) -> None:
+        await self._unless_interrupted(self._acquire)
+        prompts, groups = enumerate(self._request.prompts), []
+        for index, prompt in prompts:
+            groups.append(await self._admit(index, prompt))
+            if groups[-1].error is None:
+                break
+        else:
+            raise _first_error(groups)
+        await self._unless_interrupted(self._sit_out_pause)
+        version = self.lease.version
+        start = RolloutStart(
+            request_id=self.lease.id.request_id,
+            policy=version.policy if version else None,
+            metadata=self._metadata(),
         )
+        self._events.put_nowait(start)
+        self.lease.on_switch = lambda: self._events.put_nowait(Switched(self._metadata()))
+        self._dispatcher.start(groups)
+        if len(groups) < len(self._request.prompts):
+            self._admitting = spawn(self._admit_the_rest(prompts))
+        await self._give_results()
+
+    async def _acquire(self) -> None:
+        await self.lease.acquire()
+        await self._ingress.registry.until(lambda state: state.card)
+
+    async def _sit_out_pause(self) -> None:
+        registry = self._ingress.registry
+        while registry.state.pause.mode:
+            self.lease.held = True
+            await registry.until(lambda state: state.pause.mode is None)
+            self.lease.held = False
+            await self.lease.acquire()  # It starts on what was pushed during the pause.
+
+    async def _unless_interrupted(self, wait: Callable[[], Awaitable[None]]) -> None:
+        if self._dispatcher.interruption is None:
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None) as self._wait:
+                        await wait()
+            finally:
+                self._wait = None
+        if isinstance(self._dispatcher.interruption, RollserveError):
+            raise self._dispatcher.interruption
+
+    async def _admit(self, index: int, prompt: Prompt) -> GroupProgress:
+        await breathe()
+        request, card = self._request, self._ingress.registry.state.card
+        seed_index = index if prompt.seed_index is None else prompt.seed_index
+        group = GroupProgress(
+            index, prompt.n or request.n, request.sampling_for(prompt), seed_index
+        )
+        if card is None:  # It was interrupted before the first replica had started.
+            group.prompt = ModelInput.of(prompt.token_ids or ())
+            return group
+        try:
+            encoding = self._ingress.tokenizer.encode(
+                prompt, card, self._seconds_left(_TOKENIZING_GRACE_SECONDS)
+            )
+            group.prompt, group.continuation_start = await encoding
+            group.max_tokens = admission.admit(group.prompt, group.n, group.sampling, card)
+        except TimeoutError:
+            self.interrupt("deadline")
+        except (BadRequestError, TooLargeError) as error:
+            group.error = error.with_traceback(None)
+        except Exception as error:
+            group.error = logs.for_caller(error)
+        return group
+
+    async def _admit_the_rest(self, prompts: Iterator[tuple[int, Prompt]]) -> None:
+        for index, prompt in prompts:
+            self._dispatcher.add(await self._admit(index, prompt))
+
+    async def _give_results(self) -> None:
+        failed = []
+        for _ in self._request.prompts:
+            while self._events.qsize() > _UNREAD_EVENTS:
+                self._taken.clear()
+                await self._taken.wait()
+            group = await self._dispatcher.next_ended()
+            await postprocess(self._ingress, group, self._request.prompts[group.index])
+            if group.error is not None:
+                failed.append(group)
+                if len(failed) == len(self._request.prompts):
+                    raise _first_error(failed)
+            self._events.put_nowait(group)
+
+    def _give_delta(self, group: GroupProgress, chunk: Chunk) -> None:
+        self._events.put_nowait(Delta(group, chunk))
+
+    async def _next_event(self) -> Event | asyncio.Task[None]:
+        self._taken.set()
+        if not self._events.empty():
+            return self._events.get_nowait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                return await self._events.get()
+        return None
+
+    def _seconds_left(self, grace: float = 0) -> float | None:
+        if self._request.timeout_seconds is None:
+            return None
+        return self.received_at + self._request.timeout_seconds + grace - time.monotonic()
+
+    def _metadata(self) -> dict[str, dict[str, Any]]:
+        lease = self.lease.current
+        return {str(lease.version.version): lease.metadata} if lease and lease.version else {}
+
+    def _close(self, outcome: str) -> None:
+        self._dispatcher.interrupt("disconnected")
+        self._ingress.remove(self.lease.id)
+        self.lease.release()
+        seconds = time.monotonic() - self.received_at
+        self._ingress.metrics.note_ended(outcome, seconds)
+        logs.tell(
+            "rollout",
+            request_id=self.lease.id.request_id,
+            caller=self.lease.origin.caller,
+            policy=str(self.lease.version) if self.lease.version else self._request.policy,
+            outcome=outcome,
+            samples=self._request.samples,
+            tokens=self._dispatcher.tokens,
+            seconds=round(seconds, 3),
+        )
+
+
+def _first_error(groups: list[GroupProgress]) -> RollserveError:
+    error = min(groups, key=lambda group: group.index).error
+    assert error is not None
+    return error

@@ -1,34 +1,34 @@
-"""Which replica draws a group: one that has its prompt cached, unless that one is overloaded."""
+"""Which replica gets a group: one that has its prompt cached, unless that one is overloaded."""
 
-import asyncio
 import zlib
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
-from rollserve.core.tasks import Signal
+from rollserve.core.inputs import ModelInput
+from rollserve.core.requests import Prompt
 
 _BLOCK_TOKENS = 32
 _REMEMBERED_BLOCKS = 2**18
 # A cached prompt is worth this share of the mean load, and this many sequences beyond that.
 _SLACK_SHARE = 0.5
 _SLACK_SEQUENCES = 16
-_NEWCOMER_SECONDS = 0.1
+_HOME_CHARACTERS = 65_536
 
 
 @dataclass(slots=True)
 class Load:
     samples: int = 0
     tokens: int = 0
-    """The most that those samples may yet draw."""
+    """The most that those samples may yet generate."""
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     """What the choice of a replica goes by."""
 
-    prompt: Sequence[int]
+    prompt: ModelInput
     cache: object
     """Prompts share cached tokens only if this is equal."""
     home: str | None
@@ -38,65 +38,26 @@ class Route:
     """Then a replica that is known to have some of the prompt comes first."""
 
 
-class Placement:
-    def __init__(self, replica: str, total: Load, on_room: Callable[[], None]) -> None:
-        self.replica = replica
-        self._total = total
-        self._own = Load()
-        self._on_room = on_room
-
-    def set_load(self, load: Load) -> None:
-        self._total.samples += load.samples - self._own.samples
-        self._total.tokens += load.tokens - self._own.tokens
-        if load.samples < self._own.samples:
-            self._on_room()
-        self._own = load
+def find_home(prompt: Prompt, tokens: ModelInput, alone: bool) -> tuple[str | None, bool]:
+    """A `Route`'s home, and whether it is a guess. A sample is `alone` in its request."""
+    if prompt.session is not None or not alone:
+        return prompt.session, False
+    # The rest of its group, and its later turns, may come by themselves to other ingresses.
+    if prompt.messages is None:
+        return str(zlib.crc32(tokens.token_ids)), True
+    opening = takewhile(lambda message: message["role"] != "assistant", prompt.messages)
+    return str([each.get("content") for each in opening])[-_HOME_CHARACTERS:], False
 
 
 class Router:
-    """Groups wait here, in order, while every replica is full, so a newcomer has work at once."""
-
     def __init__(self, replicas: Callable[[], Sequence[str]]) -> None:
-        self.waiting_samples = 0
         self._replicas = replicas
-        self._loads: dict[str, Load] = {}
+        self._loads: dict[str, Load] = {}  # chosen longest ago first
         self._holders: OrderedDict[int, frozenset[str]] = OrderedDict()  # least recent first
         self._shunned: set[str] = set()
-        self._entrance = asyncio.Lock()
-        self._room = Signal()
 
-    @property
-    def busy(self) -> bool:
-        return bool(self.waiting_samples) or any(load.samples for load in self._loads.values())
-
-    @asynccontextmanager
-    async def place(
-        self, route: Route, full_at: int, check: Callable[[], None] = lambda: None
-    ) -> AsyncIterator[Placement]:
-        """A replica with `full_at` samples takes no more. `check` may end a wait by raising."""
-        self.waiting_samples += route.load.samples
-        try:
-            async with self._entrance:
-                while not (free := self._with_room(full_at)):
-                    check()
-                    await self._room.wait(_NEWCOMER_SECONDS)
-        finally:
-            self.waiting_samples -= route.load.samples
-        replica = self._choose(route, free) if len(self._loads) > 1 else free[0]
-        self._loads[replica] = total = self._loads.pop(replica)  # Last in line among equals.
-        placement = Placement(replica, total, self._room.send)
-        placement.set_load(route.load)
-        try:
-            yield placement
-        finally:
-            placement.set_load(Load())
-
-    def shun(self, replica: str) -> None:
-        """It is leaving, though Serve still lists it."""
-        self._shunned.add(replica)
-
-    def _with_room(self, full_at: int) -> list[str]:
-        """Those that were chosen longest ago come first."""
+    def loads(self) -> dict[str, Load]:
+        """Of the replicas that take groups. Those that were chosen longest ago come first."""
         present = set(self._replicas())
         self._shunned &= present
         present -= self._shunned
@@ -106,15 +67,27 @@ class Router:
             }
             new = {key: Load() for key in sorted(present - kept.keys())}
             self._loads = new | kept
-        return [
-            key for key, load in self._loads.items() if key in present and load.samples < full_at
-        ]
+        return {key: load for key, load in self._loads.items() if key in present}
+
+    def choose(self, route: Route, free: list[str]) -> str:
+        replica = self._choose(route, free) if len(self._loads) > 1 else free[0]
+        self._loads[replica] = self._loads.pop(replica)
+        return replica
+
+    def add_load(self, replica: str, load: Load, sign: int) -> None:
+        total = self._loads.setdefault(replica, Load())
+        total.samples += sign * load.samples
+        total.tokens += sign * load.tokens
+
+    def shun(self, replica: str) -> None:
+        """It is leaving, though Serve still lists it."""
+        self._shunned.add(replica)
 
     def _choose(self, route: Route, free: list[str]) -> str:
         blocks = _block_keys(route)
         cached = self._cached_shares(blocks)
         if route.home is not None and not (route.home_is_guess and cached):
-            cached[max(self._replicas(), key=lambda key: _weight(route.home, key))] = 1.0
+            cached[max(self._replicas() or free, key=lambda key: _weight(route.home, key))] = 1.0
         mean = sum(self._loads[key].tokens for key in free) / len(free)
         slack = _SLACK_SHARE * mean + _SLACK_SEQUENCES * route.load.tokens / route.load.samples
         replica = min(free, key=lambda key: self._loads[key].tokens - slack * cached.get(key, 0))
@@ -147,7 +120,7 @@ def _block_keys(route: Route) -> list[int]:
     """One key for each whole block, standing for all of the prompt up to its end."""
     keys, key = [], hash(route.cache)
     for end in range(_BLOCK_TOKENS, len(route.prompt) + 1, _BLOCK_TOKENS):
-        keys.append(key := hash((key, *route.prompt[end - _BLOCK_TOKENS : end])))
+        keys.append(key := hash((key, route.prompt.token_ids[end - _BLOCK_TOKENS : end].tobytes())))
     return keys
 
 

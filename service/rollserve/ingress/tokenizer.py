@@ -1,42 +1,47 @@
 """The ingress's tokenizer: text and chats into prompts, and samples into text."""
 
 import asyncio
+import gc
 import inspect
 import json
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from array import array
+from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
+from rollserve.core.inputs import ModelInput
 from rollserve.core.model import ModelCard, ModelIdentity
+from rollserve.core.pacing import INLINE_SIZE, LARGE_SIZE, offload
 from rollserve.core.requests import Prompt, Sampling
-from rollserve.core.results import Group
-from rollserve.core.text import Decode, sample_text
+from rollserve.core.tasks import uninterrupted
+from rollserve.core.text import Decode
 from rollserve.errors import BadRequestError, ContextLengthError, quote
 from rollserve.ingress import chat_prefix
+from rollserve.ingress.text_stream import TextStream
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import locate_config
 
-T = TypeVar("T")
-
 # No real text averages this many, so longer text is refused without the work of tokenizing it.
 _CHARACTERS_PER_TOKEN = 128
+# What a message costs a template, in characters of text.
+_MESSAGE_SIZE = 512
 # The arguments of apply_chat_template that only reach the template.
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
 
 
 class Tokenizer:
-    """Works on one thread of its own: tokenizers are neither quick to load nor thread-safe."""
+    """Threads share it. Only its first use changes it, and `load` does that."""
 
     def __init__(self, settings: Settings) -> None:
         self.token_text: Callable[[int], str] = cache(lambda token: self._tokenizer.decode([token]))
-        """For work that `run` does, as is `decoder`."""
         self._settings = settings
-        self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._tokenizer: Any = None
+        self._loading = asyncio.Lock()
         # The import takes seconds, which can pass while the first replica starts.
-        self._thread.submit(_tokenizer_class)
+        self._importing = threading.Thread(target=_tokenizer_class, daemon=True)
+        self._importing.start()
 
     @property
     def loaded(self) -> bool:
@@ -44,33 +49,47 @@ class Tokenizer:
 
     async def load(self, identity: ModelIdentity) -> None:
         if not self.loaded:
-            await asyncio.wrap_future(self._thread.submit(self._load, identity))
+            await uninterrupted(self._load_once(identity))
 
-    async def run(self, card: ModelCard, work: Callable[..., T], *arguments: Any) -> T:
-        await self.load(card.identity)
-        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
-
-    async def encode(self, prompt: Prompt, card: ModelCard) -> tuple[list[int], int | None]:
-        """The ids, and where among them the prompt's continuation starts, if it has one."""
+    async def encode(
+        self, prompt: Prompt, card: ModelCard, seconds: float | None = None
+    ) -> tuple[ModelInput, int | None]:
+        """Also tells where the prompt's continuation starts. Raises TimeoutError if it is late."""
         if prompt.token_ids is not None and prompt.continuation is None:
-            return prompt.token_ids, None
-        return await self.run(card, self._encode, prompt, card)
-
-    async def add_text(self, group: Group, sampling: Sampling, card: ModelCard) -> None:
-        await self.run(card, self._add_text, group, sampling)
+            return ModelInput(prompt.token_ids), None
+        if seconds is not None and seconds <= 0:
+            raise TimeoutError
+        for ids in (prompt.token_ids, prompt.required_prefix_token_ids, prompt.continuation):
+            if isinstance(ids, array) and len(ids) > card.max_model_len * _CHARACTERS_PER_TOKEN:
+                raise _far_too_long(f"{len(ids)} tokens", card)
+        async with asyncio.timeout(seconds):
+            await self.load(card.identity)
+            tokens, start = await offload(_size(prompt), self._encode, prompt, card)
+        return ModelInput.of(tokens), start
 
     def decoder(self, skip_special_tokens: bool) -> Decode:
         return partial(self._tokenizer.decode, skip_special_tokens=skip_special_tokens)
 
-    def token_names(self, tokens: list[int]) -> list[str]:
-        return list(self._tokenizer.convert_ids_to_tokens(tokens))
+    def text_stream(self, prompt: ModelInput, sampling: Sampling) -> TextStream:
+        return TextStream(getattr(self._tokenizer, "backend_tokenizer", None), prompt, sampling)
 
-    def _load(self, identity: ModelIdentity) -> None:
-        if not self.loaded:
-            folder, _ = locate_config(self._settings, identity)
-            self._tokenizer = _tokenizer_class().from_pretrained(
-                folder, trust_remote_code=self._settings.trust_remote_code
-            )
+    def token_names(self, tokens: Sequence[int]) -> list[str]:
+        return list(self._tokenizer.convert_ids_to_tokens(list(tokens)))
+
+    async def _load_once(self, identity: ModelIdentity) -> None:
+        async with self._loading:
+            if not self.loaded:
+                self._tokenizer = await asyncio.to_thread(self._load, identity)
+
+    def _load(self, identity: ModelIdentity) -> Any:
+        self._importing.join()
+        folder, _ = locate_config(self._settings, identity)
+        tokenizer = _tokenizer_class().from_pretrained(
+            folder, trust_remote_code=self._settings.trust_remote_code
+        )
+        tokenizer.encode("")
+        gc.freeze()  # Keeps full collections from walking everything that the imports built.
+        return tokenizer
 
     def _encode(self, prompt: Prompt, card: ModelCard) -> tuple[list[int], int | None]:
         # A chat template writes its own special tokens.
@@ -81,7 +100,7 @@ class Tokenizer:
         )
         encode = partial(self._encode_text, card=card, special=special)
         if prompt.token_ids is not None:
-            tokens = prompt.token_ids
+            tokens = prompt.token_ids.tolist()
         else:
             tokens = (
                 self._encode_chat(prompt, card, encode)
@@ -89,7 +108,7 @@ class Tokenizer:
                 else encode(prompt.text)
             )
         if not isinstance(more := prompt.continuation, str):
-            return (tokens, None) if more is None else (tokens + more, len(tokens))
+            return (tokens, None) if more is None else ([*tokens, *more], len(tokens))
         # Some tokenizers split a text differently when it stands alone.
         if prompt.text is None or (whole := encode(prompt.text + more))[: len(tokens)] != tokens:
             whole = tokens + encode(more, special=False)
@@ -97,10 +116,7 @@ class Tokenizer:
 
     def _encode_text(self, text: str, card: ModelCard, special: bool) -> list[int]:
         if len(text) > card.max_model_len * _CHARACTERS_PER_TOKEN:
-            raise ContextLengthError(
-                f"the prompt has {len(text)} characters, far past the model's context length of "
-                f"{card.max_model_len}"
-            )
+            raise _far_too_long(f"{len(text)} characters", card)
         return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
     def _encode_chat(
@@ -108,7 +124,7 @@ class Tokenizer:
     ) -> list[int]:
         messages, render = prompt.messages or [], partial(self._render, prompt)
         spoken = [place for place, each in enumerate(messages) if each["role"] == "assistant"]
-        required = prompt.required_prefix_token_ids
+        required = list(prompt.required_prefix_token_ids or ())
         known = (
             (spoken[-1], required) if required and spoken else chat_prefix.carried_prefix(messages)
         )
@@ -140,10 +156,23 @@ class Tokenizer:
         except Exception as error:  # A template is a program, and fails in any way it likes.
             raise BadRequestError(f"the chat template failed: {quote(str(error))}") from None
 
-    def _add_text(self, group: Group, sampling: Sampling) -> None:
-        decode = self.decoder(sampling.skip_special_tokens)
-        for sample in group.samples:
-            sample.text = sample_text(decode, group.prompt_token_ids, sample, sampling)
+
+def _far_too_long(size: str, card: ModelCard) -> ContextLengthError:
+    return ContextLengthError(
+        f"the prompt has {size}, far past the model's context length of {card.max_model_len}"
+    )
+
+
+def _size(prompt: Prompt) -> int:
+    """Roughly. A template is a program, so no chat counts as small enough for the loop."""
+    parts = prompt.text, prompt.token_ids, prompt.required_prefix_token_ids, prompt.continuation
+    size = sum(len(part or ()) for part in parts)
+    if prompt.messages is None:
+        return size
+    if len(prompt.messages) * _MESSAGE_SIZE > LARGE_SIZE:
+        return len(prompt.messages) * _MESSAGE_SIZE
+    fields = (value for message in prompt.messages for value in message.values())
+    return size + INLINE_SIZE + 1 + sum(len(each) for each in fields if isinstance(each, Sized))
 
 
 def _tokenizer_class() -> Any:

@@ -9,9 +9,12 @@ import math
 from typing import Any, TypeVar
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 
+from rollserve.core import limits
 from rollserve.core.schema import parse_json
+from rollserve.errors import BadRequestError
 from rollserve.proto import rollserve_pb2
 
 M = TypeVar("M", bound=Message)
@@ -54,7 +57,7 @@ def _arguments(descriptor: Any, data: dict[str, Any]) -> dict[str, Any]:
             name = (as_text if isinstance(value, str) else as_number).name
         field = descriptor.fields_by_name[name]
         if field.full_name == _PROMPT_LOGPROBS:
-            value = [math.nan, *value[1:]]
+            value = [math.nan if each is None else each for each in value]
         elif field.type == field.TYPE_STRING and isinstance(value, dict):
             value = json.dumps(value)
         elif field.message_type and not _is_map(field):
@@ -89,6 +92,28 @@ def from_message(message: Message) -> dict[str, Any]:
             value = from_message(value)
         data[name] = value
     return data
+
+
+def read_rollout(data: bytes) -> dict[str, Any]:
+    message = read_message(rollserve_pb2.RolloutRequest, data)
+    if len(message.prompts) > limits.PROMPTS:
+        raise BadRequestError(f"a request can have at most {limits.PROMPTS} prompts")
+    # Fields from a newer .proto would otherwise be ignored in silence.
+    holders: list[Any] = [message, *message.prompts]
+    for holder in holders:
+        for part in (holder, holder.sampling, holder.sampling.structured_outputs):
+            for unknown in UnknownFieldSet(part):
+                raise BadRequestError(
+                    f"{part.DESCRIPTOR.name} has no field number {unknown.field_number}"
+                )
+    return from_message(message)
+
+
+def read_message(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise BadRequestError(f"the request is not a {kind.__name__}") from None
 
 
 def _is_map(field: Any) -> bool:

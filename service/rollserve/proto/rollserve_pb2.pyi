@@ -11,7 +11,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class RolloutRequest(_message.Message):
-    __slots__ = ("prompts", "policy", "n", "sampling", "on_update", "request_id", "timeout_seconds", "cache_salt")
+    __slots__ = ("prompts", "policy", "n", "sampling", "on_update", "request_id", "timeout_seconds", "cache_salt", "priority", "part")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     N_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,8 @@ class RolloutRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     policy: str
     n: int
@@ -28,10 +30,12 @@ class RolloutRequest(_message.Message):
     request_id: str
     timeout_seconds: float
     cache_salt: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., policy: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., on_update: _Optional[str] = ..., request_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    priority: int
+    part: int
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., policy: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., on_update: _Optional[str] = ..., request_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., part: _Optional[int] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("token_ids", "text", "messages_json", "tools_json", "chat_template_kwargs_json", "session", "n", "sampling", "required_prefix_token_ids", "parse", "add_special_tokens", "continuation_json")
+    __slots__ = ("token_ids", "text", "messages_json", "tools_json", "chat_template_kwargs_json", "session", "n", "sampling", "required_prefix_token_ids", "parse", "add_special_tokens", "continuation_json", "seed_index")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +48,7 @@ class Prompt(_message.Message):
     PARSE_FIELD_NUMBER: _ClassVar[int]
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_JSON_FIELD_NUMBER: _ClassVar[int]
+    SEED_INDEX_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     text: str
     messages_json: str
@@ -56,7 +61,8 @@ class Prompt(_message.Message):
     parse: str
     add_special_tokens: bool
     continuation_json: str
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., messages_json: _Optional[str] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., session: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., required_prefix_token_ids: _Optional[_Iterable[int]] = ..., parse: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., continuation_json: _Optional[str] = ...) -> None: ...
+    seed_index: int
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., messages_json: _Optional[str] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., session: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., required_prefix_token_ids: _Optional[_Iterable[int]] = ..., parse: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., continuation_json: _Optional[str] = ..., seed_index: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "allowed_token_ids", "structured_outputs", "logprobs", "prompt_logprobs", "detokenize", "skip_special_tokens", "include_stop_str_in_output")
@@ -130,6 +136,30 @@ class RolloutId(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     def __init__(self, request_id: _Optional[str] = ...) -> None: ...
+
+class RolloutList(_message.Message):
+    __slots__ = ("rollouts",)
+    ROLLOUTS_FIELD_NUMBER: _ClassVar[int]
+    rollouts: _containers.RepeatedCompositeFieldContainer[RolloutInfo]
+    def __init__(self, rollouts: _Optional[_Iterable[_Union[RolloutInfo, _Mapping]]] = ...) -> None: ...
+
+class RolloutInfo(_message.Message):
+    __slots__ = ("request_id", "caller", "policy", "versions", "priority", "open_samples", "started_at")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    OPEN_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    caller: str
+    policy: str
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    priority: int
+    open_samples: int
+    started_at: float
+    def __init__(self, request_id: _Optional[str] = ..., caller: _Optional[str] = ..., policy: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., priority: _Optional[int] = ..., open_samples: _Optional[int] = ..., started_at: _Optional[float] = ...) -> None: ...
 
 class RolloutResult(_message.Message):
     __slots__ = ("request_id", "policy", "metadata_json", "groups")
@@ -268,6 +298,26 @@ class Upload(_message.Message):
     upload_id: str
     part_size: int
     def __init__(self, upload_id: _Optional[str] = ..., part_size: _Optional[int] = ...) -> None: ...
+
+class UploadList(_message.Message):
+    __slots__ = ("uploads",)
+    UPLOADS_FIELD_NUMBER: _ClassVar[int]
+    uploads: _containers.RepeatedCompositeFieldContainer[UploadInfo]
+    def __init__(self, uploads: _Optional[_Iterable[_Union[UploadInfo, _Mapping]]] = ...) -> None: ...
+
+class UploadInfo(_message.Message):
+    __slots__ = ("upload_id", "policy", "size", "received", "idle_seconds")
+    UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    upload_id: str
+    policy: str
+    size: int
+    received: int
+    idle_seconds: float
+    def __init__(self, upload_id: _Optional[str] = ..., policy: _Optional[str] = ..., size: _Optional[int] = ..., received: _Optional[int] = ..., idle_seconds: _Optional[float] = ...) -> None: ...
 
 class UploadId(_message.Message):
     __slots__ = ("upload_id",)

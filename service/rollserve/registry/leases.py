@@ -1,15 +1,40 @@
-"""The fleet's running rollouts: their ids, the versions they hold, and the aborts they are owed."""
+"""The fleet's running rollouts: their ids, the versions they hold, and the aborts they are owed.
 
-from collections import defaultdict
+All that is asked often is kept counted, so a call costs as much as the leases that it changes.
+"""
+
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field
+from typing import Any
 
-from rollserve.core.messages import Claim
+from rollserve.core import limits
+from rollserve.core.messages import Claim, LeaseId
 from rollserve.core.policies import VersionId
-from rollserve.errors import ConflictError, NotFoundError, OverloadedError, TooLargeError
+from rollserve.core.status import RolloutInfo, RolloutList
+from rollserve.errors import (
+    ConflictError,
+    NotFoundError,
+    OverloadedError,
+    QueueDrainingError,
+    TooLargeError,
+)
 
 # An ingress's leases outlive its last word by this long, so a dead one holds nothing for good.
 LEASE_SECONDS = 10.0
+_DRAINING_SECONDS = 15.0
+
+
+@dataclass
+class _Holder:
+    """An ingress."""
+
+    heard_at: float = 0.0
+    in_step: bool = False
+    """It has made a complete report."""
+    leases: set[LeaseId] = field(default_factory=set)
+    aborts: set[str] = field(default_factory=set)
 
 
 class Leases:
@@ -18,11 +43,14 @@ class Leases:
         self._clock = clock
         self._max_samples = max_samples
         self._peak_samples = 0
-        self._leases: dict[str, tuple[str, Claim]] = {}
-        self._heard_at: dict[str, float] = {}
-        self._aborts: defaultdict[str, set[str]] = defaultdict(set)
+        self._leases: dict[str, dict[int, tuple[str, Claim]]] = {}
+        """By request id and part, the ingress and its claim."""
+        self._holders: defaultdict[str, _Holder] = defaultdict(_Holder)
+        self._users: Counter[VersionId] = Counter()
+        self._needs: Counter[tuple[VersionId, bool]] = Counter()
         self._opened_at = clock()
-        self._last_used: dict[VersionId, float] = {}
+        self._moved_at = -_DRAINING_SECONDS
+        self._last_used: dict[VersionId, float] = {}  # least recent first
 
     def __len__(self) -> int:
         return len(self._leases)
@@ -30,94 +58,143 @@ class Leases:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._leases
 
-    def grant(self, ingress: str, request_id: str, claim: Claim) -> None:
+    def grant(self, ingress: str, lease: LeaseId, claim: Claim) -> None:
         """Begins a lease, or adds a version to a running one."""
-        self._heard_at[ingress] = self._clock()
-        if request_id in self._leases:
-            owner, held = self._leases[request_id]
+        self._holders[ingress].heard_at = self._clock()
+        if (found := self._find(lease)) is not None:
+            owner, held = found
             if owner != ingress:
-                raise ConflictError(f"the rollout {request_id!r} is still running")
-            claim = replace(claim, versions=held.versions | claim.versions)
+                raise ConflictError(f"the rollout {lease.request_id!r} is still running")
+            claim = claim._replace(versions=held.versions | claim.versions)
         elif claim.samples > self._max_samples:
             raise TooLargeError(
                 f"the request has {claim.samples} samples, and this service's max_queued_samples "
                 f"is {self._max_samples}"
             )
         elif self.samples + claim.samples > self._max_samples:
-            raise OverloadedError(
+            draining = self._clock() - self._moved_at < _DRAINING_SECONDS
+            raise (QueueDrainingError if draining else OverloadedError)(
                 f"{self.samples} samples are running or waiting, and this service's "
                 f"max_queued_samples is {self._max_samples}"
             )
-        self._set(ingress, request_id, claim)
+        self._set(ingress, lease, claim)
 
-    def end(self, ingress: str, request_id: str) -> None:
-        self._set(ingress, request_id, None)
-        self._aborts[ingress].discard(request_id)
+    def end(self, ingress: str, lease: LeaseId) -> None:
+        self._set(ingress, lease, None)
 
-    def renew(self, ingress: str, claims: Mapping[str, Claim]) -> None:
-        """All that an ingress holds. This also restores what a restarted registry never knew."""
-        self._heard_at[ingress] = self._clock()
-        for request_id in self._leases.keys() - claims.keys():
-            self.end(ingress, request_id)
-        for request_id, claim in claims.items():
-            self._set(ingress, request_id, claim)
+    def renew(self, ingress: str, claims: Mapping[LeaseId, Claim], complete: bool) -> None:
+        """A complete report also restores what a restarted registry never knew."""
+        holder = self._holders[ingress]
+        holder.heard_at = self._clock()
+        if complete:
+            holder.in_step = True
+            for lease in holder.leases - claims.keys():
+                self.end(ingress, lease)
+        for lease, claim in claims.items():
+            self._set(ingress, lease, claim)
+
+    def in_step(self, ingress: str) -> bool:
+        return self._holders[ingress].in_step
 
     def drop_stale(self) -> None:
-        for ingress, heard_at in list(self._heard_at.items()):
-            if self._clock() - heard_at > LEASE_SECONDS:
-                self.renew(ingress, {})
-                del self._heard_at[ingress]
-                self._aborts.pop(ingress, None)
+        for ingress, holder in list(self._holders.items()):
+            if self._clock() - holder.heard_at > LEASE_SECONDS:
+                self.renew(ingress, {}, complete=True)
+                del self._holders[ingress]
 
     def abort(self, request_id: str) -> None:
         if request_id not in self._leases:
             raise NotFoundError(f"no rollout {request_id!r} is running")
-        self._aborts[self._leases[request_id][0]].add(request_id)
+        for ingress, _ in self._leases[request_id].values():
+            self._holders[ingress].aborts.add(request_id)
 
     def take_aborts(self, ingress: str) -> set[str]:
-        return self._aborts.pop(ingress, set())
+        holder = self._holders[ingress]
+        aborts, holder.aborts = holder.aborts, set()
+        return aborts
+
+    def note_progress(self) -> None:
+        """The queue is draining."""
+        self._moved_at = self._clock()
 
     def take_peak_samples(self) -> int:
         """The most samples at once since the last call, so that no short burst is missed."""
         peak, self._peak_samples = self._peak_samples, self.samples
         return peak
 
-    def in_use(self) -> set[VersionId]:
-        return {version for _, claim in self._leases.values() for version in claim.versions}
-
     def needed(self, newest: VersionId) -> set[VersionId]:
         """The versions that some replica must hold."""
-        return {
-            claim.draws_on
-            for _, claim in self._leases.values()
-            if claim.draws_on is not None
-            and claim.samples
-            and not (claim.yields and newest.supersedes(claim.draws_on))
-        }
+        return {each for each, yields in self._needs if not (yields and newest.supersedes(each))}
 
     def touch(self, version: VersionId) -> None:
+        self._last_used.pop(version, None)
         self._last_used[version] = self._clock()
 
-    def forget(self, version: VersionId) -> None:
-        self._last_used.pop(version, None)
+    def used_within(self, seconds: float) -> set[VersionId]:
+        """Also forgets those that were last used before that."""
+        since = self._clock() - seconds
+        self._last_used = {each: at for each, at in self._last_used.items() if at > since}
+        return {*self._users, *self._last_used}
 
     def idle_seconds(self, version: VersionId) -> float:
         """Zero while a rollout holds the version, or may yet turn out to after a restart."""
-        if any(version in claim.versions for _, claim in self._leases.values()):
+        if version in self._users:
             return 0.0
         last_used = self._last_used.get(version, self._opened_at + LEASE_SECONDS)
         return max(0.0, self._clock() - last_used)
 
-    def _set(self, ingress: str, request_id: str, claim: Claim | None) -> None:
-        if request_id in self._leases:
-            owner, held = self._leases[request_id]
-            if owner != ingress:
+    def listing(self) -> RolloutList:
+        oldest = heapq.nsmallest(
+            limits.LISTED_ROLLOUTS,
+            self._leases.items(),
+            key=lambda item: next(iter(item[1].values()))[1].origin.started_at,
+        )
+        listed = []
+        for request_id, parts in oldest:
+            claims = [claim for _, claim in parts.values()]
+            listed.append(
+                RolloutInfo(
+                    request_id=request_id,
+                    **claims[0].origin._asdict(),
+                    versions=sorted({each.version for claim in claims for each in claim.versions}),
+                    open_samples=sum(claim.samples for claim in claims),
+                )
+            )
+        return RolloutList(rollouts=listed)
+
+    def _find(self, lease: LeaseId) -> tuple[str, Claim] | None:
+        return self._leases.get(lease.request_id, {}).get(lease.part)
+
+    def _set(self, ingress: str, lease: LeaseId, claim: Claim | None) -> None:
+        found, holder = self._find(lease), self._holders[ingress]
+        if found is not None:
+            if found[0] != ingress:
                 return
-            del self._leases[request_id]
-            self.samples -= held.samples
-            for version in held.versions:
-                self.touch(version)
+            self._count(found[1], -1)
+            if claim is None or claim.samples < found[1].samples:
+                self.note_progress()
         if claim is not None:
-            self._leases[request_id] = ingress, claim
-            self.samples += claim.samples
+            self._leases.setdefault(lease.request_id, {})[lease.part] = ingress, claim
+            holder.leases.add(lease)
+            self._count(claim, 1)
             self._peak_samples = max(self._peak_samples, self.samples)
+        elif found is not None:
+            holder.leases.remove(lease)
+            del self._leases[lease.request_id][lease.part]
+            if not self._leases[lease.request_id]:
+                del self._leases[lease.request_id]
+                holder.aborts.discard(lease.request_id)
+
+    def _count(self, claim: Claim, sign: int) -> None:
+        self.samples += sign * claim.samples
+        for version in claim.versions:
+            _add(self._users, version, sign)
+            self.touch(version)
+        if claim.needs is not None and claim.samples:
+            _add(self._needs, (claim.needs, claim.yields), sign)
+
+
+def _add(counts: Counter[Any], key: Any, change: int) -> None:
+    counts[key] += change
+    if not counts[key]:
+        del counts[key]

@@ -16,7 +16,7 @@ _ROLL_CALL_SECONDS = 3.0
 class Members:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.replicas: dict[str, ReplicaStatus] = {}
-        self.holdings: dict[str, WeightState] = {}
+        self.states: dict[str, WeightState] = {}
         self.ingresses: dict[str, IngressReport] = {}
         self._clock = clock
         self._opened_at = clock()
@@ -26,16 +26,16 @@ class Members:
     def complete(self) -> bool:
         return self._clock() - self._opened_at > _ROLL_CALL_SECONDS
 
-    def note_replica(self, report: ReplicaStatus, holding: WeightState | None) -> None:
-        if holding is not None:
-            self.holdings[report.id] = holding
+    def note_replica(self, report: ReplicaStatus, state: WeightState | None) -> None:
+        if state is not None:
+            self.states[report.id] = state
         self.replicas[report.id], self._heard_at[report.id] = report, self._clock()
 
     def note_ingress(self, ingress: str, report: IngressReport) -> None:
         self.ingresses[ingress], self._heard_at[ingress] = report, self._clock()
 
     def remove(self, member: str) -> None:
-        for known in (self.replicas, self.holdings, self.ingresses, self._heard_at):
+        for known in (self.replicas, self.states, self.ingresses, self._heard_at):
             known.pop(member, None)
 
     def drop_stale(self) -> None:
@@ -45,7 +45,9 @@ class Members:
 
     def settled(self, pause: PauseNotice) -> bool:
         reports = self.ingresses.values()
-        return self.complete and all(each.pause == pause and not each.drawing for each in reports)
+        return self.complete and all(
+            each.pause == pause and not each.generating for each in reports
+        )
 
     def statuses(self, newest: Iterable[VersionId]) -> list[ReplicaStatus]:
         latest = dict(newest)

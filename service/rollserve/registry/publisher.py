@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from rollserve import logs
@@ -83,8 +83,8 @@ class Publisher:
         )
         return await self._push_parts(again, self._catalog.read(old.id), old.version)
 
-    async def begin(self, request: UploadRequest, replace: bool = True) -> Upload:
-        with self._counting_failure(request.policy):
+    async def begin(self, request: UploadRequest, in_one_call: bool = False) -> Upload:
+        with self._counting_failure(request.policy, None):
             if request.policy in self._reserved_names:
                 raise BadRequestError(
                     f"{request.policy!r} is the base model's name; choose another"
@@ -94,29 +94,25 @@ class Publisher:
                 scan = await self._admit_full_weights(request)
             else:
                 self._admit_adapter(request)
-            upload = await self.uploads.begin(request, replace, scan)
+            upload = await self.uploads.begin(request, in_one_call, scan)
         return Upload(upload_id=upload.id, part_size=limits.PART_BYTES)
 
     async def put_part(self, upload_id: str, index: int, data: Any) -> None:
         upload = self.uploads.find(upload_id)
         try:
             await upload.put(index, data)
-        except UnavailableError:
-            with self._counting_failure(upload.request.policy):
+        except (BadRequestError, UnavailableError) as error:
+            if isinstance(error, UnavailableError):
                 await self.uploads.cancel(upload_id)
+            elif upload.refusal is None:  # Only this part was wrong, and it may come again.
                 raise
-        except BadRequestError as error:
-            with (
-                self._counting_failure(upload.request.policy)
-                if error is upload.refusal
-                else nullcontext()
-            ):
+            with self._counting_failure(upload.request.policy, upload):
                 raise
 
     async def commit(self, upload_id: str, rollback_of: int | None = None) -> Published:
         upload = self.uploads.take(upload_id)
         is_adapter = upload.request.config != FULL_WEIGHTS
-        with self._counting_failure(upload.request.policy):
+        with self._counting_failure(upload.request.policy, upload):
             finishing = spawn(upload.finish())
             try:
                 if is_adapter:
@@ -131,9 +127,9 @@ class Publisher:
             shared = asyncio.get_running_loop().create_future()
             shared.set_result(upload.parts())
             self._keep_shared(manifest.id, shared)
-        seconds = time.monotonic() - upload.began_at
-        self.meters.note_published(seconds)
-        logs.tell("published", **manifest.id._asdict(), bytes=weights.size, seconds=seconds)
+        if manifest.weights == weights:  # Otherwise an earlier try had published it.
+            self.meters.note_published(seconds := time.monotonic() - upload.began_at)
+            logs.tell("published", **manifest.id._asdict(), bytes=weights.size, seconds=seconds)
         return Published(policy=manifest.policy, version=manifest.version, digest=weights.digest)
 
     async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
@@ -175,7 +171,7 @@ class Publisher:
     async def _push_parts(
         self, request: UploadRequest, parts: Iterator[Any], rollback_of: int | None
     ) -> Published:
-        upload = await self.begin(request, replace=False)
+        upload = await self.begin(request, in_one_call=True)
         try:
             for index in range(limits.part_count(request.size)):
                 await self.put_part(upload.upload_id, index, await asyncio.to_thread(next, parts))
@@ -219,10 +215,14 @@ class Publisher:
         self._shared = dict(list(self._shared.items())[-_SHARED_VERSIONS:])
 
     @contextmanager
-    def _counting_failure(self, policy: str) -> Iterator[None]:
+    def _counting_failure(self, policy: str, upload: AdapterUpload | None) -> Iterator[None]:
+        """Parts travel side by side, so one upload can fail several times."""
         try:
             yield
         except RollserveError as error:
-            self.meters.note_failed(error)
-            logs.warn("push refused", policy=policy, code=error.code, error=error)
+            if upload is None or not upload.counted:
+                self.meters.note_failed(error)
+                logs.warn("push refused", policy=policy, code=error.code, error=error)
+            if upload is not None:
+                upload.counted = True
             raise

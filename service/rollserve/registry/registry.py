@@ -5,7 +5,7 @@ It holds nothing that it cannot rebuild from the store and from their next repor
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -14,9 +14,11 @@ from prometheus_client.core import Metric
 
 from rollserve import logs
 from rollserve.core import holds, policies
+from rollserve.core.jobs import PauseNotice
 from rollserve.core.messages import (
     Claim,
     DesiredState,
+    Exchanged,
     FleetState,
     IngressReport,
     Lease,
@@ -25,14 +27,15 @@ from rollserve.core.messages import (
 )
 from rollserve.core.model import ModelIdentity, ModelRecord
 from rollserve.core.policies import BASE, VersionId, check_identifier, check_name, split_reference
-from rollserve.core.status import Limits, ReplicaStatus, Scale, Status
+from rollserve.core.status import Limits, ReplicaStatus, RolloutList, Scale, Status
 from rollserve.core.tasks import Signal, spawn, uninterrupted
 from rollserve.core.updates import WeightState
-from rollserve.errors import RollserveError, UnavailableError
+from rollserve.errors import ExpiredError, RollserveError, UnavailableError
 from rollserve.registry.leases import Leases
 from rollserve.registry.members import Members
 from rollserve.registry.metrics import FleetMetrics
 from rollserve.registry.publisher import Publisher
+from rollserve.registry.retention import Retention
 from rollserve.registry.rolling_update import RollingUpdate
 from rollserve.registry.scaling import Rules, Scaler
 from rollserve.registry.uploads import Share
@@ -63,6 +66,9 @@ class Registry:
         self._holds = Holds(self._store)
         self._publisher = Publisher(self._catalog, self._store.bucket, share, self._model, settings)
         self._leases = Leases(time.monotonic, settings.max_queued_samples)
+        self._retention = Retention(
+            settings, self._catalog, self._holds, self._leases, self._publisher.forget
+        )
         self._members = Members(time.monotonic)
         self._metrics = FleetMetrics(time.monotonic)
         self._scaler = Scaler(time.monotonic)
@@ -91,6 +97,9 @@ class Registry:
     async def cancel_upload(self, upload_id: str) -> None:
         await uninterrupted(self._publisher.uploads.cancel(upload_id))
 
+    async def list_uploads(self) -> policies.UploadList:
+        return policies.UploadList(uploads=self._publisher.uploads.describe())
+
     async def rollback(self, name: str, request: policies.Rollback) -> policies.Published:
         self._leases.touch(VersionId(check_name(name), request.version))
         return self._touch(await uninterrupted(self._publisher.rollback(name, request)))
@@ -118,10 +127,15 @@ class Registry:
 
     async def pin(self, request: holds.PinRequest) -> holds.Pin:
         version = (await self._catalog.resolve(*split_reference(request.policy))).id
-        self._leases.touch(version)
+        await self._retention.protect(version)
         expires_at = time.time() + request.seconds
         pin = holds.Pin(pin_id=request.pin_id, **version._asdict(), expires_at=expires_at)
         await uninterrupted(self._holds.put(pin.pin_id, pin))
+        try:  # Retention may have come while the pin was being written.
+            await self._retention.protect(version)
+        except ExpiredError:
+            await self.unpin(pin.pin_id)
+            raise
         return pin
 
     async def list_pins(self) -> holds.PinList:
@@ -170,6 +184,9 @@ class Registry:
             )
         return status
 
+    async def list_rollouts(self) -> RolloutList:
+        return self._leases.listing()
+
     async def metrics(self) -> tuple[Status, list[VersionId], list[Metric]]:
         self._metrics.add("registry", self._publisher.meters.registry.collect())
         families = self._metrics.families(self._members.replicas)
@@ -190,31 +207,37 @@ class Registry:
 
     # Ingresses
 
+    async def look_up(self, policy: str) -> None:
+        """Brings what `policy` stands for up to date with the store, ahead of a lease on it."""
+        name, number = split_reference(policy)
+        manifest = await self._catalog.resolve(name, number)
+        if number is not None:
+            await self._retention.protect(manifest.id)
+
     async def exchange(
         self, ingress: str, report: IngressReport | None, calls: Sequence[LeaseRequest | Release]
-    ) -> tuple[FleetState, list[Lease | RollserveError | None]]:
-        """An ingress makes one such call at a time, so nothing it says overtakes anything."""
+    ) -> Exchanged:
+        """It waits for nothing, since the ingress's leases lapse without it."""
         if report is not None:
-            self._leases.renew(ingress, report.claims)
-            self._members.note_ingress(ingress, report)
+            self._leases.renew(ingress, report.claims, report.complete)
+            self._members.note_ingress(ingress, replace(report, claims={}))
             self._metrics.add(ingress, report.metrics)
-        asked = {call.policy for call in calls if isinstance(call, LeaseRequest)}
-        names = list({split_reference(policy)[0] for policy in asked if policy})
-        looked = await asyncio.gather(*map(self._catalog.catch_up, names), return_exceptions=True)
-        failures = dict(zip(names, looked, strict=True))
         answers: list[Lease | RollserveError | None] = []
         for call in calls:
             try:
-                answers.append(self._answer(ingress, call, failures))
+                answers.append(self._answer(ingress, call))
             except RollserveError as error:
                 answers.append(error)
-        return self._fleet_state(), answers
+        return Exchanged(self._fleet_state(), answers, self._leases.in_step(ingress))
 
-    async def poll_fleet_state(self, ingress: str, known: FleetState) -> FleetState:
+    async def poll_fleet_state(
+        self, ingress: str, known: PauseNotice
+    ) -> tuple[FleetState, set[str]]:
+        """Also gives the ids of the rollouts that the ingress must abort."""
         aborts = self._leases.take_aborts(ingress)
-        if not aborts and not self._holds.pause.supersedes(known.pause):
+        if not aborts and not self._holds.pause.supersedes(known):
             await self._next_change()
-        return replace(self._fleet_state(), aborts=aborts | self._leases.take_aborts(ingress))
+        return self._fleet_state(), aborts | self._leases.take_aborts(ingress)
 
     async def abort_rollout(self, request_id: str) -> None:
         while request_id not in self._leases and not self._members.complete:  # noqa: ASYNC110
@@ -236,10 +259,13 @@ class Registry:
         self,
         report: ReplicaStatus,
         metrics: list[Metric] | None = None,
-        holding: WeightState | None = None,
+        state: WeightState | None = None,
     ) -> int:
         """Returns how many reports may go by without metrics, which are the costly part."""
-        self._members.note_replica(report, holding)
+        before = self._members.replicas.get(report.id)
+        if before is not None and report.generated_tokens > before.generated_tokens:
+            self._leases.note_progress()
+        self._members.note_replica(report, state)
         if metrics is not None:
             self._metrics.add(report.id, metrics)
         return len(self._members.replicas) // _METRICS_PER_SECOND
@@ -268,27 +294,22 @@ class Registry:
         self._leases.touch(VersionId(published.policy, published.version))
         return published
 
-    def _answer(
-        self, ingress: str, call: LeaseRequest | Release, failures: dict[str, BaseException | None]
-    ) -> Lease | None:
+    def _answer(self, ingress: str, call: LeaseRequest | Release) -> Lease | None:
         if isinstance(call, Release):
-            self._leases.end(ingress, call.request_id)
+            self._leases.end(ingress, call.id)
             return None
-        grant = Lease(None, {})
-        if call.policy is not None:
-            name, version = split_reference(call.policy)
-            if (failure := failures[name]) is not None:
-                raise failure
-            manifest = self._catalog.find(name, version)
+        lease = Lease(None, {})
+        if call.origin.policy is not None:
+            manifest = self._catalog.find(*split_reference(call.origin.policy))
             if self._rolling_update is None:
                 self._model().card.check_takes_adapters()
-            grant = Lease(manifest.id, manifest.metadata)
+            lease = Lease(manifest.id, manifest.metadata)
         if self._rolling_update is not None:
-            self._rolling_update.check_is_newest(grant.version or BASE)
-        versions = frozenset([grant.version] if grant.version else [])
-        claim = Claim(versions, call.samples, grant.version or BASE, call.yields)
-        self._leases.grant(ingress, call.request_id, claim)
-        return grant
+            self._rolling_update.check_is_newest(lease.version or BASE)
+        versions = frozenset([lease.version] if lease.version else [])
+        claim = Claim(call.origin, versions, call.samples, lease.version or BASE, call.yields)
+        self._leases.grant(ingress, call.id, claim)
+        return lease
 
     def _pause(self) -> holds.Pause:
         if (notice := self._holds.pause).mode is None:
@@ -304,19 +325,19 @@ class Registry:
         )
 
     def _desired_state(self) -> DesiredState:
-        turn = self._rolling_update.turn if self._rolling_update else None
-        return DesiredState(self._catalog.newest_versions(), self._holds.pause, turn)
+        plan = self._rolling_update.plan if self._rolling_update else None
+        return DesiredState(self._catalog.newest_versions(), self._holds.pause, plan)
 
     async def _next_change(self) -> None:
         if not self._chores:  # Ray runs the constructor outside the actor's event loop.
             asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
             self._chores = [
-                spawn(_repeat(self._drop_stale, _SWEEP_SECONDS)),
-                spawn(_repeat(self._sweep_store, _SWEEP_SECONDS)),
-                spawn(_repeat(self._catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
+                spawn(logs.repeat(self._drop_stale, _SWEEP_SECONDS)),
+                spawn(logs.repeat(self._retention.sweep, _SWEEP_SECONDS)),
+                spawn(logs.repeat(self._catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
             ]
             if self._rolling_update is not None:
-                self._chores.append(spawn(_repeat(self._rolling_update.step, _GLANCE_SECONDS)))
+                self._chores.append(spawn(logs.repeat(self._rolling_update.step, _GLANCE_SECONDS)))
         await self._changed.wait(_POLL_SECONDS)
 
     async def _drop_stale(self) -> None:
@@ -324,27 +345,3 @@ class Registry:
         self._members.drop_stale()
         self._metrics.drop_stale()
         await self._publisher.uploads.drop_stale()
-
-    async def _sweep_store(self) -> None:
-        """Hears what another cluster did, tells it what is in use here, and applies retention."""
-        in_use = self._leases.in_use()
-        await self._holds.declare_use(in_use)
-        await self._holds.refresh()
-        await asyncio.gather(*map(self._catalog.catch_up, {each.policy for each in in_use}))
-        spared = self._holds.spared()
-        for version in await self._catalog.expire(
-            self._settings.keep_versions,
-            lambda version: 0 if version in spared else self._leases.idle_seconds(version),
-            self._settings.keep_idle_seconds,
-        ):
-            self._leases.forget(version)
-            self._publisher.forget(version)
-
-
-async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
-    while True:
-        try:
-            await chore()
-        except Exception as error:
-            logs.warn("upkeep failed", error=logs.for_caller(error))
-        await asyncio.sleep(seconds)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollserve.core import limits
-from rollserve.core.policies import UploadRequest
+from rollserve.core.policies import UploadInfo, UploadRequest
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
@@ -47,6 +47,10 @@ class AdapterUpload:
         self.began_at = self.touched_at = now
         self.refusal: BadRequestError | None = None
         """The fault that its bytes showed on their way."""
+        self.counted = False
+        """Its outcome is in the metrics."""
+        self.in_one_call = False
+        """No caller can abandon it."""
         self._bucket = bucket
         self._share = share
         self._count = limits.part_count(request.size)
@@ -55,6 +59,11 @@ class AdapterUpload:
         self._writer: WeightsWriter | None = None
         self._writing = asyncio.Lock()
         self._discarded = False
+
+    @property
+    def received(self) -> int:
+        parts = self._written + sum(index >= self._written for index in list(self._parts))
+        return min(self.request.size, parts * limits.PART_BYTES)
 
     async def put(self, index: int, data: Any) -> None:
         if not 0 <= index < self._count:
@@ -171,18 +180,36 @@ class Uploads:
         self._arriving: dict[str, AdapterUpload] = {}
 
     async def begin(
-        self, request: UploadRequest, replace: bool, scan: Scan | None
+        self, request: UploadRequest, in_one_call: bool, scan: Scan | None
     ) -> AdapterUpload:
-        """With `replace`, a retry takes the place of the try before it. Full weights get a scan."""
-        for earlier in list(self._arriving.values()):
-            if replace and earlier.request == request:
-                await self.cancel(earlier.id)
-        if len(self._arriving) >= limits.UPLOADS:
-            raise OverloadedError(f"{limits.UPLOADS} uploads are already in progress")
+        """A retry takes the place of the try before it. Full weights get a scan."""
+        others = [each for each in self._arriving.values() if each.in_one_call == in_one_call]
+        spare = [each for each in others if each.request == request and not in_one_call]
+        if not spare and len(others) >= limits.UPLOADS:
+            spare = [min(others, key=lambda each: each.touched_at)]
+            if in_one_call or self._idle(spare[0]) < limits.UPLOAD_YIELD_SECONDS:
+                raise OverloadedError(
+                    f"{limits.UPLOADS} uploads are already in progress; see /admin/uploads"
+                )
         common = request, self._bucket, self._share, self._clock()
         upload = FullWeightUpload(*common, scan) if scan else AdapterUpload(*common)
+        upload.in_one_call = in_one_call
         self._arriving[upload.id] = upload
+        for earlier in spare:
+            await self.cancel(earlier.id)
         return upload
+
+    def describe(self) -> list[UploadInfo]:
+        return [
+            UploadInfo(
+                upload_id=upload.id,
+                policy=upload.request.policy,
+                size=upload.request.size,
+                received=upload.received,
+                idle_seconds=self._idle(upload),
+            )
+            for upload in self._arriving.values()
+        ]
 
     def find(self, upload_id: str) -> AdapterUpload:
         if upload_id not in self._arriving:
@@ -202,8 +229,11 @@ class Uploads:
 
     async def drop_stale(self) -> None:
         for upload in list(self._arriving.values()):
-            if self._clock() - upload.touched_at > limits.UPLOAD_IDLE_SECONDS:
+            if self._idle(upload) > limits.UPLOAD_IDLE_SECONDS:
                 await self.cancel(upload.id)
+
+    def _idle(self, upload: AdapterUpload) -> float:
+        return self._clock() - upload.touched_at
 
 
 def _unknown(upload_id: str) -> NotFoundError:

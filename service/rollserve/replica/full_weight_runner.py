@@ -16,8 +16,9 @@ from rollserve.core.results import ErrorInfo
 from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import spawn
 from rollserve.core.updates import Failure, UpdatePlan, WeightState
+from rollserve.replica.backend import Backend
 from rollserve.replica.download import Download, FetchPart
-from rollserve.replica.group_runner import Backend, GroupRunner, RunningGroup
+from rollserve.replica.group_runner import GroupRunner, RunningGroup
 
 _DRAIN_POLL_SECONDS = 0.02
 _RETRY_SECONDS = 10.0
@@ -27,54 +28,53 @@ class FullWeightRunner(GroupRunner):
     def __init__(
         self, backend: Backend, replica: str, fetch: FetchPart, on_change: Callable[[], None]
     ) -> None:
-        super().__init__(backend)
-        self.holding: WeightState = WeightState()
-        self._replica = replica
+        super().__init__(backend, replica)
+        self.weight_state: WeightState = WeightState()
         self._fetch = fetch
         self._on_change = on_change
-        self._turn = UpdatePlan()
+        self._plan = UpdatePlan()
         self._download: Download | None = None
         self._retry_at = 0.0
 
     def describe(self, status: ReplicaStatus) -> None:
         super().describe(status)
-        version, target = self.holding.version, self.holding.moving_to
+        version, target = self.weight_state.version, self.weight_state.moving_to
         status.loaded_versions = [] if version == BASE else [str(version)]
         status.updating_to = "the base model" if target == BASE else target and str(target)
-        status.error = self.holding.failure and self.holding.failure.error.message
+        status.error = self.weight_state.failure and self.weight_state.failure.error.message
 
     def _follow(self, desired: DesiredState) -> None:
-        self._turn = turn = desired.turn or UpdatePlan()
+        self._plan = plan = desired.plan or UpdatePlan()
         self._review()
-        if self.holding.failure and time.monotonic() > self._retry_at:
-            self._hold(failure=None)
-        if self.holding.moving_to is not None:
+        if self.weight_state.failure and time.monotonic() > self._retry_at:
+            self._change(failure=None)
+        if self.weight_state.moving_to is not None:
             return
-        mine = turn.move is not None and turn.move.replica == self._replica
-        wanted = turn.move.version if mine and turn.move else turn.newest
-        if not self.holding.can_take(wanted):
+        mine = plan.move is not None and plan.move.replica == self.replica
+        wanted = plan.move.version if mine and plan.move else plan.newest
+        if not self.weight_state.can_take(wanted):
             return
         # All replicas fetch the newest at once, so a turn takes only the drain and the load.
         self._prepare(wanted)
         if mine:
-            self._hold(moving_to=wanted)
+            self._change(moving_to=wanted)
             spawn(self._move(wanted))
 
-    def _use(self, version: VersionId | None) -> AbstractAsyncContextManager[Any]:
+    def _use(self, group: RunningGroup) -> AbstractAsyncContextManager[Any]:
         return nullcontext()
 
     def _outdated(self, group: RunningGroup) -> HandBack | None:
-        terms, holding = group.job.terms, self.holding
+        terms, state = group.job.terms, self.weight_state
         version = terms.version or BASE
-        if group.waiting and (holding.closed or version != holding.version):
-            return "moved"
-        somewhere_to_go = holding.closed or self._turn.newest_is_served
-        if terms.yields_to_update and self._turn.newest.supersedes(version) and somewhere_to_go:
-            return "update"
+        if group.waiting and (state.closed or version != state.version):
+            return HandBack.MOVED
+        somewhere_to_go = state.closed or self._plan.newest_is_served
+        if terms.yields_to_update and self._plan.newest.supersedes(version) and somewhere_to_go:
+            return HandBack.UPDATE
         return None
 
-    def _hold(self, **changes: Any) -> None:
-        self.holding = replace(self.holding, **changes)
+    def _change(self, **changes: Any) -> None:
+        self.weight_state = replace(self.weight_state, **changes)
         self._on_change()
 
     def _prepare(self, version: VersionId) -> None:
@@ -90,7 +90,7 @@ class FullWeightRunner(GroupRunner):
         except Exception as error:
             logs.warn("weights cannot be fetched", **version._asdict(), error=error)
             self._retry_at = time.monotonic() + _RETRY_SECONDS
-            self._hold(
+            self._change(
                 moving_to=None, failure=Failure(version, ErrorInfo.of(logs.for_caller(error)))
             )
         else:
@@ -98,7 +98,7 @@ class FullWeightRunner(GroupRunner):
         self._prepare(BASE)
 
     async def _replace(self, version: VersionId, file: Path | None) -> None:
-        self._hold(closed=True)
+        self._change(closed=True)
         self._review()
         while self._groups:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
@@ -109,4 +109,4 @@ class FullWeightRunner(GroupRunner):
             # It stays closed. The engine counts as dead now, so the replica is replaced.
             logs.warn("update failed", **version._asdict(), error=error)
         else:
-            self._hold(version=version, moving_to=None, closed=False)
+            self._change(version=version, moving_to=None, closed=False)

@@ -7,59 +7,36 @@ short samples, since an ending leaves the engine at once and other tokens wait f
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Collection, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
 from rollserve import logs
-from rollserve.core.jobs import Chunk, GroupJob, HandBack, ParseJob, PauseNotice, SampleJob
+from rollserve.core.columns import Columns
+from rollserve.core.jobs import (
+    Chunk,
+    ChunkBatch,
+    GroupJob,
+    HandBack,
+    PauseNotice,
+    SampleJob,
+)
 from rollserve.core.messages import DesiredState
-from rollserve.core.model import ModelRecord
+from rollserve.core.pacing import breathe
 from rollserve.core.policies import VersionId
-from rollserve.core.status import EngineBuild, ReplicaStatus
+from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import spawn
 from rollserve.core.updates import WeightState
 from rollserve.errors import EngineDiedError, ReplicaLostError
+from rollserve.replica.backend import Backend
+from rollserve.replica.queue_order import QueueOrder
 from rollserve.replica.slots import Slots
 
 # A message to the ingress costs about as much as a hundred tokens do.
 _SEND_SECONDS = 0.25
-
-
-class Backend(Protocol):
-    """An engine. `load` gives a handle to a version, which `draw` and `unload` take."""
-
-    record: ModelRecord
-    build: EngineBuild
-
-    @property
-    def dead(self) -> bool: ...
-
-    async def load(self, version: VersionId) -> Any: ...
-
-    async def unload(self, loaded: Any) -> None: ...
-
-    async def replace(self, file: Path | None) -> None:
-        """Takes on full weights, or the base model's. If that fails, it is dead."""
-
-    def draw(
-        self, request_id: str, job: GroupJob, sample: SampleJob, loaded: Any
-    ) -> AsyncGenerator[Chunk]: ...
-
-    async def abort(self, request_ids: Collection[str]) -> None: ...
-
-    def parse(self, job: ParseJob) -> list[dict[str, Any]]: ...
-
-    async def ping(self) -> None:
-        """Returns once the engine's loop has turned."""
-
-    def metrics(self) -> list[Metric]: ...
-
-    def stop(self) -> None: ...
 
 
 class RunningGroup:
@@ -67,10 +44,23 @@ class RunningGroup:
         self.job = job
         self.outbox: dict[int, Chunk] = {}
         self.hand_back: HandBack | None = None
-        self.unfinished = {sample.index for sample in job.samples}
+        self.unfinished = {each.index: job.max_tokens - len(each.generated) for each in job.samples}
+        """By sample, the most tokens that it may yet get."""
         self.unstarted: dict[int, asyncio.Task[None]] = {}
         self.waiting: asyncio.Task[None] | None = None
         """The whole group's task, until its version is loaded."""
+
+    def tokens_left(self) -> int:
+        return max(self.unfinished.values(), default=0)
+
+    def put(self, chunk: Chunk) -> None:
+        self.unstarted.pop(chunk.index, None)
+        self.unfinished[chunk.index] -= len(chunk.columns)
+        if chunk.ending is not None:
+            del self.unfinished[chunk.index]
+        if (unsent := self.outbox.setdefault(chunk.index, chunk)) is not chunk:
+            unsent.columns.extend(chunk.columns)
+            unsent.ending = chunk.ending
 
     def take(self) -> list[Chunk]:
         chunks, self.outbox = list(self.outbox.values()), {}
@@ -78,24 +68,28 @@ class RunningGroup:
 
     def stop(self, cause: HandBack) -> None:
         self.hand_back = cause
-        if cause != "update" or not self.job.terms.draws_first:
+        if cause is not HandBack.UPDATE or not self.job.terms.generates_first:
             for task in [self.waiting] if self.waiting else self.unstarted.values():
                 task.cancel()
 
 
 class GroupRunner:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, replica: str) -> None:
         self.backend = backend
-        self.holding: WeightState | None = None
+        self.replica = replica
+        self.weight_state: WeightState | None = None
         self.slots = Slots(backend.record.card.max_loras, self._load, backend.unload)
         self.generated_tokens = 0
         self._groups: set[RunningGroup] = set()
+        self._order = QueueOrder()
         self._newest: list[VersionId] = []
         self._pause = PauseNotice()
         self._leaving = False
         self._switch_to: dict[str, int] = {}
         self._meters = CollectorRegistry()
-        self._tokens = Counter("rollserve_generated_tokens", "Tokens drawn.", registry=self._meters)
+        self._tokens = Counter(
+            "rollserve_generated_tokens", "Tokens generated.", registry=self._meters
+        )
         self._load_seconds = Histogram(
             "rollserve_load_seconds",
             "A replica's time to fetch and load a version.",
@@ -126,37 +120,35 @@ class GroupRunner:
         self._leaving = True
         for group in self._groups:
             if group.hand_back is None and group.job.sampling.can_continue:
-                group.stop("drained")
+                group.stop(HandBack.DRAINED)
 
-    async def generate(self, job: GroupJob) -> AsyncGenerator[list[Chunk]]:
+    async def generate(self, job: GroupJob) -> AsyncGenerator[ChunkBatch]:
         if self.backend.dead:
             raise ReplicaLostError("the engine is dead")
         group = RunningGroup(job)
         # A task of its own is cancelled just once, so its clean-up is never cut short.
-        group.waiting = drawing = spawn(self._draw_group(group))
+        group.waiting = running = spawn(self._run_group(group))
         self._groups.add(group)
-        drawing.add_done_callback(lambda _: self._groups.discard(group))
+        running.add_done_callback(lambda _: self._groups.discard(group))
         if self._leaving:
-            group.stop("drained")
+            group.stop(HandBack.DRAINED)
         self._check(group)
+        awaits_version = False
         try:
-            while not drawing.done():
-                await asyncio.wait([drawing], timeout=_SEND_SECONDS)
-                if group.outbox and not drawing.done():
-                    yield group.take()
-            failure = None if drawing.cancelled() else drawing.exception()
+            while not (await asyncio.wait([running], timeout=_SEND_SECONDS))[0]:
+                if group.outbox or awaits_version != bool(group.waiting):
+                    awaits_version = bool(group.waiting)
+                    yield ChunkBatch(self.replica, group.take(), awaits_version)
+            failure = None if running.cancelled() else running.exception()
             last = group.take()
             if failure is None and group.hand_back is not None:
-                last += [
-                    Chunk(index, [], [], finish_reason="abort", stop_reason=group.hand_back)
-                    for index in group.unfinished
-                ]
+                last += [Chunk(index, Columns(), group.hand_back) for index in group.unfinished]
             if last:
-                yield last
+                yield ChunkBatch(self.replica, last)
             if failure is not None:
                 raise failure
         finally:
-            drawing.cancel()
+            running.cancel()
 
     def _follow(self, desired: DesiredState) -> None:
         """Loads new versions ahead of need. Samples yield to one only once it is loaded."""
@@ -166,15 +158,16 @@ class GroupRunner:
                 fits = place < self.backend.record.card.max_loras
                 spawn(self._offer(version, self.slots.prefetch(version) if fits else None))
 
-    def _use(self, version: VersionId | None) -> AbstractAsyncContextManager[Any]:
-        return self.slots.use(version) if version else nullcontext()
+    def _use(self, group: RunningGroup) -> AbstractAsyncContextManager[Any]:
+        version = group.job.terms.version
+        return self.slots.use(version, group.tokens_left) if version else nullcontext()
 
     def _outdated(self, group: RunningGroup) -> HandBack | None:
         terms = group.job.terms
         if not terms.yields_to_update or terms.version is None:
             return None
         newer = self._switch_to.get(terms.version.policy, 0) > terms.version.version
-        return "update" if newer else None
+        return HandBack.UPDATE if newer else None
 
     async def _load(self, version: VersionId) -> Any:
         with self._timing_load(version):
@@ -205,18 +198,20 @@ class GroupRunner:
         if cause is not None and group.hand_back is None:
             group.stop(cause)
 
-    async def _draw_group(self, group: RunningGroup) -> None:
-        prefix, version = uuid.uuid4().hex, group.job.terms.version
+    async def _run_group(self, group: RunningGroup) -> None:
+        prefix = uuid.uuid4().hex
         samples = {f"{prefix}-{sample.index}": sample for sample in group.job.samples}
         try:
-            async with self._use(version) as loaded:
+            async with self._use(group) as loaded:
                 group.waiting = None
+                ranks = self._order.open(group.job)
                 try:
                     async with asyncio.TaskGroup() as tasks:
-                        for request_id, sample in samples.items():
-                            drawing = self._draw(request_id, group, sample, loaded)
-                            group.unstarted[sample.index] = tasks.create_task(drawing)
+                        for (request_id, sample), rank in zip(samples.items(), ranks, strict=True):
+                            running = self._run_sample(request_id, group, sample, loaded, rank)
+                            group.unstarted[sample.index] = tasks.create_task(running)
                 finally:
+                    self._order.close(group.job)
                     # vLLM misses a request that is cancelled while it is being added, and the
                     # version must not be evicted under it.
                     if group.unfinished:
@@ -226,17 +221,17 @@ class GroupRunner:
                 raise EngineDiedError("the engine died") from None
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
 
-    async def _draw(
-        self, request_id: str, group: RunningGroup, sample: SampleJob, loaded: Any
+    async def _run_sample(
+        self, request_id: str, group: RunningGroup, sample: SampleJob, loaded: Any, rank: int
     ) -> None:
-        async with aclosing(self.backend.draw(request_id, group.job, sample, loaded)) as chunks:
+        await breathe()
+        chunks = self.backend.generate(request_id, group.job, sample, loaded, rank)
+        async with aclosing(chunks):
             async for chunk in chunks:
-                group.unstarted.pop(sample.index, None)
-                if (unsent := group.outbox.setdefault(sample.index, chunk)) is not chunk:
-                    unsent.extend(chunk)
-                self.generated_tokens += len(chunk.token_ids)
-                self._tokens.inc(len(chunk.token_ids))
-                if chunk.finish_reason is not None:
-                    group.unfinished.remove(sample.index)
-                elif group.hand_back is not None:
+                if sample.index in group.unstarted:
+                    self._order.note_started(rank)
+                self.generated_tokens += len(chunk.columns)
+                self._tokens.inc(len(chunk.columns))
+                group.put(chunk)
+                if chunk.ending is None and group.hand_back is not None:
                     return

@@ -1,9 +1,15 @@
-"""Decides which versions a replica holds. vLLM's own eviction ignores running requests."""
+"""Decides which versions a replica holds. vLLM's own eviction ignores running requests.
+
+- A version is evicted only while nobody uses it.
+- Versions that have no slot get one in the order that they asked.
+- For them, one slot at a time is emptied: the one whose groups have the fewest tokens left. It
+  still takes a group that will end no later, and the other slots take any.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from rollserve.core.policies import VersionId
@@ -12,10 +18,16 @@ from rollserve.core.tasks import spawn
 A = TypeVar("A")
 
 
-@dataclass
+@dataclass(eq=False)
+class _User(Generic[A]):
+    tokens_left: Callable[[], int]
+    slot: "asyncio.Future[_Slot[A]]"
+
+
+@dataclass(eq=False)
 class _Slot(Generic[A]):
     adapter: asyncio.Task[A]
-    users: int = 0
+    users: set[_User[A]] = field(default_factory=set)
 
     @property
     def loaded(self) -> bool:
@@ -40,34 +52,70 @@ class Slots(Generic[A]):
         self._load = load
         self._unload = unload
         self._slots: dict[VersionId, _Slot[A]] = {}  # least recently used first
-        # Callers enter in order. Otherwise busy versions could keep a waiting one out for good.
-        self._entrance = asyncio.Lock()
-        self._freed = asyncio.Event()
+        self._waiting: dict[VersionId, list[_User[A]]] = {}
+        self._emptying: _Slot[A] | None = None
+        self._last_users: set[_User[A]] = set()
+        """Those that were in that slot when it was chosen."""
 
     def loaded(self) -> list[VersionId]:
         return sorted(version for version, slot in self._slots.items() if slot.loaded)
 
     @asynccontextmanager
-    async def use(self, version: VersionId) -> AsyncIterator[A]:
-        async with self._entrance:
-            while (slot := self._claim(version)) is None:
-                self._freed.clear()
-                await self._freed.wait()
-        slot.users += 1
+    async def use(self, version: VersionId, tokens_left: Callable[[], int]) -> AsyncIterator[A]:
+        """`tokens_left` tells how many more its longest sample may need."""
+        user = _User[A](tokens_left, asyncio.get_running_loop().create_future())
+        slot = self._slots.get(version)
+        if slot and slot is self._emptying and tokens_left() <= _longest(self._last_users):
+            _enter(slot, user)
+        else:
+            self._waiting.setdefault(version, []).append(user)
+            self._assign()
         try:
             # Cancelling a load half-way can kill an engine, and others may be waiting for it.
-            yield await asyncio.shield(slot.adapter)
+            yield await asyncio.shield((await asyncio.shield(user.slot)).adapter)
         finally:
-            slot.users -= 1
-            self._freed.set()
+            self._leave(version, user)
 
     def prefetch(self, version: VersionId) -> asyncio.Task[A] | None:
         """Starts loading a version ahead of need, if that keeps nobody waiting."""
-        slot = None if self._entrance.locked() else self._claim(version)
+        slot = None if self._waiting else self._claim(version)
         return slot.adapter if slot else None
 
-    def _claim(self, version: VersionId) -> _Slot[A] | None:
+    def _leave(self, version: VersionId, user: _User[A]) -> None:
+        if user.slot.done():
+            user.slot.result().users.remove(user)
+            self._last_users.discard(user)
+        else:
+            self._waiting[version].remove(user)
+            if not self._waiting[version]:
+                del self._waiting[version]
+        self._assign()
+
+    def _assign(self) -> None:
+        self._drop_failed()
+        for version in [each for each in self._waiting if each not in self._slots]:
+            if not self._admit(version):
+                break
+        if self._waiting.keys() <= self._slots.keys():
+            self._emptying = None
+        elif self._emptying not in self._slots.values():
+            self._emptying = min(self._slots.values(), key=lambda slot: _longest(slot.users))
+            self._last_users = set(self._emptying.users)
+        for version in self._waiting.keys() & self._slots.keys():
+            if self._slots[version] is not self._emptying:
+                self._admit(version)
+
+    def _admit(self, version: VersionId) -> bool:
+        if (slot := self._claim(version)) is not None:
+            for user in self._waiting.pop(version):
+                _enter(slot, user)
+        return slot is not None
+
+    def _drop_failed(self) -> None:
         self._slots = {held: slot for held, slot in self._slots.items() if not slot.failed}
+
+    def _claim(self, version: VersionId) -> _Slot[A] | None:
+        self._drop_failed()
         slot = self._slots.pop(version, None)
         if slot is None:
             evicted = None
@@ -89,7 +137,16 @@ class Slots(Generic[A]):
         return await self._load(version)
 
     def _on_load_end(self, task: asyncio.Task[A]) -> None:
-        self._freed.set()
         # A failed prefetch has nobody to tell. The first user tries again and gets the error.
         with suppress(asyncio.CancelledError):
             task.exception()
+        self._assign()
+
+
+def _enter(slot: _Slot[A], user: _User[A]) -> None:
+    slot.users.add(user)
+    user.slot.set_result(slot)
+
+
+def _longest(users: set[_User[A]]) -> int:
+    return max((user.tokens_left() for user in users), default=0)

@@ -16,6 +16,8 @@ from rollserve.errors import UnavailableError
 
 # obstore's default is three minutes, and the caller's own retries do better.
 _RETRIES: Any = {"max_retries": 5, "retry_timeout": timedelta(seconds=20)}
+_RESERVE_KEY = "drafts/reserve"
+_RESERVE_BYTES = 256 * 1024
 
 
 @contextmanager
@@ -80,23 +82,40 @@ class Bucket:
         with _reporting(f"write {key}"):
             if self.folder is None:
                 return Writer(self, key, obstore.open_writer(self._objects, key))
+            self._keep_reserve()
             (self.folder / key).parent.mkdir(exist_ok=True)
             return Writer(self, key, (self.folder / key).open("xb"))
 
-    def create(self, key: str, data: bytes) -> bool:
+    def create(self, key: str, data: bytes, urgent: bool = False) -> bool:
         """Writes only if the key is absent, and tells whether it was."""
         with _reporting(f"write {key}"), suppress(AlreadyExistsError):
-            self._place(key, data, overwrite=False)
+            (self._place_urgently if urgent else self._place)(key, data, overwrite=False)
             return True
         return False
 
     def replace(self, key: str, data: bytes) -> None:
         with _reporting(f"write {key}"):
-            self._place(key, data, overwrite=True)
+            self._place_urgently(key, data, overwrite=True)
 
     def delete(self, key: str) -> None:
         with _reporting(f"delete {key}"), suppress(FileNotFoundError):
             self._objects.delete(key)
+
+    def _keep_reserve(self) -> None:
+        """Weights never take the last of a disk, so that what makes room can still be written."""
+        if self.size(_RESERVE_KEY) is None:
+            self._objects.put(_RESERVE_KEY, os.urandom(_RESERVE_BYTES))
+
+    def _place_urgently(self, key: str, data: bytes, overwrite: bool) -> None:
+        try:
+            self._place(key, data, overwrite)
+        except AlreadyExistsError:
+            raise
+        except (BaseError, OSError):
+            if self.folder is None:
+                raise
+            self.delete(_RESERVE_KEY)
+            self._place(key, data, overwrite)
 
     def _place(self, key: str, data: bytes, overwrite: bool) -> None:
         if self.folder is None:

@@ -3,14 +3,15 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
 from rollserve import logs
-from rollserve.core.policies import PolicyInfo, Push, VersionId, VersionInfo, expirable
+from rollserve.core.policies import PolicyInfo, Push, VersionId, VersionInfo
+from rollserve.core.tasks import SharedCalls
 from rollserve.errors import (
     ConflictError,
     ExpiredError,
@@ -27,34 +28,43 @@ _OWN_OBJECT = re.compile(r"weights/[0-9a-f]{32}\.safetensors|drafts/[0-9a-f]{32}
 
 
 @dataclass
-class _Lookups:
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    started: int = 0
-    finished: int = 0
+class _History:
+    """One policy's manifests, indexed so that no request has to walk them."""
+
+    manifests: list[Manifest] = field(default_factory=list)
+    usable: dict[int, Manifest] = field(default_factory=dict)
+    """Those since the last tombstone that still have weights, oldest first."""
+    by_idempotency_key: dict[str | None, Manifest] = field(default_factory=dict)
+
+    @property
+    def newest(self) -> Manifest | None:
+        return self.manifests[-1] if self.manifests and self.manifests[-1].weights else None
 
 
 class Catalog:
     def __init__(self, store: Store, on_change: Callable[[], None]) -> None:
+        self.catch_up = SharedCalls(self._catch_up)
+        """Reads what another cluster wrote to a policy."""
         self._store = store
         self._on_change = on_change
-        self._lookups: WeakValueDictionary[str, _Lookups] = WeakValueDictionary()
         self._appending: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._manifests: dict[str, list[Manifest]] = {}
+        self._policies: dict[str, _History] = {}
+        self._kept: dict[VersionId, Weights] = {}
+        self._deleted: set[VersionId] = set()
+        """Those of the kept whose policy was deleted."""
+        self._newest_versions: list[VersionId] | None = None
         for name in store.policy_names():
             try:
-                self._manifests[name] = store.manifests(name)
+                for manifest in store.manifests(name):
+                    self._adopt(manifest)
             except UnavailableError:
                 raise
             except RollserveError as error:
                 # The other policies serve, and each call for this one gets the error.
                 logs.warn("a policy cannot be read", policy=name, error=error)
         keys = store.bucket.entries("weights")
-        self._kept: dict[VersionId, Weights] = {
-            manifest.id: manifest.weights
-            for manifests in self._manifests.values()
-            for manifest in manifests
-            if manifest.weights and manifest.weights.key in keys
-        }
+        for version in [each for each, weights in self._kept.items() if weights.key not in keys]:
+            self._withdraw(version)
 
     async def publish(self, push: Push, weights: Weights, rollback_of: int | None) -> Manifest:
         """Takes over weights that are already stored, and removes them if they are not needed."""
@@ -82,23 +92,22 @@ class Catalog:
 
     def find(self, policy: str, version: int | None) -> Manifest:
         """As of the last `catch_up`."""
-        newest = self._newest(policy)
-        if newest is None:
+        history = self._history(policy)
+        if (newest := history.newest) is None:
             raise NotFoundError(f"there is no policy {policy!r}")
         if version in (None, newest.version):
             return newest
-        manifests = self._manifests[policy]
+        manifests = history.manifests
         if not version or version > len(manifests) or manifests[version - 1].weights is None:
             raise NotFoundError(
                 f"the policy {policy!r} has no version {version}; its newest is {newest.version}"
             )
-        if not any(manifest.version == version for manifest in self._usable(policy)):
+        if version not in history.usable:
             raise ExpiredError(f"{policy}@{version} has expired; the newest is {newest.version}")
         return manifests[version - 1]
 
     def published_under(self, policy: str, idempotency_key: str) -> Manifest | None:
-        manifests = self._manifests.get(policy, [])
-        return next((each for each in manifests if each.idempotency_key == idempotency_key), None)
+        return self._history(policy).by_idempotency_key.get(idempotency_key)
 
     async def describe(self, policy: str) -> PolicyInfo:
         newest = await self.resolve(policy, None)
@@ -111,24 +120,27 @@ class Catalog:
                 metadata=manifest.metadata,
                 rollback_of=manifest.rollback_of,
             )
-            for manifest in self._usable(policy)
+            for manifest in self._history(policy).usable.values()
         ]
         return PolicyInfo(name=policy, version=newest.version, versions=versions)
 
     async def describe_all(self) -> list[PolicyInfo]:
         names = await self._catch_up_all()
-        return [await self.describe(name) for name in names if self._newest(name)]
+        return [await self.describe(name) for name in names if self._history(name).newest]
 
     def newest_versions(self) -> list[VersionId]:
         """Each policy's newest version, in the order that they were pushed."""
-        newest = filter(None, map(self._newest, self._manifests))
-        return [manifest.id for manifest in sorted(newest, key=lambda held: held.created_at)]
+        if self._newest_versions is None:
+            newest = filter(None, (history.newest for history in self._policies.values()))
+            in_order = sorted(newest, key=lambda manifest: manifest.created_at)
+            self._newest_versions = [manifest.id for manifest in in_order]
+        return self._newest_versions
 
     async def manifest(self, version: VersionId) -> Manifest:
         """Also of a deleted policy, whose rollouts run on."""
-        if len(self._manifests.get(version.policy, [])) < version.version:
+        if len(self._history(version.policy).manifests) < version.version:
             await self.catch_up(version.policy)
-        return self._manifests[version.policy][version.version - 1]
+        return self._history(version.policy).manifests[version.version - 1]
 
     def read(self, version: VersionId) -> Iterator[Any]:
         """Iterating blocks."""
@@ -136,23 +148,29 @@ class Catalog:
             raise ExpiredError(f"{version} has expired")
         return read_weights(self._store.bucket, version, self._kept[version])
 
-    async def expire(
+    async def confirm(self, version: VersionId) -> bool:
+        """Whether its weights are still there, since another cluster may have removed them."""
+        weights = self._kept.get(version)
+        if weights and await asyncio.to_thread(self._store.bucket.size, weights.key) is None:
+            self._withdraw(version)
+        return version in self._kept
+
+    def expirable(
         self, keep: int, idle_seconds: Callable[[VersionId], float], keep_idle: float
-    ) -> list[VersionId]:
-        """Removes the weights that retention no longer keeps, and those of deleted policies."""
-        usable = {policy: [held.id for held in self._usable(policy)] for policy in self._manifests}
-        expired = [
-            version
-            for versions in usable.values()
-            for version in expirable(versions, keep, idle_seconds, keep_idle)
-        ]
-        deleted = [version for version in self._kept if version not in usable[version.policy]]
-        expired += expirable(deleted, 0, idle_seconds, 0)
+    ) -> set[VersionId]:
+        """The versions that retention no longer keeps, and the idle ones of deleted policies."""
+        older = (
+            manifest.id
+            for history in self._policies.values()
+            for manifest in islice(history.usable.values(), max(0, len(history.usable) - keep))
+        )
+        expired = {version for version in older if idle_seconds(version) > keep_idle}
+        return expired | {version for version in self._deleted if idle_seconds(version) > 0}
+
+    async def remove(self, versions: Collection[VersionId]) -> None:
         # All are withdrawn before the first await, so that no rollout can start on one.
-        keys = [self._kept.pop(version).key for version in expired]
-        for key in keys:
-            await asyncio.to_thread(self._store.bucket.delete, key)
-        return expired
+        for weights in filter(None, [self._withdraw(version) for version in versions]):
+            await asyncio.to_thread(self._store.bucket.delete, weights.key)
 
     async def remove_orphans(self) -> None:
         """What crashes left of pushes. If any policy cannot be read, nothing is removed."""
@@ -160,7 +178,7 @@ class Catalog:
         entries = await asyncio.to_thread(bucket.entries, "weights")
         entries |= await asyncio.to_thread(bucket.entries, "drafts")
         await self._catch_up_all()
-        manifests = (manifest for held in self._manifests.values() for manifest in held)
+        manifests = (each for history in self._policies.values() for each in history.manifests)
         named = {manifest.weights.key for manifest in manifests if manifest.weights}
         for key, entry in entries.items():
             if key not in named and entry.modified_at < oldest and _OWN_OBJECT.fullmatch(key):
@@ -177,17 +195,16 @@ class Catalog:
         await self.catch_up(policy)
         return weights not in self._kept.values()
 
-    def _newest(self, policy: str) -> Manifest | None:
-        manifests = self._manifests.get(policy)
-        return manifests[-1] if manifests and manifests[-1].weights else None
+    def _history(self, policy: str) -> _History:
+        return self._policies.get(policy) or _History()
 
-    def _usable(self, policy: str) -> list[Manifest]:
-        """The versions since the last tombstone that still have weights, oldest first."""
-        current = takewhile(lambda manifest: manifest.weights, reversed(self._manifests[policy]))
-        return [manifest for manifest in current if manifest.id in self._kept][::-1]
+    def _withdraw(self, version: VersionId) -> Weights | None:
+        self._history(version.policy).usable.pop(version.version, None)
+        self._deleted.discard(version)
+        return self._kept.pop(version, None)
 
     def _blank(self, policy: str) -> Manifest:
-        version = len(self._manifests.get(policy, [])) + 1
+        version = len(self._history(policy).manifests) + 1
         return Manifest(policy=policy, version=version, created_at=time.time())
 
     def _next(self, push: Push, weights: Weights, rollback_of: int | None) -> Manifest:
@@ -197,7 +214,7 @@ class Catalog:
             if (earlier.weights.digest, earlier.config) != (weights.digest, push.config):
                 raise ConflictError(f"the idempotency key already published {earlier.id}")
             return earlier
-        newest = self._newest(push.policy)
+        newest = self._history(push.policy).newest
         current = newest.version if newest else 0
         if push.expected_version not in (None, current):
             raise ConflictError(
@@ -214,33 +231,31 @@ class Catalog:
             while True:
                 await self.catch_up(policy)
                 manifest = make()
-                if manifest.version <= len(self._manifests.get(policy, [])):
+                if manifest.version <= len(self._history(policy).manifests):
                     return manifest
                 if await asyncio.to_thread(self._store.claim, manifest):
                     self._adopt(manifest)
                     return manifest
 
-    async def catch_up(self, policy: str) -> None:
-        """Reads what another cluster wrote. Callers share a look-up that starts after them."""
-        lookups = self._lookups.setdefault(policy, _Lookups())
-        started_before = lookups.started
-        async with lookups.lock:
-            if lookups.finished > started_before:
-                return
-            lookups.started += 1
-            known = len(self._manifests.get(policy, []))
-            if known:
-                found = await asyncio.to_thread(self._store.manifests_after, policy, known)
-            else:
-                found = await asyncio.to_thread(self._store.manifests, policy)
-            for manifest in found:
-                self._adopt(manifest)
-            lookups.finished = lookups.started
+    async def _catch_up(self, policy: str) -> None:
+        if known := len(self._history(policy).manifests):
+            found = await asyncio.to_thread(self._store.manifests_after, policy, known)
+        else:
+            found = await asyncio.to_thread(self._store.manifests, policy)
+        for manifest in found:
+            self._adopt(manifest)
 
     def _adopt(self, manifest: Manifest) -> None:
-        manifests = self._manifests.setdefault(manifest.policy, [])
-        if manifest.version == len(manifests) + 1:
-            manifests.append(manifest)
-            if manifest.weights:
-                self._kept[manifest.id] = manifest.weights
-            self._on_change()
+        history = self._policies.setdefault(manifest.policy, _History())
+        if manifest.version != len(history.manifests) + 1:
+            return
+        history.manifests.append(manifest)
+        if manifest.weights:
+            history.usable[manifest.version] = manifest
+            history.by_idempotency_key.setdefault(manifest.idempotency_key, manifest)
+            self._kept[manifest.id] = manifest.weights
+        else:
+            self._deleted.update(each.id for each in history.usable.values())
+            history.usable.clear()
+        self._newest_versions = None
+        self._on_change()

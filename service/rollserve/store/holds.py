@@ -29,9 +29,11 @@ class StoredPause(Output):
 
 
 class Use(Output):
-    """The versions that one cluster's rollouts run on, so that another's retention spares them."""
+    """The versions that one cluster has used lately, which another's retention spares."""
 
     versions: list[VersionId]
+    expiring: list[VersionId] = []
+    """Those that it is about to remove."""
     expires_at: float
 
 
@@ -46,6 +48,8 @@ class Holds:
         self._store = store
         self._clock = clock
         self._own_use = _key(Use, uuid.uuid4().hex)
+        self._declared: tuple[set[VersionId], set[VersionId]] = set(), set()
+        self._declared_at = 0.0
         self._changing = asyncio.Lock()
         self._held: dict[str, _Hold] = {}
         self._tags: dict[str, str | None] = {}
@@ -68,9 +72,15 @@ class Holds:
 
     def spared(self) -> set[VersionId]:
         """Pinned, or in use in another cluster."""
-        own = self._held.get(self._own_use)
-        used = {version for use in self.current(Use) if use is not own for version in use.versions}
+        used = {version for use in self._others_uses() for version in use.versions}
         return used | {VersionId(pin.policy, pin.version) for pin in self.current(Pin)}
+
+    def expiring_elsewhere(self) -> set[VersionId]:
+        return {version for use in self._others_uses() for version in use.expiring}
+
+    def declares(self, version: VersionId) -> bool:
+        """Whether other clusters can see that this one uses the version."""
+        return version in self._declared[0] and self._clock() < self._declared_at + _USE_SECONDS
 
     async def refresh(self) -> None:
         async with self._changing:
@@ -111,19 +121,28 @@ class Holds:
             await self._delete(key)
             return hold
 
-    async def declare_use(self, versions: set[VersionId]) -> None:
-        now, last = self._clock(), self._held.get(self._own_use)
-        fresh = isinstance(last, Use) and last.expires_at - now > _USE_SECONDS / 2
-        if isinstance(last, Use) and fresh and versions == set(last.versions):
-            return
-        # On a full disk this fails, and retention must still run to make room.
+    async def declare_use(self, find: Callable[[], tuple[set[VersionId], set[VersionId]]]) -> None:
+        """`find` gives the versions that this cluster uses, and those it is about to remove."""
+        # On a full disk this can fail, and retention must still run to make room.
         with suppress(UnavailableError):
             async with self._changing:
-                if versions:
-                    use = Use(versions=sorted(versions), expires_at=now + _USE_SECONDS)
+                now, (used, expiring) = self._clock(), find()
+                if (
+                    used,
+                    expiring,
+                ) == self._declared and now < self._declared_at + _USE_SECONDS / 2:
+                    return
+                if used or expiring:
+                    until = now + _USE_SECONDS
+                    use = Use(versions=sorted(used), expiring=sorted(expiring), expires_at=until)
                     await self._write(self._own_use, use)
-                elif last is not None:
+                elif self._own_use in self._held:
                     await self._delete(self._own_use)
+                self._declared, self._declared_at = (used, expiring), now
+
+    def _others_uses(self) -> list[Use]:
+        own = self._held.get(self._own_use)
+        return [use for use in self.current(Use) if use is not own]
 
     async def _write(self, key: str, hold: _Hold) -> None:
         await asyncio.to_thread(self._store.bucket.replace, key, hold.model_dump_json().encode())

@@ -124,7 +124,8 @@ class Store:
 
     def claim(self, manifest: Manifest) -> bool:
         """Gives a version number its one meaning, unless another writer got there first."""
-        return self.bucket.create(_key(manifest.id), manifest.model_dump_json().encode())
+        data, is_tombstone = manifest.model_dump_json().encode(), manifest.weights is None
+        return self.bucket.create(_key(manifest.id), data, urgent=is_tombstone)
 
     def read(self, kind: type[M], key: str) -> M | None:
         data = self.bucket.read(key)

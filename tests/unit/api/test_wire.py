@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import rollserve
 from rollserve.api.grpc import GrpcMethods
 from rollserve.client.rest import _read_events
-from rollserve.client.rollout import RolloutOptions, build_request
+from rollserve.client.rollout import RolloutOptions, build_batch
 from rollserve.core import holds, policies, requests, results, status
 from rollserve.core.schema import Input, Output
 from rollserve.proto import rollserve_pb2 as pb
@@ -64,7 +64,7 @@ def test_a_group_survives_protobuf(stop_reason):
 
 def test_a_zero_in_a_prompt_overrides_the_request_on_grpc_too():
     prompt = {"token_ids": [0], "sampling": {"temperature": 0, "ignore_eos": False}}
-    asked = build_request(
+    asked = build_batch(
         [prompt], {"temperature": 0.5, "ignore_eos": True, "seed": 0, "logit_bias": {3: 1}}
     )
     message = to_message(pb.RolloutRequest, asked.model_dump(exclude_unset=True, by_alias=True))
@@ -80,7 +80,12 @@ def test_a_zero_in_a_prompt_overrides_the_request_on_grpc_too():
 
 def test_the_sdk_offers_every_field():
     fields = requests.Sampling.model_fields.keys() | requests.RolloutRequest.model_fields.keys()
-    assert RolloutOptions.__annotations__.keys() == fields - {"prompts", "sampling", "stream"}
+    assert RolloutOptions.__annotations__.keys() == fields - {
+        "prompts",
+        "sampling",
+        "stream",
+        "part",
+    }
 
 
 def test_both_clients_take_the_same_arguments():
@@ -102,13 +107,13 @@ def test_both_clients_take_the_same_arguments():
     ],
 )
 def test_token_ids_come_in_any_container(prompts):
-    assert [prompt.token_ids for prompt in build_request(prompts, {}).prompts] == [[1, 2]]
+    assert [list(prompt.token_ids) for prompt in build_batch(prompts, {}).prompts] == [[1, 2]]
 
 
 @pytest.mark.parametrize("prompts", ["text", [1, 2], [[True]]])
 def test_a_lone_prompt_is_not_taken_for_a_list_of_them(prompts):
     with pytest.raises(rollserve.BadRequestError):
-        build_request(prompts, {})
+        build_batch(prompts, {})
 
 
 @given(st.integers(1, 60))
@@ -140,7 +145,7 @@ def test_grpc_on_a_loopback_host_refuses_other_machines(host, peer, allowed):
     methods, codes = GrpcMethods(), []
     methods.service = SimpleNamespace(
         settings=Settings(model="m", host=host),
-        gate=SimpleNamespace(check=lambda *_: None),
+        auth=SimpleNamespace(check=lambda *_: None),
         registry=SimpleNamespace(cancel_upload=lambda _: asyncio.sleep(0)),
     )
     context = SimpleNamespace(
@@ -150,5 +155,5 @@ def test_grpc_on_a_loopback_host_refuses_other_machines(host, peer, allowed):
         set_details=str,
         set_trailing_metadata=list,
     )
-    asyncio.run(methods.CancelUpload(pb.UploadId(), context))
+    asyncio.run(methods.CancelUpload(b"", context))
     assert [code.name for code in codes] == ([] if allowed else ["PERMISSION_DENIED"])

@@ -6,15 +6,17 @@ from contextlib import aclosing
 import pytest
 
 from rollserve.client import push as sdk_push
-from rollserve.client import rollout as sdk_rollout
 from rollserve.client.adapter import open_adapter
+from rollserve.client.batch import BatchRun
 from rollserve.client.retry import RetryBudget
+from rollserve.client.rollout import build_batch
 from rollserve.core.policies import Push
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.schema import parse
+from rollserve.core.seeds import derive_seed
 from rollserve.errors import UnavailableError
 from tests.support.adapters import CONFIG, tensors
-from tests.support.in_process import cluster, request
+from tests.support.in_process import cluster
 from tests.support.scripted import assert_scripted
 
 
@@ -47,11 +49,12 @@ class FlakyTransport:
 @pytest.mark.parametrize("seed", range(4))
 async def test_the_sdk_asks_again_for_what_it_lacks(tmp_path, seed, on_update):
     prompts = [[index] for index in range(8)] + [[-1]]
-    asked = request(prompts, policy="p", seed=1, request_id="mine", on_update=on_update)
+    options = {"policy": "p", "seed": 1, "request_id": "mine", "on_update": on_update}
+    asked = build_batch(prompts, options | {"max_tokens": 10})
     async with cluster(tmp_path) as (fleet, ingress):
         transport = FlakyTransport(fleet, ingress, seed)
         await fleet.publish(1)
-        events = [event async for event in sdk_rollout.stream(transport, asked, RetryBudget(9))]
+        events = [event async for event in BatchRun(transport, asked, RetryBudget(60)).events()]
     *groups, failed = sorted((each.group for each in events if each.group), key=lambda g: g.index)
     assert transport.faults > 0
     assert [group.prompt_token_ids for group in groups] == prompts[:8]
@@ -60,8 +63,12 @@ async def test_the_sdk_asks_again_for_what_it_lacks(tmp_path, seed, on_update):
     for group in groups:
         assert_scripted(group, {version: fleet.marks[version] for version in told})
     assert (failed.index, failed.error.code) == (8, "bad_request")
-    streams = {(job.samples[0].seed, job.prompt[0]) for job in fleet.jobs}
-    assert len({seed for seed, _ in streams}) == len(streams)
+    streams = {
+        (job.samples[0].seed, job.prompt.token_ids[0])
+        for job in fleet.jobs
+        if not job.samples[0].generated
+    }
+    assert streams == {(derive_seed(1, place, 0, []), place) for place in range(8)}
 
 
 async def test_a_push_whose_reply_is_lost_publishes_once(tmp_path):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from rollserve.core.jobs import Finish
 from rollserve.core.requests import Sampling
-from rollserve.core.results import Sample
 from rollserve.core.text import StopScanner, sample_text
 from tests.support.stops import first_stop
 
@@ -36,8 +36,10 @@ def test_chunks_and_continuations_do_not_move_the_stop(tokenizer, pieces, data):
 
     assert (seen if found else None) == expected
     if found:
-        sample = Sample(token_ids=tokens[:seen], finish_reason="stop", stop_reason=found[1])
-        assert sample_text(decode, prompt, sample, Sampling()) == text.partition(stop)[0]
+        assert (
+            sample_text(decode, prompt, tokens[:seen], Finish("stop", found[1]), Sampling())
+            == text.partition(stop)[0]
+        )
 
 
 def test_the_string_that_ends_first_is_the_reason(tokenizer):
@@ -60,8 +62,7 @@ def sentencepiece():
 
 
 def test_a_sample_keeps_its_leading_space(sentencepiece):
-    sample = Sample(token_ids=[0, 0], finish_reason="length")
-    assert sample_text(sentencepiece, [0], sample, Sampling()) == " a a"
+    assert sample_text(sentencepiece, [0], [0, 0], Finish("length"), Sampling()) == " a a"
     assert StopScanner(sentencepiece, [" a"], 0, [0], []).scan([0, 0]) == (1, " a")
 
 

@@ -70,11 +70,13 @@ class Core:
         self.memory, self.tables, self.tokens, self.prompts = {}, {}, {}, {}
         self.received, self.sizes = defaultdict(list), defaultdict(list)
 
-    def add(self, name, prompt, **options):
+    def add(self, name, prompt, priority=0, **options):
         params = SamplingParams(**options)
         params.update_from_generation_config({}, END)
         hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
-        request = Request(name, prompt, params, None, block_hasher=hasher, **OLDER_ARGUMENTS)
+        request = Request(
+            name, prompt, params, None, priority=priority, block_hasher=hasher, **OLDER_ARGUMENTS
+        )
         self.scheduler.add_request(request)
         self.tokens[name], self.prompts[name] = list(prompt), prompt
 
@@ -139,7 +141,7 @@ def play(made, seed):
             "logprobs": widths[name] - 1,
         }
         options |= {"min_tokens": chance.choice([0, 5]), "stop_token_ids": chance.choice([[], [5]])}
-        core.add(name, prompt, ignore_eos=chance.random() < 0.5, **options)
+        core.add(name, prompt, chance.randint(-3, 3), ignore_eos=chance.random() < 0.5, **options)
         for _ in range(chance.randrange(30)):
             core.step()
         if index % 5 == 0:
@@ -185,6 +187,17 @@ def test_tokens_leave_in_chunks_or_in_time_and_not_after_an_abort(make_scheduler
     assert core.sizes == {"running": [1, 32, 32, 6], "aborted": [1, 32, 32]}
 
 
+def test_waiting_requests_start_in_order_of_their_priority(make_scheduler):
+    core = Core(make_scheduler(chunking.ChunkingScheduler, blocks=60))
+    for index, priority in enumerate([5] * 12 + [2**61, -(2**61), 4]):
+        core.add(str(index), [1], priority, max_tokens=3 + index, logprobs=0, ignore_eos=True)
+        if index == 11:
+            core.step()
+    while core.scheduler.has_requests():
+        core.step()
+    assert list(map(int, core.received)) == [*range(6), 13, 14, *range(6, 13)]
+
+
 def test_top_logprobs_survive_vllm_merging_two_outputs():
     flat, merged = FlatLogprobs(), FlatLogprobs()
     flat.append_fast([8, 7, 8, 9], [-2.0, -1.0, -2.0, -np.inf], [2, 1, 2, 3], [None] * 4)
@@ -193,4 +206,5 @@ def test_top_logprobs_survive_vllm_merging_two_outputs():
     tops = [([7, 8], [-1.0, -2.0]), ([7, 8, 9], [-1.0, -2.0, -3.0])]
     assert len(merged.token_ids) < len(flat.token_ids)
     for logprobs in (flat, merged):
-        assert translate._read_logprobs(logprobs, 3, first=0) == ([-2.0, -9.0], tops)
+        columns = translate._read_columns([8, 4], logprobs, 3)
+        assert (columns.logprob_list(), columns.tops()) == ([-2.0, -9.0], tops)

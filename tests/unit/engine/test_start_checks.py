@@ -7,6 +7,7 @@ import pytest
 from vllm.lora.model_manager import LoRAModelManager
 from vllm.v1.request import Request
 
+from rollserve.core.columns import Columns
 from rollserve.core.jobs import Chunk
 from rollserve.engine import compat, selfcheck
 from rollserve.errors import StartError
@@ -71,7 +72,7 @@ async def test_a_probe_must_change_logprobs_and_leave_no_trace(during, after, pa
     logprobs = iter([-1, during, after])
 
     async def draw(request_id, job, sample, loaded):
-        yield Chunk(0, [7], [logprob := next(logprobs)], [([7], [logprob])], "length")
+        yield Chunk(0, Columns.of(token_ids=[7], top_ids=[7], top_logprobs=[next(logprobs)]))
 
     @asynccontextmanager
     async def probe():

@@ -1,10 +1,7 @@
 """The next turn's prompt, under the kinds of template that models have. A token is a character."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from rollserve.core.text import TextStream
 from rollserve.errors import BadRequestError
 from rollserve.ingress import chat_prefix
 
@@ -62,15 +59,3 @@ def test_a_template_without_an_end_token_keeps_its_separator():
 def test_a_template_that_drops_the_turn_is_refused():
     with pytest.raises(BadRequestError, match="does not show"):
         extend("seen", lambda messages: messages[-1]["content"])
-
-
-@given(
-    st.text("ab é日", max_size=30),
-    st.integers(1, 5),
-    st.lists(st.text("ab", min_size=1, max_size=4), max_size=2),
-)
-def test_streamed_text_is_never_taken_back(text, size, stops):
-    tokens = list(text.encode())
-    stream = TextStream(lambda ids: bytes(ids).decode(errors="replace"), [], stops)
-    given_out = "".join(stream.add(tokens[at : at + size]) for at in range(0, len(tokens), size))
-    assert given_out == text[: max(0, len(text) - max(map(len, stops), default=1) + 1)]

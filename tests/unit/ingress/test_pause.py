@@ -59,7 +59,7 @@ async def test_keep_lets_a_sample_that_cannot_continue_finish(tmp_path):
 async def test_a_pause_ends_by_itself_and_reaches_another_cluster(tmp_path):
     async with cluster(tmp_path) as (one, _), cluster(tmp_path) as (_, ingress):
         await one.pause(PauseRequest(seconds=1.5))
-        await until(lambda: ingress.registry_client.news.pause.mode)
+        await until(lambda: ingress.service.ingress.registry.state.pause.mode)
         held = asyncio.create_task(ingress.run(request()))
         await asyncio.sleep(0.2)
         assert not held.done()
@@ -91,5 +91,4 @@ async def test_every_caller_racing_pauses_gets_an_exact_answer(tmp_path, seed):
             assert_scripted(result.groups[0], fleet.marks)
             for sample in samples(result):
                 assert len(sample.token_ids) == 30 or sample.stop_reason in ("paused", "update")
-        await asyncio.sleep(0.1)
-        assert (await fleet.status()).open_samples == 0
+        await until(lambda: not fleet.registry._leases.samples)

@@ -1,6 +1,7 @@
 """The rollout function through faults, updates and overload, with scripted engines."""
 
 import asyncio
+import itertools
 from contextlib import aclosing
 
 import pytest
@@ -29,7 +30,7 @@ async def test_a_lost_replica_repeats_and_loses_no_token(tmp_path):
         result = await running
     assert_scripted(result.groups[0], {1: 5})
     assert [len(sample.token_ids) for sample in samples(result)] == [300, 300]
-    assert all(sample.drawn for sample in fleet.jobs[1].samples)
+    assert all(sample.generated for sample in fleet.jobs[1].samples)
     assert len({sample.seed for job in fleet.jobs for sample in job.samples}) == 4
 
 
@@ -42,7 +43,7 @@ async def test_a_sample_whose_state_cannot_be_rebuilt_starts_again(tmp_path, opt
         running = await start(fleet, ingress, max_tokens=150, **options)
         fleet.replace_replica("replica-0")
         assert_scripted((await running).groups[0], fleet.marks)
-    assert [job.samples[0].drawn for job in fleet.jobs] == [[], []]
+    assert [list(job.samples[0].generated) for job in fleet.jobs] == [[], []]
     with pytest.raises(BadRequestError, match="switch cannot be exact"):
         request(policy="p", on_update="switch", **options)
 
@@ -50,7 +51,7 @@ async def test_a_sample_whose_state_cannot_be_rebuilt_starts_again(tmp_path, opt
 async def test_such_a_sample_fails_if_its_caller_has_seen_tokens(tmp_path):
     async def read_and_kill():
         asked = request(max_tokens=ENDLESS, presence_penalty=1)
-        async for event in ingress.events(asked, live=True):
+        async for event in ingress.open(asked, live=True).events():
             if isinstance(event, Delta):
                 fleet.replace_replica("replica-0")
 
@@ -63,7 +64,7 @@ async def test_a_prompt_that_kills_engines_gets_three_tries_and_sinks_no_other(t
     async with cluster(tmp_path) as (fleet, ingress):
         result = await ingress.run(request([[1], [2], [POISON], [3], [4]], max_tokens=40))
     assert "3 engines in a row died" in result.groups.pop(2).error.message
-    assert sum(job.prompt == [POISON] for job in fleet.jobs) == 3
+    assert sum(job.prompt.token_ids[0] == POISON for job in fleet.jobs) == 3
     for group in result.groups:
         assert_scripted(group, fleet.marks)
 
@@ -72,7 +73,8 @@ async def test_a_group_cannot_lose_replicas_for_good(tmp_path):
     async with cluster(tmp_path) as (fleet, ingress):
         running = asyncio.create_task(ingress.run(request(max_tokens=ENDLESS)))
         while not running.done():
-            await asyncio.sleep(0.03)
+            before = fleet.delivered
+            await until(lambda before=before: fleet.delivered > before or running.done())
             fleet.replace_replica(fleet.replicas()[0])
         with pytest.raises(RollserveError, match="8 replicas were lost"):
             await running
@@ -139,10 +141,13 @@ async def test_any_ingress_aborts_also_after_the_registry_restarts(tmp_path):
 
 async def test_a_deadline_returns_what_there_is(tmp_path):
     async with cluster(tmp_path) as (fleet, ingress):
-        result = await ingress.run(request(max_tokens=ENDLESS, timeout_seconds=0.3))
-    assert_scripted(result.groups[0], fleet.marks)
-    assert samples(result)[0].token_ids
-    assert samples(result)[0].stop_reason == "deadline"
+        for doublings in itertools.count():
+            asked = request(max_tokens=90_000, timeout_seconds=0.01 * 2**doublings)
+            result = await ingress.run(asked)
+            assert_scripted(result.groups[0], fleet.marks)
+            assert samples(result)[0].stop_reason == "deadline"
+            if samples(result)[0].token_ids:
+                break
 
 
 async def test_a_full_queue_refuses_before_any_work_and_frees_as_samples_end(tmp_path):
@@ -157,7 +162,7 @@ async def test_a_full_queue_refuses_before_any_work_and_frees_as_samples_end(tmp
         await other.run(request(n=2))
         await ingress.abort("big")
         await running
-        await asyncio.sleep(0.05)
+        await until(lambda: not fleet.registry._leases.samples)
         await other.run(request(n=10))
 
 

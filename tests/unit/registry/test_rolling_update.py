@@ -26,7 +26,7 @@ VERSIONS = [BASE, *(VersionId("p", number) for number in range(1, 5))]
 
 
 def held(fleet):
-    return sorted(groups.holding.version.version for groups in fleet.groups.values())
+    return sorted(groups.weight_state.version.version for groups in fleet.groups.values())
 
 
 def spans(result):
@@ -77,7 +77,7 @@ async def test_replicas_update_one_at_a_time_while_the_rest_serve(tmp_path):
         await fleet.publish(2)
         seen = set()
         while held(fleet) != [2] * 4:
-            seen.add(sum(groups.holding.closed for groups in fleet.groups.values()))
+            seen.add(sum(groups.weight_state.closed for groups in fleet.groups.values()))
             await asyncio.sleep(0.002)
         assert seen == {0, 1}
         assert check(await running, fleet) == {(1, 2)}

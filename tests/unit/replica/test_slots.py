@@ -37,7 +37,7 @@ class Engine:
 
     async def use(self, number, turns):
         version = VersionId("p", number)
-        async with self.slots.use(version) as adapter:
+        async with self.slots.use(version, lambda: turns) as adapter:
             if adapter != version or version not in self.held:
                 self.violations.append(f"ran {version} without its weights")
             self.in_use.append(version)
@@ -87,6 +87,21 @@ def test_a_busy_version_does_not_keep_another_out():
         await asyncio.gather(*busy)
 
     asyncio.run(run())
+
+
+async def test_a_version_that_waits_holds_up_only_what_would_keep_it_waiting():
+    engine = Engine(capacity=2)
+    holders = [asyncio.create_task(engine.use(*each)) for each in ((1, 300), (2, 900))]
+    await pause(10)
+    waiting = asyncio.create_task(engine.use(3, 1))
+    await pause(1)
+    late = asyncio.create_task(engine.use(1, 301))
+    await asyncio.gather(engine.use(1, 20), engine.use(2, 100))
+    assert not any(task.done() for task in [*holders, waiting, late])
+    await waiting
+    assert [task.done() for task in [*holders, late]] == [True, False, False]
+    await asyncio.gather(*holders, late)
+    assert engine.violations == []
 
 
 def test_a_failed_load_is_tried_again():

@@ -167,7 +167,10 @@ async def test_a_rollback_is_a_new_version_that_outlives_the_old(store):
 
 
 async def test_retention_spares_what_is_pinned_or_in_use_in_any_cluster(store):
-    async with cluster(store, **QUICK_RETENTION) as (fleet, _), cluster(store) as (other, ingress):
+    async with (
+        cluster(store, **QUICK_RETENTION) as (fleet, _),
+        cluster(store, keep_idle_seconds=0) as (other, ingress),
+    ):
         await fleet.publish(1)
         pin = await fleet.pin(PinRequest(policy="p"))
         await fleet.publish(2)

@@ -1,4 +1,4 @@
-"""A rollout's samples as each route's choices. These run on the tokenizer's thread."""
+"""A rollout's samples as each route's choices."""
 
 import json
 import time
@@ -6,16 +6,16 @@ import uuid
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
+from rollserve.api import encoding
+from rollserve.api.encoding import Json
 from rollserve.api.openai import logprobs
-from rollserve.api.openai.logprobs import Scored, as_id
+from rollserve.api.openai.logprobs import as_id
 from rollserve.api.openai.requests import ChatRequest, CompletionRequest, GenerateRequest
-from rollserve.core.results import Group, Sample
+from rollserve.core.columns import Columns
+from rollserve.ingress.progress import GroupProgress, SampleProgress
 from rollserve.ingress.tokenizer import Tokenizer
 from rollserve.settings import Settings
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,13 @@ class Piece:
     """What is new of one choice. Without streaming, that is all of it."""
 
     index: int
-    group: Group
-    """Until the choice ends, it has only the prompt."""
-    run: Scored
+    group: GroupProgress
+    run: Columns
     text: str
     offset: int
     """The length of the text before it."""
     first: bool
-    sample: Sample | None
+    sample: SampleProgress | None
     """The whole sample, once it has ended."""
 
 
@@ -48,7 +47,7 @@ class Dialect(ABC):
     def choice(self, piece: Piece) -> Json: ...
 
     @abstractmethod
-    def envelope(self, request_id: str, group: Group | None) -> Json:
+    def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
         """All but the choices and the usage. A stream's first message is given the group."""
 
     def _head(self, kind: str, request_id: str) -> Json:
@@ -63,10 +62,14 @@ class Dialect(ABC):
 
     @staticmethod
     def _ending(piece: Piece) -> Json:
-        if (sample := piece.sample) is None:
+        if (sample := piece.sample) is None or sample.finish is None:
             return {"index": piece.index, "finish_reason": None, "stop_reason": None}
-        ending = sample.model_dump(include={"finish_reason", "stop_reason", "versions"})
-        return {"index": piece.index, **ending}
+        return {
+            "index": piece.index,
+            "versions": sample.versions,
+            "finish_reason": sample.finish.reason,
+            "stop_reason": sample.finish.stop_reason,
+        }
 
 
 class Completion(Dialect):
@@ -79,7 +82,7 @@ class Completion(Dialect):
         self.request, self.live = request, not request.echo and request.prompt_logprobs is None
         self._texts = [prompt.get("text") for prompt in request.prompts()]
 
-    def envelope(self, request_id: str, group: Group | None) -> Json:
+    def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
         return self._head("text_completion", request_id)
 
     def choice(self, piece: Piece) -> Json:
@@ -89,9 +92,9 @@ class Completion(Dialect):
             if request.max_tokens == 0:
                 runs, text = [], ""
                 choice |= {"finish_reason": "length", "stop_reason": None}
-            runs.insert(0, Scored.of_prompt(group))
+            runs.insert(0, group.prompt_scores or Columns())
             prompt = self._texts[group.index] or self.tokenizer.decoder(False)(
-                group.prompt_token_ids
+                group.prompt.token_ids.tolist()
             )
             text = prompt + text
         name = as_id if request.return_tokens_as_token_ids else self.tokenizer.token_text
@@ -101,9 +104,11 @@ class Completion(Dialect):
             "logprobs": None
             if count is None
             else logprobs.for_completion(runs, name, count, piece.offset),
-            "token_ids": (piece.run.token_ids if request.max_tokens != 0 else []) if ids else None,
-            "prompt_token_ids": group.prompt_token_ids if ids and piece.first else None,
-            "prompt_logprobs": logprobs.for_prompt(group, self.tokenizer.token_text),
+            "token_ids": (encoding.token_ids(piece.run) if request.max_tokens != 0 else [])
+            if ids
+            else None,
+            "prompt_token_ids": encoding.prompt_ids(group) if ids and piece.first else None,
+            "prompt_logprobs": logprobs.for_prompt(group.prompt_scores, self.tokenizer.token_text),
         }
 
 
@@ -115,12 +120,14 @@ class Chat(Dialect):
         calls = bool(request.tools) and request.tool_choice != "none"
         self.request, self.live = request, not (calls or settings.reasoning_parser)
 
-    def envelope(self, request_id: str, group: Group | None) -> Json:
+    def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
         stream, ids = self.request.stream, self.request.return_token_ids
         head = self._head("chat.completion" + ".chunk" * stream, request_id)
         if group is not None:
-            head["prompt_token_ids"] = group.prompt_token_ids if ids else None
-            head["prompt_logprobs"] = logprobs.for_prompt(group, self.tokenizer.token_text)
+            head["prompt_token_ids"] = encoding.prompt_ids(group) if ids else None
+            head["prompt_logprobs"] = logprobs.for_prompt(
+                group.prompt_scores, self.tokenizer.token_text
+            )
         return head
 
     def choice(self, piece: Piece) -> Json:
@@ -128,7 +135,7 @@ class Chat(Dialect):
         name = as_id if request.return_tokens_as_token_ids else text
         choice = self._ending(piece) | {
             "logprobs": logprobs.for_chat(piece.run, name, text) if request.logprobs else None,
-            "token_ids": piece.run.token_ids if request.return_token_ids else None,
+            "token_ids": encoding.token_ids(piece.run) if request.return_token_ids else None,
         }
         if (request.stream and self.live) or piece.sample is None:
             role = {"role": "assistant"} if piece.first else {}
@@ -141,13 +148,13 @@ class Chat(Dialect):
             calls = [call | {"index": index} for index, call in enumerate(message["tool_calls"])]
             return choice | {"delta": message | {"tool_calls": calls or None}}
         if request.return_token_ids:  # Sent back as it is, the message keeps the next turn exact.
-            message["prompt_token_ids"] = piece.group.prompt_token_ids
-            message["generation_token_ids"] = piece.sample.token_ids
-            message["generation_log_probs"] = piece.sample.logprobs
+            message["prompt_token_ids"] = encoding.prompt_ids(piece.group)
+            message["generation_token_ids"] = encoding.token_ids(piece.sample.columns)
+            message["generation_log_probs"] = encoding.logprobs(piece.sample.columns)
         unused = dict.fromkeys(["refusal", "annotations", "audio", "function_call"])
         return choice | {"message": message | unused}
 
-    def _message(self, sample: Sample) -> Json:
+    def _message(self, sample: SampleProgress) -> Json:
         request = self.request
         message: Json = {"reasoning": None, "tool_calls": [], **(sample.message or {})}
         content = message["content"] or ""
@@ -172,14 +179,17 @@ class Generate(Dialect):
         super().__init__(settings, tokenizer)
         self.request = request
 
-    def envelope(self, request_id: str, group: Group | None) -> Json:
-        scores = group and logprobs.for_prompt(group, None)
+    def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
+        scores = group and logprobs.for_prompt(group.prompt_scores, None)
         return {"request_id": request_id, "prompt_logprobs": scores, "kv_transfer_params": None}
 
     def choice(self, piece: Piece) -> Json:
         wanted = "logprobs" in self.request.sampling_params.model_fields_set
         scores = logprobs.for_chat(piece.run, as_id, None) if wanted else None
-        return self._ending(piece) | {"token_ids": piece.run.token_ids, "logprobs": scores}
+        return self._ending(piece) | {
+            "token_ids": encoding.token_ids(piece.run),
+            "logprobs": scores,
+        }
 
 
 def _call(name: str, arguments: str) -> Json:

@@ -1,33 +1,14 @@
-"""Logprobs in the shapes of OpenAI and vLLM."""
+"""Logprobs in the shapes of OpenAI and vLLM. Only a prompt's first token has none."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate
 from typing import Any
 
-from rollserve.core.results import Group, TopLogprobs
+from rollserve.api.encoding import Json, Runs, per_token
+from rollserve.core.columns import Columns, Top
 
 TokenText = Callable[[int], str]
-
-_NONE = TopLogprobs()
-
-
-@dataclass(frozen=True)
-class Scored:
-    """A run of tokens. Only a prompt's first has no logprob."""
-
-    token_ids: list[int]
-    logprobs: list[float | None] | list[float]
-    top: list[TopLogprobs] | None
-
-    @classmethod
-    def of_prompt(cls, group: Group) -> "Scored":
-        return cls(group.prompt_token_ids, group.prompt_logprobs or [], group.prompt_top_logprobs)
-
-    def positions(self) -> zip:  # type: ignore[type-arg]
-        top = self.top or [_NONE] * len(self.logprobs)
-        return zip(self.token_ids, self.logprobs, top, strict=False)
 
 
 @cache
@@ -35,54 +16,65 @@ def as_id(token: int) -> str:
     return f"token_id:{token}"
 
 
-def for_completion(runs: list[Scored], name: TokenText, count: int, offset: int) -> dict[str, Any]:
-    tokens, logprobs, tops = [], [], []
-    for run in runs:
-        for token, logprob, top in run.positions():
-            tokens.append(name(token))
-            logprobs.append(logprob)
-            named = {tokens[-1]: logprob}
-            likeliest = list(zip(map(name, top.token_ids[:count]), top.logprobs, strict=False))
-            named.update(likeliest)
-            named.update(reversed(likeliest))  # Of tokens with one text, the likeliest stands.
-            tops.append(None if logprob is None else named)
-    offsets = list(accumulate(map(len, tokens), initial=offset))[:-1]
+def for_completion(runs: list[Columns], name: TokenText, count: int, offset: int) -> Json:
+    def names(run: Columns) -> list[str]:
+        return list(map(name, run.token_ids))
+
+    def offsets(run: Columns) -> list[int]:
+        nonlocal offset
+        *starts, offset = accumulate(map(len, names(run)), initial=offset)
+        return starts
+
+    def top(token: int, logprob: float | None, top: Top) -> Json | None:
+        named = {name(token): logprob}
+        likeliest = list(zip(map(name, top[0][:count]), top[1], strict=False))
+        named.update(likeliest)
+        named.update(reversed(likeliest))  # Of tokens with one text, the likeliest stands.
+        return None if logprob is None else named
+
     return {
-        "text_offset": offsets,
-        "token_logprobs": logprobs,
-        "tokens": tokens,
-        "top_logprobs": tops,
+        "text_offset": per_token(offsets, *runs),
+        "token_logprobs": per_token(Columns.logprob_list, *runs),
+        "tokens": per_token(names, *runs),
+        "top_logprobs": per_token(lambda run: [top(*each) for each in _positions(run)], *runs),
     }
 
 
-def for_chat(run: Scored, name: TokenText, text: TokenText | None) -> dict[str, Any]:
+def for_chat(columns: Columns, name: TokenText, text: TokenText | None) -> Json:
     """Without `text`, entries have the token's id in place of its bytes, as later vLLMs do."""
 
-    def entry(token: int, logprob: float) -> dict[str, Any]:
+    def entry(token: int, logprob: float | None) -> Json:
         extra = (
             {"bytes": list(text(token).encode())} if text else {"bytes": None, "token_id": token}
         )
         return {"token": name(token), "logprob": logprob, **extra}
 
-    return {
-        "content": [
-            entry(token, logprob) | {"top_logprobs": list(map(entry, top.token_ids, top.logprobs))}
-            for token, logprob, top in run.positions()
+    def entries(run: Columns) -> list[Json]:
+        return [
+            entry(token, logprob) | {"top_logprobs": list(map(entry, *top))}
+            for token, logprob, top in _positions(run)
         ]
-    }
+
+    return {"content": per_token(entries, columns)}
 
 
-def for_prompt(group: Group, text: TokenText | None) -> list[dict[int, Any] | None] | None:
+def for_prompt(scores: Columns | None, text: TokenText | None) -> Runs | list[Any] | None:
     """At each position the prompt's own token comes first. Only the likeliest have a rank."""
-    if group.prompt_logprobs is None:
-        return None
-    positions: list[dict[int, Any] | None] = []
-    for token, logprob, top in Scored.of_prompt(group).positions():
-        ranked = enumerate(zip(top.token_ids, top.logprobs, strict=True), 1)
+
+    def entries(token: int, logprob: float | None, top: Top) -> dict[int, Json] | None:
+        ranked = enumerate(zip(*top, strict=True), 1)
         found = {token: (logprob, None)} | {other: (value, rank) for rank, (other, value) in ranked}
-        entries = {
+        if logprob is None:
+            return None
+        return {
             other: {"logprob": value, "rank": rank, "decoded_token": text(other) if text else None}
             for other, (value, rank) in found.items()
         }
-        positions.append(None if logprob is None else entries)
-    return positions
+
+    if scores is None:
+        return None
+    return per_token(lambda run: [entries(*each) for each in _positions(run)], scores)
+
+
+def _positions(run: Columns) -> Iterator[tuple[int, float | None, Top]]:
+    return zip(run.token_ids, run.logprob_list(), run.tops(), strict=True)

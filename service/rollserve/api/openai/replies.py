@@ -1,20 +1,17 @@
 """Runs a dialect's rollout, and gives its reply whole or as a stream."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from pydantic_core import to_json
-
-from rollserve.api.http import HEARTBEAT
-from rollserve.api.openai.dialects import Dialect, Json, Piece
-from rollserve.api.openai.logprobs import Scored
-from rollserve.api.service import Service
-from rollserve.core.model import ModelCard
+from rollserve.api.encoding import Json, json_chunks
+from rollserve.api.http import HEARTBEAT, Call
+from rollserve.api.openai.dialects import Dialect, Piece
 from rollserve.core.requests import RolloutRequest
-from rollserve.core.results import Group, TopLogprobs
-from rollserve.core.text import TextStream
+from rollserve.core.results import RolloutStart
+from rollserve.ingress.progress import GroupProgress
 from rollserve.ingress.rollout import Delta
+from rollserve.ingress.text_stream import TextStream
 
 
 @dataclass
@@ -27,94 +24,80 @@ class _Sent:
 
 
 class Reply:
-    def __init__(self, service: Service, dialect: Dialect, request: RolloutRequest) -> None:
-        self._rollouts = service.rollouts
+    """These dialects have no place for one prompt's error, so it fails them all."""
+
+    def __init__(self, call: Call, dialect: Dialect, request: RolloutRequest) -> None:
+        self._call = call
+        self._ingress = call.service.ingress
         self._dialect = dialect
         self._request = request
-        self._id = ""
         self._sent: dict[int, _Sent] = {}
         self._usage = {"prompt_tokens": 0, "completion_tokens": 0}
 
-    async def whole(self) -> bytes:
-        groups = [group async for group in self._events(live=False) if isinstance(group, Group)]
-        groups.sort(key=lambda group: group.index)
+    async def whole(self) -> Json:
+        start, groups = await self._call.rollout(self._request).result(all_or_nothing=True)
+        await self._load_tokenizer()
+        for group in groups:
+            self._count(group)
+        choices = (choice for group in groups for choice in self._end(group))
+        envelope = self._dialect.envelope(start.request_id, groups[0])
+        return envelope | {"choices": choices, "usage": self._total()}
 
-        def write() -> bytes:
-            choices = [choice for group in groups for choice in self._end(group)]
-            envelope = self._dialect.envelope(self._id, groups[0])
-            return to_json(envelope | {"choices": choices, "usage": self._total()})
-
-        return await self._dialect.tokenizer.run(await self._card(), write)
-
-    async def stream(self) -> AsyncGenerator[str]:
-        async with aclosing(self._events(self._dialect.live)) as events:
+    async def stream(self) -> AsyncGenerator[bytes]:
+        request_id, first = "", True
+        async with aclosing(
+            self._call.rollout(self._request, self._dialect.live).events()
+        ) as events:
             async for event in events:
-                if event is None:
+                if isinstance(event, RolloutStart):
+                    request_id = event.request_id
+                    continue
+                if not isinstance(event, Delta | GroupProgress):
                     yield HEARTBEAT
-                else:
-                    yield await self._dialect.tokenizer.run(await self._card(), self._write, event)
+                    continue
+                await self._load_tokenizer()
+                group = event.group if isinstance(event, Delta) else self._count(event)
+                for choice in (
+                    [self._go_on(event)] if isinstance(event, Delta) else self._end(group)
+                ):
+                    envelope = self._dialect.envelope(request_id, group if first else None)
+                    async for chunk in _data(envelope | {"choices": (each for each in [choice])}):
+                        yield chunk
+                first = False
         if self._dialect.request.stream_options.include_usage:
-            yield _data(
-                self._dialect.envelope(self._id, None) | {"choices": [], "usage": self._total()}
-            )
-        yield "data: [DONE]\n\n"
+            envelope = self._dialect.envelope(request_id, None)
+            yield await anext(_data(envelope | {"choices": [], "usage": self._total()}))
+        yield b"data: [DONE]\n\n"
 
-    async def _card(self) -> ModelCard:
-        return await self._rollouts.card()
+    async def _load_tokenizer(self) -> None:
+        if not self._ingress.tokenizer.loaded:
+            await self._ingress.tokenizer.load((await self._ingress.card()).identity)
 
-    async def _events(self, live: bool) -> AsyncGenerator[Group | Delta | None]:
-        """These dialects have no place for one prompt's error, so it fails them all."""
-        async with aclosing(self._rollouts.events(self._request, live)) as events:
-            async for event in events:
-                if isinstance(event, Delta):
-                    # Its group follows, and knows where the text ends.
-                    if event.chunk.finish_reason is None and event.chunk.token_ids:
-                        yield event
-                elif event.start is not None:
-                    self._id = event.start.request_id
-                elif event.group is not None and event.group.error is not None:
-                    raise event.group.error.exception()
-                else:
-                    yield event.group
-
-    def _write(self, event: Group | Delta) -> str:
-        first = not self._sent
-        if isinstance(event, Group):
-            group, choices = event, self._end(event)
-        else:
-            group = Group(index=event.progress.index, prompt_token_ids=event.progress.prompt)
-            choices = [self._go_on(group, event)]
-        envelope = self._dialect.envelope(self._id, group if first else None)
-        return "".join(_data(envelope | {"choices": [choice]}) for choice in choices)
-
-    def _go_on(self, group: Group, delta: Delta) -> Json:
-        chunk, sampling = delta.chunk, self._request.sampling
-        index = group.index * self._request.n + chunk.index
+    def _go_on(self, delta: Delta) -> Json:
+        group, run = delta.group, delta.chunk.columns
+        index = group.index * self._request.n + delta.chunk.index
         sent = self._sent.setdefault(index, _Sent())
-        if sent.text is None:
-            decode = self._dialect.tokenizer.decoder(sampling.skip_special_tokens)
-            sent.text = TextStream(decode, group.prompt_token_ids, sampling.stop)
-        top = [TopLogprobs(token_ids=ids, logprobs=logprobs) for ids, logprobs in chunk.top]
-        run, text = Scored(chunk.token_ids, chunk.logprobs, top), sent.text.add(chunk.token_ids)
+        sent.text = sent.text or self._ingress.tokenizer.text_stream(group.prompt, group.sampling)
+        text = sent.text.add(run.token_ids)
         piece = Piece(index, group, run, text, sent.characters, not sent.tokens, None)
-        sent.tokens += len(chunk.token_ids)
+        sent.tokens += len(run)
         sent.characters += len(text)
         return self._dialect.choice(piece)
 
-    def _end(self, group: Group) -> list[Json]:
-        choices = []
-        self._usage["prompt_tokens"] += len(group.prompt_token_ids)
+    def _end(self, group: GroupProgress) -> Iterator[Json]:
         for index, sample in enumerate(group.samples, group.index * self._request.n):
-            self._usage["completion_tokens"] += len(sample.token_ids)
-            sent = self._sent.setdefault(index, _Sent())
-            rest = slice(sent.tokens, None)
-            run = Scored(
-                sample.token_ids[rest], sample.logprobs[rest], (sample.top_logprobs or [])[rest]
+            sent = self._sent.pop(index, None) or _Sent()
+            run, text = sample.columns[sent.tokens :], (sample.text or "")[sent.characters :]
+            yield self._dialect.choice(
+                Piece(index, group, run, text, sent.characters, not sent.tokens, sample)
             )
-            text = (sample.text or "")[sent.characters :]
-            piece = Piece(index, group, run, text, sent.characters, not sent.tokens, sample)
-            choices.append(self._dialect.choice(piece))
-        return choices
+
+    def _count(self, group: GroupProgress) -> GroupProgress:
+        if group.error is not None:
+            raise group.error
+        self._usage["prompt_tokens"] += len(group.prompt)
+        self._usage["completion_tokens"] += sum(len(sample.columns) for sample in group.samples)
+        return group
 
     def _total(self) -> Json:
         return self._usage | {
@@ -123,5 +106,5 @@ class Reply:
         }
 
 
-def _data(message: Json) -> str:
-    return f"data: {to_json(message).decode()}\n\n"
+def _data(message: Json) -> AsyncGenerator[bytes]:
+    return json_chunks(message, b"data: ", b"\n\n")

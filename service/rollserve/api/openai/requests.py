@@ -6,16 +6,16 @@ from pydantic import Field, StrictInt, field_validator, model_validator
 
 from rollserve.core import limits
 from rollserve.core.requests import Sampling
-from rollserve.core.schema import Input, bounded_json
+from rollserve.core.schema import Ids, Input, Packed, bounded_json
 from rollserve.errors import BadRequestError, quote
 
-_Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
-_Object = Annotated[dict[str, Any], bounded_json(limits.REQUEST_BYTES)]
+_Ids = Annotated[Ids, Packed()]
+_Object = Annotated[dict[str, Any], bounded_json()]
 _Count = Annotated[StrictInt, Field(ge=0, le=limits.TOP_LOGPROBS)]
 
 # These change no token, or only matter with an option that is refused.
 _IGNORED = {
-    *("conversation_params", "length_penalty", "metadata", "output_kind", "priority"),
+    *("conversation_params", "length_penalty", "metadata", "output_kind"),
     *("prompt_cache_key", "routed_experts_prompt_start", "safety_identifier", "service_tier"),
     *("store", "user"),
 }
@@ -37,10 +37,11 @@ class _Lenient(Input):
     def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        ignored = _IGNORED | ({"priority"} - cls.model_fields.keys())
         return {
             key: value
             for key, value in given.items()
-            if key not in _IGNORED and (key not in _NEUTRAL or value != _NEUTRAL[key])
+            if key not in ignored and (key not in _NEUTRAL or value != _NEUTRAL[key])
         }
 
 
@@ -57,7 +58,7 @@ class StreamOptions(Input):
     include_obfuscation: bool = False
 
 
-class Call(_Lenient):
+class _Common(_Lenient):
     model: str | None = None
     """The base model's name, a policy, or `policy@version`. Default: the base model."""
     request_id: str | None = None
@@ -66,9 +67,17 @@ class Call(_Lenient):
     timeout_seconds: float | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    priority: int = 0
+    """Lower goes first. vLLM takes any integer, so one past the limit counts as the limit."""
+
+    @field_validator("priority", mode="before")
+    @classmethod
+    def _keep_within_limit(cls, priority: Any) -> int:
+        given = priority if isinstance(priority, int) else 0
+        return max(-limits.PRIORITY, min(given, limits.PRIORITY))
 
 
-class _Generation(Call, SamplingParams):
+class _Generation(_Common, SamplingParams):
     response_format: _Object | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -94,8 +103,8 @@ class CompletionRequest(_Generation):
     prompt: (
         str
         | _Ids
-        | Annotated[list[str], Field(fail_fast=True)]
-        | Annotated[list[_Ids], Field(fail_fast=True)]
+        | Annotated[list[str], Field(fail_fast=True, max_length=limits.PROMPTS)]
+        | Annotated[list[_Ids], Field(fail_fast=True, max_length=limits.PROMPTS)]
     )
     max_tokens: Annotated[StrictInt, Field(ge=0)] | None = 16
     """Null is the room left in the context. 0 goes with `echo`, to score the prompt."""
@@ -111,12 +120,13 @@ class CompletionRequest(_Generation):
         return request.model_copy(update={"max_tokens": None}) if unbounded else request
 
     def prompts(self) -> list[dict[str, Any]]:
-        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [
             {"text": each, "add_special_tokens": self.add_special_tokens}
             if isinstance(each, str)
             else {"token_ids": each}
-            for each in ([self.prompt] if single else self.prompt)
+            for each in (
+                self.prompt if isinstance(self.prompt, list) and self.prompt else [self.prompt]
+            )
         ]
 
     def sampling(self) -> dict[str, Any]:
@@ -226,7 +236,7 @@ class ChatRequest(_Generation, _Chat):
         return array if self.parallel_tool_calls else array | {"maxItems": 1}
 
 
-class GenerateRequest(Call):
+class GenerateRequest(_Common):
     token_ids: _Ids
     sampling_params: SamplingParams = SamplingParams()
 

@@ -1,18 +1,21 @@
 """The routes of OpenAI's API, and those that vLLM adds to it."""
 
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import Response
 from pydantic_core import to_json
 
+from rollserve.api.encoding import per_token, token_ids
 from rollserve.api.http import (
-    EventStream,
+    Call,
     GuardedRoute,
-    ServiceOf,
+    event_stream,
     guarded_router,
     json_reply,
+    lazy_reply,
     understood,
 )
 from rollserve.api.openai.dialects import Chat, Completion, Dialect, Generate
@@ -25,11 +28,22 @@ from rollserve.api.openai.requests import (
     TokenizeRequest,
 )
 from rollserve.api.service import Service
+from rollserve.core import limits
+from rollserve.core.columns import Columns
+from rollserve.core.pacing import offload
 from rollserve.core.policies import check_reference
 from rollserve.core.requests import Prompt, RolloutRequest
 from rollserve.core.schema import parse
-from rollserve.errors import BadRequestError, ContextLengthError, NotFoundError, quote
+from rollserve.errors import (
+    BadRequestError,
+    ContextLengthError,
+    NotFoundError,
+    TooLargeError,
+    quote,
+)
 from rollserve.ingress.admission import check_ids
+
+_Generating = CompletionRequest | ChatRequest | GenerateRequest
 
 # NeMo Gym takes any 400 with these words for a prompt that is too long.
 _OVERFLOW_WORDS = re.compile(r"(max)_(tokens)|(context) (length)", re.IGNORECASE)
@@ -57,43 +71,43 @@ router = guarded_router(_Route)
 
 
 @router.post("/v1/completions")
-async def completions(request: CompletionRequest, http: Request, service: ServiceOf) -> Response:
+async def completions(request: CompletionRequest, call: Call) -> Response:
     """OpenAI's completions, with vLLM's extensions."""
-    return await _generate(service, http, Completion(request, service.settings, service.tokenizer))
+    return await _generate(call, Completion, request)
 
 
 @router.post("/v1/chat/completions")
-async def chat_completions(request: ChatRequest, http: Request, service: ServiceOf) -> Response:
+async def chat_completions(request: ChatRequest, call: Call) -> Response:
     """OpenAI's chat completions, with vLLM's extensions."""
-    if request.parses_tools and service.settings.tool_call_parser is None:
+    if request.parses_tools and call.service.settings.tool_call_parser is None:
         raise BadRequestError(
             "tools need the service's tool_call_parser setting, or a tool_choice other than auto"
         )
-    return await _generate(service, http, Chat(request, service.settings, service.tokenizer))
+    return await _generate(call, Chat, request)
 
 
 @router.post("/inference/v1/generate")
-async def generate(request: GenerateRequest, http: Request, service: ServiceOf) -> Response:
+async def generate(request: GenerateRequest, call: Call) -> Response:
     """vLLM's route for token ids in and out."""
-    return await _generate(service, http, Generate(request, service.settings, service.tokenizer))
+    return await _generate(call, Generate, request)
 
 
 @router.get("/v1/models")
-async def list_models(service: ServiceOf) -> Response:
+async def list_models(call: Call) -> Response:
     """The base model first, and then each policy."""
-    return json_reply(to_json({"object": "list", "data": await _models(service)}))
+    return json_reply(to_json({"object": "list", "data": await _models(call.service)}))
 
 
 @router.get("/v1/models/{model:anything}")
-async def get_model(model: str, service: ServiceOf) -> Response:
-    for found in await _models(service):
+async def get_model(model: str, call: Call) -> Response:
+    for found in await _models(call.service):
         if found["id"] == model:
             return json_reply(to_json(found))
     raise NotFoundError(f"there is no model {quote(model)}")
 
 
 @router.post("/tokenize")
-async def tokenize(request: TokenizeRequest, service: ServiceOf) -> Response:
+async def tokenize(request: TokenizeRequest, call: Call) -> Response:
     """The ids that a prompt or chat becomes."""
     given: dict[str, Any] = {
         "text": request.prompt,
@@ -101,41 +115,47 @@ async def tokenize(request: TokenizeRequest, service: ServiceOf) -> Response:
     }
     if request.messages is not None:
         given |= request.chat_prompt(request.messages)
-    prompt, card, tokenizer = parse(Prompt, given), await service.rollouts.card(), service.tokenizer
-    tokens, _ = await tokenizer.encode(prompt, card)
-    check_ids("the prompt", tokens, card)
-    names = (
-        await tokenizer.run(card, tokenizer.token_names, tokens)
-        if request.return_token_strs
-        else None
-    )
-    found = {"count": len(tokens), "max_model_len": card.max_model_len, "tokens": tokens}
-    return json_reply(to_json(found | {"token_strs": names}))
+    ingress = call.service.ingress
+    prompt, card = await offload(len(await call.body()), parse, Prompt, given), await ingress.card()
+    encoded, _ = await ingress.tokenizer.encode(prompt, card)
+    check_ids("the prompt", encoded.token_ids, card)
+    columns, names = Columns(encoded.token_ids), None
+    if request.return_token_strs:
+        names = per_token(lambda run: ingress.tokenizer.token_names(run.token_ids), columns)
+    found = {"count": len(columns), "max_model_len": card.max_model_len}
+    return await lazy_reply(found | {"tokens": token_ids(columns), "token_strs": names})
 
 
 @router.post("/detokenize")
-async def detokenize(request: DetokenizeRequest, service: ServiceOf) -> Response:
-    card, tokenizer = await service.rollouts.card(), service.tokenizer
+async def detokenize(request: DetokenizeRequest, call: Call) -> Response:
+    card, tokenizer = await call.service.ingress.card(), call.service.ingress.tokenizer
+    if len(request.tokens) > (most := max(limits.DETOKENIZED_TOKENS, card.max_model_len)):
+        raise TooLargeError(f"there are {len(request.tokens)} tokens, and the limit is {most}")
     check_ids("tokens", request.tokens, card)
-    text = await tokenizer.run(card, lambda: tokenizer.decoder(False)(request.tokens))
+    await tokenizer.load(card.identity)
+    text = await offload(len(request.tokens), tokenizer.decoder(False), request.tokens.tolist())
     return json_reply(to_json({"prompt": text}))
 
 
-async def _generate(service: Service, http: Request, dialect: Dialect) -> Response:
-    asked, session = dialect.request, http.headers.get("x-session-id")
-    fields = asked.model_dump(include={"cache_salt", "on_update", "timeout_seconds"}) | {
-        "policy": _policy(service, asked.model),
-        "request_id": asked.request_id or http.headers.get("x-request-id"),
-        "n": asked.n,
-        "prompts": [prompt | {"session": session} for prompt in asked.prompts()],
-        "sampling": asked.sampling(),
-    }
-    reply = Reply(service, dialect, parse(RolloutRequest, fields))
+async def _generate(call: Call, kind: Callable[..., Dialect], asked: _Generating) -> Response:
+    service, session = call.service, call.headers.get("x-session-id")
+
+    def translate() -> Reply:
+        own = {"cache_salt", "on_update", "timeout_seconds", "priority"}
+        fields = asked.model_dump(include=own) | {
+            "policy": _policy(service, asked.model),
+            "request_id": asked.request_id or call.headers.get("x-request-id"),
+            "n": asked.n,
+            "prompts": [prompt | {"session": session} for prompt in asked.prompts()],
+            "sampling": asked.sampling(),
+        }
+        dialect = kind(asked, service.settings, service.ingress.tokenizer)
+        return Reply(call, dialect, parse(RolloutRequest, fields))
+
+    reply = await offload(len(await call.body()), translate)
     if not asked.stream:
-        return json_reply(await reply.whole())
-    return await EventStream.open(
-        reply.stream(), lambda error: f"data: {_describe(error)[0].decode()}\n\n"
-    )
+        return await lazy_reply(await reply.whole())
+    return await event_stream(reply.stream(), lambda error: b"data: %b\n\n" % _describe(error)[0])
 
 
 def _policy(service: Service, model: str | None) -> str | None:
@@ -148,7 +168,7 @@ def _policy(service: Service, model: str | None) -> str | None:
 
 
 async def _models(service: Service) -> list[dict[str, Any]]:
-    base, card = service.settings.model_name, await service.rollouts.card()
+    base, card = service.settings.model_name, await service.ingress.card()
     common = {
         "object": "model",
         "owned_by": "rollserve",

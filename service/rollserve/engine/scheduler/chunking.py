@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.request_queue import PriorityRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.request import RequestStatus
@@ -48,6 +49,9 @@ class ChunkingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         collect_rarely()
+        # Only the queue goes by priority. vLLM's policy of that name also preempts requests that it
+        # has just scheduled, whose blocks are then in the prefix cache but never computed.
+        self.waiting = PriorityRequestQueue()
         specs = [type(group.kv_cache_spec) for group in self.kv_cache_config.kv_cache_groups]
         # Windows, recurrent state, drafts and connectors all have work to do at every step.
         busy = self.vllm_config.speculative_config or self.connector

@@ -1,0 +1,84 @@
+"""What is known of each token in a run, in packed arrays."""
+
+import math
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, Self
+
+Top = tuple[list[int], list[float]]
+
+_INTS: Any = partial(array, "i")
+_FLOATS: Any = partial(array, "f")
+
+
+@dataclass(slots=True)
+class Columns:
+    """A column has the same number of entries for every token, which is none if nobody asked.
+
+    An entry takes 4 bytes here, and about 35 in a list. An engine's logprobs are float32 anyway.
+    """
+
+    token_ids: "array[int]" = field(default_factory=_INTS)
+    logprobs: "array[float]" = field(default_factory=_FLOATS)
+    """NaN for a prompt's first token."""
+    top_ids: "array[int]" = field(default_factory=_INTS)
+    top_logprobs: "array[float]" = field(default_factory=_FLOATS)
+    """Likeliest first. Minus infinity fills the places that no token has."""
+
+    @classmethod
+    def of(cls, **entries: Iterable[Any]) -> Self:
+        columns = cls()
+        for name, values in entries.items():
+            getattr(columns, name).extend(values)
+        return columns
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __getitem__(self, tokens: slice) -> "Columns":
+        start, stop, _ = tokens.indices(count := len(self))
+        widths = ((each, len(each) // max(1, count)) for each in self._arrays())
+        return Columns(*(each[start * width : stop * width] for each, width in widths))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, tuple(each.tobytes() for each in self._arrays())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(each) * each.itemsize for each in self._arrays())
+
+    def extend(self, later: "Columns") -> None:
+        for own, more in zip(self._arrays(), later._arrays(), strict=True):
+            own.extend(more)
+
+    def logprob_list(self) -> list[float | None]:
+        values: list[Any] = self.logprobs.tolist()
+        if values and math.isnan(values[0]):
+            values[0] = None
+        return values
+
+    def tops(self) -> list[Top]:
+        """For each token, the likeliest ids and their logprobs."""
+        width = len(self.top_ids) // max(1, len(self))
+        ids, logprobs, tops = self.top_ids.tolist(), self.top_logprobs.tolist(), []
+        for place in range(len(self)):
+            start, stop = place * width, (place + 1) * width
+            while stop > start and logprobs[stop - 1] == -math.inf:
+                stop -= 1
+            tops.append((ids[start:stop], logprobs[start:stop]))
+        return tops
+
+    def _arrays(self) -> "list[array[Any]]":
+        return [getattr(self, name) for name in _NAMES]
+
+
+_NAMES = [column.name for column in fields(Columns)]
+
+
+def _unpack(*packed: bytes) -> Columns:
+    columns = Columns()
+    for column, data in zip(columns._arrays(), packed, strict=True):
+        column.frombytes(data)
+    return columns

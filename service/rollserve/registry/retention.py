@@ -1,0 +1,71 @@
+"""Removes the weights that nobody needs, here or in another cluster on the same store.
+
+A cluster says what it is about to remove, and then reads the others' holds. One that takes hold of
+an older version says so, and then reads what they are about to remove. So one sees the other.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from rollserve.core.policies import VersionId
+from rollserve.errors import ExpiredError
+from rollserve.registry.leases import Leases
+from rollserve.settings import Settings
+from rollserve.store.catalog import Catalog
+from rollserve.store.holds import Holds
+
+
+class Retention:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        holds: Holds,
+        leases: Leases,
+        on_removed: Callable[[VersionId], None],
+    ) -> None:
+        self._settings = settings
+        self._catalog = catalog
+        self._holds = holds
+        self._leases = leases
+        self._on_removed = on_removed
+        self._expiring: set[VersionId] = set()
+        self._confirming: set[VersionId] = set()
+        """Declared to be in use, but not yet known to be there."""
+
+    async def sweep(self) -> None:
+        """Also hears what other clusters did. A version goes in the second sweep that finds it."""
+        used = await self._declare()
+        await asyncio.gather(*map(self._catalog.catch_up, {each.policy for each in used}))
+        spared = self._holds.spared()
+        due = self._catalog.expirable(
+            self._settings.keep_versions,
+            lambda version: 0 if version in spared else self._leases.idle_seconds(version),
+            self._settings.keep_idle_seconds,
+        )
+        announced = due & self._expiring
+        await self._catalog.remove(announced)
+        self._expiring = due - announced
+        for version in announced:
+            self._on_removed(version)
+
+    async def protect(self, version: VersionId) -> None:
+        """Keeps every cluster's retention off a version for now, or raises if it is too late."""
+        self._leases.touch(version)
+        self._catalog.find(*version)
+        known = self._holds.declares(version) and version not in self._confirming
+        if known or self._catalog.find(version.policy, None).id == version:
+            return
+        self._confirming.add(version)
+        await self._declare(version)
+        if version in self._holds.expiring_elsewhere() or not await self._catalog.confirm(version):
+            raise ExpiredError(f"{version} has expired")
+        self._confirming.discard(version)
+
+    async def _declare(self, *also: VersionId) -> set[VersionId]:
+        def used() -> set[VersionId]:
+            return {*also, *self._leases.used_within(self._settings.keep_idle_seconds)}
+
+        await self._holds.declare_use(lambda: (used(), self._expiring))
+        await self._holds.refresh()
+        return used()
