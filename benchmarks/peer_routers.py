@@ -14,7 +14,8 @@ class Routers(AddressedRouter, PowerOfTwoChoicesRequestRouter):
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> Any:
-        salt = (pending_request and pending_request.args[1].terms.cache_salt) or ""
+        jobs = pending_request.args[1] if pending_request else None
+        salt = (isinstance(jobs, dict) and next(iter(jobs.values())).terms.cache_salt) or ""
         if salt.startswith("Serve's default"):
             return await PowerOfTwoChoicesRequestRouter.choose_replicas(
                 self, candidate_replicas, pending_request

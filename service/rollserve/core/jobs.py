@@ -120,3 +120,7 @@ class ChunkBatch(NamedTuple):
     chunks: list[Chunk]
     awaits_version: bool = False
     """The group waits for its version to be loaded, and takes no room in the engine."""
+
+
+GroupReply = ChunkBatch | Exception | None
+"""None is the end of a group."""

@@ -13,7 +13,7 @@ from rollserve.api.service import Service
 from rollserve.core.tasks import collect_rarely, spawn
 from rollserve.fleet import registry
 from rollserve.fleet.leaving import leave_with_node
-from rollserve.fleet.links import ReplicaLink
+from rollserve.fleet.replica_link import ReplicaLink
 from rollserve.settings import Settings
 
 # Serve builds the app right after the constructor, and hands its builder nothing.

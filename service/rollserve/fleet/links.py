@@ -1,17 +1,15 @@
 """Ray calls behind plain async functions that raise our own errors."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
 
-from rollserve.core.jobs import ChunkBatch, GroupJob, ParseJob
-from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
+from rollserve.errors import RollserveError, UnavailableError
 
 # Ray retries a call while the registry restarts. This bounds a restart that never succeeds.
 _REGISTRY_SECONDS = 600.0
@@ -51,29 +49,3 @@ class RegistryLink:
                     return await method.remote(*sent)
 
         return call
-
-
-class ReplicaLink:
-    routable: ClassVar[tuple[str, ...]] = ()
-    """Set by Serve's router in this process, which alone knows."""
-
-    def __init__(self, replicas: DeploymentHandle) -> None:
-        self._generate = replicas.options(stream=True, method_name="generate")
-        self._parse = replicas.options(method_name="parse")
-
-    def replicas(self) -> tuple[str, ...]:
-        return self.routable
-
-    async def generate(self, replica: str, job: GroupJob) -> AsyncGenerator[ChunkBatch]:
-        replies = self._generate.remote(replica, job)
-        try:
-            with own_errors(ReplicaLostError("the replica died")):
-                async for batch in replies:
-                    yield batch
-        except (asyncio.CancelledError, GeneratorExit):
-            replies.cancel()
-            raise
-
-    async def parse(self, job: ParseJob) -> list[dict[str, Any]]:
-        with own_errors(ReplicaLostError("the replica died")):
-            return list(await self._parse.remote(None, job))

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import importlib
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import ray
 from ray import serve
 
 from rollserve import logs
-from rollserve.core.jobs import ChunkBatch, GroupJob, ParseJob
+from rollserve.core.jobs import ChunkBatch, GroupJob, GroupReply, ParseJob
 from rollserve.core.messages import DesiredState
 from rollserve.core.pacing import INLINE_SIZE, offload
 from rollserve.core.policies import VersionId
@@ -33,6 +33,8 @@ from rollserve.weights.checkpoint import locate
 _PULSE_SECONDS = 0.5
 _REPORT_SECONDS = 1.0
 _RETIRE_SECONDS = 2.0
+# The groups of one call have their news at about the same time.
+_GATHER_SECONDS = 0.002
 
 
 class Replica:
@@ -47,6 +49,7 @@ class Replica:
             node=ray.util.get_node_ip_address(),
             pid=os.getpid(),
         )
+        self._running: dict[str, asyncio.Task[None]] = {}
         self._desired = DesiredState()
         self._reports_without_metrics = 0
         self._report_due = asyncio.Event()
@@ -75,12 +78,42 @@ class Replica:
         gc.freeze()
         collect_rarely()
 
-    async def generate(self, _replica: str, job: GroupJob) -> AsyncGenerator[ChunkBatch]:
-        """The first argument is for the router."""
+    async def generate(
+        self, _replica: str, jobs: dict[str, GroupJob]
+    ) -> AsyncGenerator[list[tuple[str, GroupReply]]]:
+        """Runs groups, by their ids. The first argument is for the router."""
+        unsent: list[tuple[str, GroupReply]] = []
+        arrived, left = asyncio.Event(), len(jobs)
+
+        def reply(group_id: str, news: GroupReply) -> None:
+            nonlocal left
+            left -= not isinstance(news, ChunkBatch)
+            unsent.append((group_id, news))
+            arrived.set()
+
+        for group_id, job in jobs.items():
+            self._running[group_id] = task = spawn(self._run(job, partial(reply, group_id)))
+            task.add_done_callback(partial(_tell_end, partial(reply, group_id)))
+        try:
+            while left or unsent:
+                await arrived.wait()
+                await asyncio.sleep(_GATHER_SECONDS if left else 0)
+                arrived.clear()
+                message, unsent = unsent, []
+                yield message
+        finally:
+            for group_id in jobs:
+                self._running.pop(group_id).cancel()
+
+    async def cancel(self, _replica: str, group_ids: set[str]) -> None:
+        for group_id in group_ids & self._running.keys():
+            self._running[group_id].cancel()
+
+    async def _run(self, job: GroupJob, reply: Callable[[ChunkBatch], None]) -> None:
         assert self._runner is not None
-        async with aclosing(self._runner.generate(job)) as replies:
-            async for batch in replies:
-                yield batch
+        async with aclosing(self._runner.generate(job)) as batches:
+            async for batch in batches:
+                reply(batch)
 
     async def parse(self, _replica: None, job: ParseJob) -> list[dict[str, Any]]:
         assert self._runner is not None
@@ -138,6 +171,11 @@ class Replica:
     async def _obey(self, runner: GroupRunner) -> None:
         self._desired = await self._registry.poll_desired_state(self._desired)
         runner.obey(self._desired)
+
+
+def _tell_end(reply: Callable[[GroupReply], None], task: asyncio.Task[None]) -> None:
+    error = None if task.cancelled() else task.exception()
+    reply(None if error is None else logs.for_caller(error))
 
 
 async def _read(version: VersionId, handles: list[Any]) -> list[Any]:

@@ -41,6 +41,6 @@ class AddressedRouter(FIFOMixin, RequestRouter):
 
     def _publish(self) -> None:
         # Serve copies this module by value into each process, so the state must live in another.
-        from rollserve.fleet.links import ReplicaLink
+        from rollserve.fleet.replica_link import ReplicaLink
 
         ReplicaLink.routable = tuple(each.unique_id for each in self.curr_replicas)
