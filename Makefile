@@ -74,7 +74,8 @@ endif
 image:
 	docker build --tag $(IMAGE):$(TAG) .
 
-manifests:
+manifests: install
+	$(BIN)/python helm/schema.py helm/rollserve/values.schema.json
 	manifests/render manifests
 
 lock: | $(BIN)/uv

@@ -19,7 +19,10 @@ def _watch(actor: Any) -> None:
             held = min(time.monotonic() - wall - _TICK_SECONDS, time.process_time() - cpu)
             actor.longest_hold = max(actor.longest_hold, held)
 
-    loops = {asyncio.get_running_loop()}
+    from ray._private.worker import global_worker
+    from ray._raylet import PythonFunctionDescriptor
+
+    loops = {global_worker.core_worker.get_event_loop(PythonFunctionDescriptor("", "", ""), "")[0]}
     if replica := getattr(actor, "_replica_impl", None):  # Serve gives our code a loop of its own.
         loops.add(replica._user_callable_wrapper.event_loop)
     actor.tickers = [asyncio.run_coroutine_threadsafe(tick(), loop) for loop in loops]

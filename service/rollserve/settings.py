@@ -85,9 +85,9 @@ class Settings(BaseSettings):
     """How long a replica must be spare before it goes. Make it longer than a training step."""
     ingress_replicas: _Count = 1
     """How many processes take calls."""
-    longest_rollout_seconds: Annotated[_Seconds, Field(ge=1)] = 1800
+    longest_rollout_seconds: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1800
     """How long a replica or ingress that is told to leave may take to finish its work."""
-    hang_timeout_seconds: Annotated[_Seconds, Field(ge=3)] = 180
+    hang_timeout_seconds: Annotated[float, Field(ge=3, allow_inf_nan=False)] = 180
     """How long a replica or its engine may fail to answer before it is replaced."""
     capacity_timeout_seconds: _Seconds = 1800
     """How long a rollout waits while no replica is ready, before it fails with 503."""

@@ -1,12 +1,14 @@
 """Starting, failing to start, stopping and starting again."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -111,14 +113,27 @@ def test_a_model_without_lora_is_served_as_it_is(tokenizer, base, tmp_path):
     model = GPT2LMHeadModel(config).eval()
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "gpt2")
+    before = leftovers()
     with Service(tmp_path / "gpt2", tmp_path / "store") as service:
         with service.wait_until_ready().client() as client:
             assert_exact(model, client.rollout(["The quick"], n=2, max_tokens=5), 0)
             with pytest.raises(rollserve.BadRequestError, match="takes no adapters"):
                 client.push("a", with_adapter(base, seed=1))
-        # Even if it gets no chance to clean up, nothing runs on.
+        # Even if it gets no chance to clean up, nothing runs on and no file stays.
         service.stop(signal.SIGKILL)
-        wait_for(lambda: not service.processes(), 120)
+        wait_for(lambda: not service.processes())
+    assert leftovers() <= before
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1500)
+def test_it_starts_on_a_busy_machine(base, model_folder, tmp_path):
+    with ExitStack() as stack:
+        for _ in range(2 * len(os.sched_getaffinity(0))):
+            stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
+        service = stack.enter_context(Service(model_folder, tmp_path / "store"))
+        with service.wait_until_ready().client() as client:
+            assert_exact(base, client.rollout([[5]], max_tokens=2), 0)
 
 
 @pytest.mark.long

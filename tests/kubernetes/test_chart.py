@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -78,6 +79,11 @@ def test_users_text_and_large_numbers_arrive_unchanged(monkeypatch):
     ]
     assert (found.max_model_len, found.engine_args) == (2_000_000, values["engineArgs"])
     assert found.admin_key.get_secret_value() == values["adminKey"]
+
+
+def test_the_schema_is_current():
+    generate = runpy.run_path(str(ROOT / "helm/schema.py"))["generate"]
+    assert generate() == (CHART / "values.schema.json").read_text(), "run make manifests"
 
 
 def test_every_value_has_a_comment_and_a_place_in_the_schema():

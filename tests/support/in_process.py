@@ -4,6 +4,7 @@ import asyncio
 import copy
 import itertools
 import time
+from collections import defaultdict
 from contextlib import aclosing, asynccontextmanager
 
 from rollserve.api.encoding import group_data, json_chunks, result_data
@@ -37,7 +38,7 @@ def request(prompts=([1, 2],), **options):
     return parse(RolloutRequest, batch.model_dump(exclude_unset=True, by_alias=True))
 
 
-async def until(condition, seconds=20):
+async def until(condition, seconds=120):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.002)
@@ -92,6 +93,8 @@ class Cluster:
         self.groups, self.jobs, self.marks = {}, [], {0: 0}
         self.record, self.delivered = record, 0
         self.misroute = {}
+        self.served = defaultdict(set)
+        """By version, the samples that it has given tokens."""
         self._tasks, self._names = tasks, itertools.count()
 
     def __getattr__(self, name):
@@ -165,6 +168,11 @@ class Cluster:
                     if replica not in self.groups:
                         raise ReplicaLostError("killed")
                     self.delivered += sum(len(chunk.columns) for chunk in batch.chunks)
+                    self.served[job.terms.flow.version] |= {
+                        (job.prompt.token_ids[0], chunk.index)
+                        for chunk in batch.chunks
+                        if chunk.columns
+                    }
                     yield batch
         finally:
             if groups.backend.dead:

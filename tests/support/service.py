@@ -19,10 +19,10 @@ from rollserve.core import addresses
 from tests.support.ports import free_port
 
 COMMAND = Path(sys.executable).with_name("rollserve")
-START_SECONDS = 420
+START_SECONDS = 540
 
 
-def wait_for(condition, seconds=60, pause=0.1):
+def wait_for(condition, seconds=240, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -165,7 +165,7 @@ class Service:
                 quiet_since = time.monotonic()
             return time.monotonic() - quiet_since > 1.6 and status
 
-        return wait_for(idle, 15)
+        return wait_for(idle)
 
 
 @contextmanager

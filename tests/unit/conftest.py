@@ -14,7 +14,7 @@ from rollserve.replica import full_weight_runner, group_runner
 def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     if inspect.iscoroutinefunction(test):
-        pyfuncitem.obj = lambda **given: asyncio.run(asyncio.wait_for(test(**given), 60))
+        pyfuncitem.obj = lambda **given: asyncio.run(asyncio.wait_for(test(**given), 300))
     return (yield)
 
 

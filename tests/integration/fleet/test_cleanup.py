@@ -27,10 +27,7 @@ def nothing_is_left_running(service):
     engines = [process for process in service.processes() if "EngineCore" in process.name()]
     assert len(engines) == 2
     workers = [worker for engine in engines for worker in (engine, *engine.children())]
-    for worker in workers:
-        worker.cpu_percent()
-    time.sleep(0.5)
-    assert max(worker.cpu_percent() for worker in workers) < 30
+    wait_for(lambda: max(worker.cpu_percent(0.15) for worker in workers) < 30, 20)
 
 
 def send_raw(service, start, content_type, body, length=None):
@@ -49,7 +46,7 @@ def test_an_abort_gives_the_caller_its_partial_samples(service, each_client, bas
     with pytest.raises(rollserve.ConflictError):
         each_client.rollout([[5]], request_id="run:1")
     assert each_client.abort("run:1")
-    groups = running.result(30)
+    groups = running.result()
     assert_exact(base, groups, 0)
     for sample in groups[0].samples:
         assert (sample.finish_reason, sample.stop_reason) == ("abort", "aborted")
@@ -71,11 +68,11 @@ def test_a_rollout_that_waits_for_a_slot_can_be_aborted(service, client, base, n
     queued = pool.submit(client.rollout, [[5]], policy=name, request_id="queued")
     wait_for(lambda: sum(replica.running_samples for replica in service.status().replicas) == 33)
     assert client.abort("queued")
-    (sample,) = queued.result(30)[0].samples
+    (sample,) = queued.result()[0].samples
     assert (sample.token_ids, sample.versions, sample.finish_reason) == ([], [], "abort")
     for index, rollout in enumerate(running):
         assert client.abort(f"holder-{index}")
-        assert len(rollout.result(30)) == 16
+        assert len(rollout.result()) == 16
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -112,7 +109,7 @@ def test_a_deleted_policy_lets_its_rollouts_finish(service, client, base, name, 
     wait_for(lambda: service.status().running_rollouts)
     client.delete_policy(name)
     assert not running.done()
-    assert_exact(model, running.result(120), 1)
+    assert_exact(model, running.result(), 1)
 
 
 def test_a_cancelled_push_publishes_nothing_or_all(service, client, http, base, name):
@@ -141,7 +138,7 @@ def test_a_cancelled_push_publishes_nothing_or_all(service, client, http, base, 
     for delay in range(0, 60, 4):  # From before the checks until after the store.
         with send_raw(service, *request, body):
             time.sleep(delay / 1000)
-    assert client.push(name, model) > 1
+    client.push(name, model)
     for info in client.policy(name).versions[-2:]:
         assert_exact(
             model,

@@ -10,7 +10,7 @@ from rollserve.cli.verify import verify
 from tests.support import wheel
 from tests.support.models import assert_exact, with_adapter
 from tests.support.ports import free_port
-from tests.support.service import COMMAND
+from tests.support.service import COMMAND, wait_for
 
 
 @pytest.fixture
@@ -75,6 +75,25 @@ def test_commands_print_tables_for_people(run, service, folder, name):
     assert "lazy dog" in run(
         "generate", "Hi", "--chat", "--sampling", '{"structured_outputs": {"choice": ["lazy dog"]}}'
     )
+
+
+def test_rollouts_are_listed_and_aborted_and_versions_pinned(run, client, folder, name, pool):
+    client.push(name, folder)
+    client.pause()
+    held = pool.submit(client.rollout, [[5]], policy=name, priority=3, request_id="held")
+    wait_for(client.rollouts)
+    assert run("rollouts").splitlines()[-1].split()[:6] == ["held", "api", name, "1", "3", "1"]
+    assert run("abort", "held") == "Aborted held\n"
+    assert held.result()[0].samples[0].stop_reason == "aborted"
+    client.resume()
+    assert "no rollout 'gone'" in run("abort", "gone", fails=True)
+    assert json.loads(run("pin", name, "--id", name, "--json"))["version"] == 1
+    assert f"{name}@1" in run("pin")
+    run("pin", "--remove", "--id", name)
+    run("delete", name)
+    assert name not in [each.pin_id for each in client.pins()] + [
+        each.name for each in client.policies()
+    ]
 
 
 def test_verify_gives_the_gap_and_fails_on_other_weights(

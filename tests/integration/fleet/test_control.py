@@ -27,7 +27,7 @@ def test_32_samples_switch_versions_with_true_spans(service, client, base, name,
     options = {"policy": name, "n": 8, "on_update": "switch", "max_tokens": 70, "ignore_eos": True}
     running = begin(service, pool, client, [[5 + index] for index in range(4)], **options)
     client.push(name, models[2], metadata={"step": 2})
-    groups = running.result(120)
+    groups = running.result()
     assert groups.metadata == {1: {"step": 1}, 2: {"step": 2}}
     for group in groups:
         assert_exact_by_span(models, group)
@@ -42,7 +42,7 @@ def test_a_new_version_can_abort(service, each_client, base, name, pool):
     each_client.push(name, model := with_adapter(base, seed=1))
     running = begin(service, pool, each_client, [[5]], policy=name, on_update="abort", **ENDLESS)
     assert each_client.rollback(name, 1, expected_version=1) == 2
-    groups = running.result(30)
+    groups = running.result()
     assert_exact(model, groups, 1)
     assert (groups[0].samples[0].finish_reason, groups[0].samples[0].stop_reason) == (
         "abort",
@@ -62,8 +62,8 @@ def test_a_pause_keeps_samples_and_takes_pushes(service, each_client, base, name
     wait_for(lambda: not any(each.running_samples for each in service.status().replicas))
     assert (each_client.status().pause.mode, running.done(), held.done()) == ("keep", False, False)
     each_client.resume()
-    assert_exact(models[2], held.result(30), 2)
-    for group in running.result(60):
+    assert_exact(models[2], held.result(), 2)
+    for group in running.result():
         assert_exact_by_span(models, group)
         assert [span.version for span in group.samples[0].versions] == [1, 2]
 
@@ -103,22 +103,23 @@ def test_a_pin_keeps_a_version_past_retention(each_client, base, name):
     wait_for(lambda: kept() == [1, 3, 4, 5])
     assert (each_client.unpin(pin.pin_id), each_client.unpin(pin.pin_id)) == (True, False)
     wait_for(lambda: kept() == [3, 4, 5])
-    made = each_client.reserve(1, seconds=30)
+    made = each_client.reserve(1)
     assert each_client.reservations() == [made]
     assert each_client.unreserve(made.reservation_id)
 
 
 def test_overload_is_a_429_and_a_deadline_ends_the_wait(service, client, http, pool):
-    client.pause(seconds=30)
-    began = time.monotonic()
-    held = pool.submit(client.rollout, [[5]] * 4, n=1024, timeout_seconds=2)
+    client.pause()
+    held = pool.submit(client.rollout, [[5]] * 4, n=1024, request_id="held")
     wait_for(lambda: service.status().open_samples == 4096)
     refused = http.post("/v1/rollouts", json={"prompts": [{"token_ids": [5]}]})
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-    assert {sample.stop_reason for group in held.result(20) for sample in group.samples} == {
-        "deadline"
-    }
-    assert time.monotonic() - began > 2
+    assert client.abort("held")
+    held.result()
+    wait_for(lambda: not service.status().open_samples)
+    began = time.monotonic()
+    assert client.rollout([[5]], timeout_seconds=1)[0].samples[0].stop_reason == "deadline"
+    assert time.monotonic() - began > 1
     client.resume()
 
 
@@ -129,4 +130,4 @@ def test_any_ingress_aborts(service, client, pool):
     wait_for(lambda: service.status().running_rollouts == len(names))
     assert service.status().ingresses == 2
     assert all(map(client.abort, names))
-    assert {each.result(30)[0].samples[0].stop_reason for each in running} == {"aborted"}
+    assert {each.result()[0].samples[0].stop_reason for each in running} == {"aborted"}

@@ -32,7 +32,7 @@ def test_five_turns_extend_each_other_and_match_peft(each_client, base, tokenize
         models[turn + 1] = with_adapter(base, seed=turn)
         each_client.push(name, models[turn + 1])
         if not follow:
-            each_client.pin(f"{name}@1", seconds=30, pin_id=name)
+            each_client.pin(f"{name}@1", pin_id=name)
 
     found = talk.trajectory
     assert [token for token, mask in zip(tokens, found.loss_mask, strict=True) if mask] == [

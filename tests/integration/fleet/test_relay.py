@@ -70,7 +70,7 @@ def test_trl_runs_twice_with_the_same_names(trainer, load, pool):
             models[name] = load(name, run + version)
             assert not early.done()
             assert trainer.post("/resume").is_success
-            assert_matches(models[name], [5, 6], *early.result(30)[:2])
+            assert_matches(models[name], [5, 6], *early.result()[:2])
         for name, model in models.items():
             assert_matches(model, [5, 6], *complete(trainer, name)[:2])
     assert {each["max_model_len"] for each in trainer.get("/v1/models").json()["data"]} == {CONTEXT}
@@ -110,7 +110,7 @@ def test_areal_aborts_and_keeps_a_name_that_retention_would_take(
     running = pool.submit(complete, trainer, "run-v0", max_tokens=1000)
     wait_for(lambda: service.generated() > before + 1)
     assert trainer.post("/areal_pause_generation").json()["success"]
-    tokens, logprobs, reason = running.result(5)
+    tokens, logprobs, reason = running.result()
     assert reason == "abort"
     assert_matches(first, [5, 6], tokens, logprobs)
     model = load("run-v1", 1)

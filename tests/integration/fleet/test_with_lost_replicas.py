@@ -35,7 +35,7 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
         running = pool.submit(client.rollout, prompts, policy=name, max_tokens=200, ignore_eos=True)
         assert wait_for(lambda: (drawn := drawn_per_sample()) > 8 and drawn) < stops_at / 2
         psutil.Process(victim.pid).kill()
-        groups = running.result(300)
+        groups = running.result()
 
     for group in groups[:12]:
         assert (group.samples[0].token_ids, group.samples[0].stop_reason) == (

@@ -1,4 +1,8 @@
-"""Rollouts and pushes, while replicas, ingresses, the registry and a node are killed."""
+"""Rollouts and pushes, while replicas, ingresses, the registry and a node are killed.
+
+Meanwhile the store is slow at times, readers stall, and a second caller sends batches that fill the
+fleet.
+"""
 
 import asyncio
 import os
@@ -23,7 +27,7 @@ class Run:
         self.cluster, self.clients, self.random = cluster, clients, random.Random(seed)
         self.policies = [f"{name}-{os.urandom(4).hex()}" for name in POLICIES]
         self.marks = {policy: {} for policy in self.policies}
-        self.drawn, self.kills = [], Counter()
+        self.drawn, self.others, self.kills = [], [], Counter()
 
     async def reach(self, rollouts):
         while len(self.drawn) < rollouts:
@@ -68,7 +72,42 @@ class Run:
                     psutil.Process(self.random.choice(pids)).kill()
                 self.kills[victim] += 1
 
+    async def keep_slowing_the_store(self, times, rollouts):
+        """Rollouts on the other policy must go on meanwhile."""
+        mark = self.cluster.folder / "store/slow"
+        for index in range(times):
+            await self.reach(rollouts * (2 * index + 1) // (2 * times))
+            slow, other = self.random.sample(self.policies, 2)
+            mark.write_text(slow)
+            for _ in range(5):
+                await self.clients[0].rollout([[1]], policy=other, max_tokens=40)
+            mark.unlink()
+
+    async def keep_stalling(self, times, rollouts):
+        """Each reads one group, and the rest only after many other rollouts have ended."""
+        for index in range(times):
+            policy, prompts = self.policies[index % 2], [[index % 90] * 3000] * 100
+            await self.reach(rollouts * index // times)
+            groups = self.clients[index % 2].stream(prompts, policy=policy, max_tokens=2)
+            read = [await anext(groups)]
+            await self.reach(rollouts * (index + 1) // times)
+            self.others += [(policy, [*read, *[group async for group in groups]], len(prompts))]
+
+    async def keep_competing(self, times, rollouts):
+        key = self.cluster.environment("head")["ROLLSERVE_API_KEY"]
+        async with rollserve.AsyncClient(self.cluster.url, api_key=key, retry_seconds=180) as rival:
+            for index in range(times):
+                await self.reach(rollouts * index // times)
+                policy, prompts = self.policies[index % 2], [[each % 90] for each in range(120)]
+                groups = await rival.rollout(prompts, policy=policy, n=16, max_tokens=4)
+                self.others.append((policy, groups, len(prompts)))
+
     async def check(self):
+        for policy, groups, count in self.others:
+            assert sorted(group.index for group in groups) == list(range(count))
+            for group in groups:
+                assert_scripted(group, self.marks[policy])
+                assert {sample.finish_reason for sample in group.samples} == {"length"}
         for policy, acknowledged, prompts, options, groups in self.drawn:
             assert [group.prompt_token_ids for group in groups] == prompts
             told = {version: metadata["mark"] for version, metadata in groups.metadata.items()}
@@ -90,7 +129,10 @@ class Run:
 
 @pytest.mark.parametrize(
     ("rollouts", "pushes", "rounds"),
-    [(500, 20, 1), pytest.param(5000, 200, 4, marks=[pytest.mark.long, pytest.mark.timeout(1800)])],
+    [
+        (500, 20, 1),
+        pytest.param(25_000, 1000, 8, marks=[pytest.mark.long, pytest.mark.timeout(7200)]),
+    ],
 )
 def test_nothing_is_lost_wrong_or_stale(cluster, client, rollouts, pushes, rounds):
     if len(cluster.pids("ingress")) < 2:
@@ -117,6 +159,9 @@ def test_nothing_is_lost_wrong_or_stale(cluster, client, rollouts, pushes, round
                     await chaos.push(policy, first)
                     tasks.create_task(chaos.keep_pushing(policy, marks, rollouts))
                 tasks.create_task(chaos.keep_killing(victims, rollouts))
+                tasks.create_task(chaos.keep_slowing_the_store(rounds, rollouts))
+                tasks.create_task(chaos.keep_stalling(2 * rounds, rollouts))
+                tasks.create_task(chaos.keep_competing(2 * rounds, rollouts))
                 for _ in range(CALLERS):
                     tasks.create_task(chaos.keep_drawing(plans))
             await chaos.check()
@@ -125,4 +170,5 @@ def test_nothing_is_lost_wrong_or_stale(cluster, client, rollouts, pushes, round
             print(f"{rollouts} rollouts and {pushes} pushes, with kills: {dict(chaos.kills)}")
 
     asyncio.run(run())
+    wait_for(lambda: not client.rollouts())
     assert any(line["event"] == "replica lost" for line in cluster.log())

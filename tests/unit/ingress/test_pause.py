@@ -58,11 +58,11 @@ async def test_keep_lets_a_sample_that_cannot_continue_finish(tmp_path):
 
 async def test_a_pause_ends_by_itself_and_reaches_another_cluster(tmp_path):
     async with cluster(tmp_path) as (one, _), cluster(tmp_path) as (_, ingress):
-        await one.pause(PauseRequest(seconds=1.5))
+        await one.pause(PauseRequest())
         await until(lambda: ingress.service.ingress.registry.state.pause.mode)
         held = asyncio.create_task(ingress.run(request()))
-        await asyncio.sleep(0.2)
-        assert not held.done()
+        await until(lambda: any(each.lease.held for each in ingress.service.ingress._rollouts()))
+        await one.pause(PauseRequest(seconds=0.05))
         assert len(samples(await held)[0].token_ids) == 10
 
 

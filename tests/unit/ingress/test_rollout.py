@@ -83,21 +83,25 @@ async def test_a_group_cannot_lose_replicas_for_good(tmp_path):
 async def test_switch_gives_true_spans_and_each_versions_metadata(tmp_path):
     async with cluster(tmp_path, replicas=2) as (fleet, ingress):
         await fleet.publish(5)
-        options = {"policy": "p", "n": 2, "on_update": "switch", "max_tokens": 500}
+        options = {
+            "policy": "p",
+            "n": 2,
+            "on_update": "switch",
+            "max_tokens": ENDLESS,
+            "request_id": "long",
+        }
         running = await start(fleet, ingress, [[1], [2], [3]], **options)
+        await until(lambda: len(fleet.served[1]) == 6)
         for mark in (6, 7):
             version = await fleet.publish(mark)
-            await until(lambda version=version: fleet.jobs[-1].terms.version.version == version)
-            await asyncio.sleep(0.1)
+            await until(lambda version=version: len(fleet.served[version]) == 6)
+        await ingress.abort("long")
         result = await running
     assert list(result.metadata) == ["1", "2", "3"]
     for group in result.groups:
         assert_scripted(group, fleet.marks)
     for sample in samples(result):
-        assert ([span.version for span in sample.versions], len(sample.token_ids)) == (
-            [1, 2, 3],
-            500,
-        )
+        assert [span.version for span in sample.versions] == [1, 2, 3]
 
 
 async def test_switch_goes_on_when_pushes_outrun_the_first_token(tmp_path):
@@ -117,7 +121,7 @@ async def test_on_update_abort_returns_every_token_that_was_drawn(tmp_path):
             fleet, ingress, policy="p", n=3, on_update="abort", max_tokens=ENDLESS
         )
         await fleet.publish(9, "other")
-        await asyncio.sleep(0.1)
+        await ingress.run(request(policy="other", max_tokens=1))
         assert not running.done()
         await fleet.publish(6)
         result = await running
@@ -125,7 +129,7 @@ async def test_on_update_abort_returns_every_token_that_was_drawn(tmp_path):
     assert {(each.finish_reason, each.stop_reason) for each in samples(result)} == {
         ("abort", "update")
     }
-    assert sum(len(sample.token_ids) for sample in samples(result)) == fleet.drawn()
+    assert sum(len(sample.token_ids) for sample in samples(result)) == fleet.drawn() - 1
 
 
 async def test_any_ingress_aborts_also_after_the_registry_restarts(tmp_path):
@@ -172,11 +176,12 @@ async def test_a_rollout_waits_for_a_cold_start_but_not_for_good(tmp_path, recor
     async with cluster(tmp_path, **options) as (fleet, ingress):
         with pytest.raises(UnavailableError, match=r"no replica was ready within 0\.5 s"):
             await ingress.run(request())
+        fleet.settings.capacity_timeout_seconds = 3600
         assert (
             samples(await ingress.run(request(timeout_seconds=0.05)))[0].stop_reason == "deadline"
         )
         running = asyncio.create_task(ingress.run(request()))
-        await asyncio.sleep(0.1)
+        await until(lambda: ingress.service.ingress.busy)
         await fleet.record_model(SCRIPTED)
         fleet.add_replica()
         assert_scripted((await running).groups[0], fleet.marks)

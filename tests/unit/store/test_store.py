@@ -15,7 +15,7 @@ import pytest
 
 from rollserve.core import limits
 from rollserve.core.holds import PauseRequest, PinRequest, ReservationRequest
-from rollserve.core.policies import Push, Rollback, UploadRequest, VersionId
+from rollserve.core.policies import FULL_WEIGHTS, Push, Rollback, UploadRequest, VersionId
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
@@ -196,6 +196,58 @@ async def test_retention_spares_what_is_pinned_or_in_use_in_any_cluster(store):
         assert (await fleet.push(push(expected_version=0), weights())).version == 6
 
 
+async def test_retention_spares_what_another_cluster_has_used_lately(store):
+    async with cluster(store) as (other, ingress):
+        await other.publish(1)
+        await ingress.run(request(policy="p"))
+        await until(lambda: other.registry._holds.declares(VersionId("p", 1)))
+        async with cluster(store, **QUICK_RETENTION) as (fleet, _):
+            for mark in (2, 3):
+                await fleet.publish(mark)
+            await until(lambda: len(stored_weights(store)) == 2)
+            assert await kept(fleet) == [1, 3]
+
+
+async def test_a_pin_either_holds_or_is_refused_whenever_another_cluster_expires(store):
+    async with (
+        cluster(store, **QUICK_RETENTION) as (fleet, _),
+        cluster(store, keep_versions=99, keep_idle_seconds=0) as (other, ingress),
+    ):
+        await fleet.publish(1)
+        await fleet.publish(2)
+        await until(lambda: len(stored_weights(store)) == 1)
+        with pytest.raises(ExpiredError):
+            await other.pin(PinRequest(policy="p@1"))
+        pinned = set()
+        for version in range(2, 20):
+            await fleet.publish(version + 1)
+            await asyncio.sleep(version * 0.004)
+            with suppress(ExpiredError):
+                pinned.add((await other.pin(PinRequest(policy=f"p@{version}"))).version)
+        await until(lambda: len(stored_weights(store)) == len(pinned) + 1)
+        assert {pin.version for pin in (await other.list_pins()).pins} == pinned
+        for version in pinned:
+            result = await ingress.run(request(policy=f"p@{version}"))
+            assert_scripted(result.groups[0], fleet.marks)
+
+
+async def test_a_push_counts_once_however_often_it_is_sent(tmp_path):
+    async with cluster(tmp_path, full_weights=True) as (fleet, _):
+        asked = Push(policy="p", config=FULL_WEIGHTS)
+        for _ in range(2):
+            await fleet.push(asked, weights())
+        upload = await fleet.begin_upload(UploadRequest(**dict(asked), size=limits.PART_BYTES * 3))
+        parts = (fleet.put_part(upload.upload_id, at, bytes(limits.PART_BYTES)) for at in range(3))
+        assert all(await asyncio.gather(*parts, return_exceptions=True))
+        count = fleet.registry._publisher.meters.registry.get_sample_value
+        outcomes = ("published", "refused", "failed")
+        assert [count("rollserve_pushes_total", {"outcome": each}) for each in outcomes] == [
+            1,
+            1,
+            0,
+        ]
+
+
 async def test_an_idle_version_is_kept_for_its_idle_time(store):
     async with cluster(store, keep_versions=1) as (fleet, _):
         for mark in (1, 2):
@@ -250,16 +302,22 @@ async def test_parts_come_in_any_order_or_twice_and_must_have_their_size(store):
 
 async def test_abandoned_uploads_make_room_in_time_and_a_retry_needs_none(store, monkeypatch):
     *requests, late = (UploadRequest(**dict(push()), size=1) for _ in range(limits.UPLOADS + 1))
+    monkeypatch.setattr(limits, "UPLOAD_YIELD_SECONDS", 3600)
     async with cluster(store) as (fleet, _):
         for asked in [*requests, requests[0]]:
             upload = await fleet.begin_upload(asked)
             await fleet.put_part(upload.upload_id, 0, b"a")
         with pytest.raises(OverloadedError):
             await fleet.begin_upload(late)
+        _, *others = (await fleet.list_uploads()).uploads
+        monkeypatch.setattr(limits, "UPLOAD_YIELD_SECONDS", 0)
+        upload = await fleet.begin_upload(late)
+        assert [
+            (each.upload_id, each.received) for each in (await fleet.list_uploads()).uploads
+        ] == [*((each.upload_id, 1) for each in others), (upload.upload_id, 0)]
         monkeypatch.setattr(limits, "UPLOAD_IDLE_SECONDS", 0)
         await until(lambda: not fleet.registry._publisher.uploads._arriving)
         await until(lambda: not stored_weights(store))
-        await fleet.begin_upload(late)
 
 
 async def test_what_a_crash_left_is_removed_after_a_time(store, monkeypatch):
@@ -279,11 +337,18 @@ async def test_what_a_crash_left_is_removed_after_a_time(store, monkeypatch):
 async def on_a_full_disk(folder):
     async with cluster(folder) as (fleet, ingress):
         await fleet.publish(1)
+        await fleet.publish(1, "spare")
+        await fleet.pause(PauseRequest())
         with pytest.raises(RollserveError, match="No space left on device"):
             await fleet.push(push(), padded(2 * limits.MIB))
-        assert len(stored_weights(folder)) == 1
+        assert len(stored_weights(folder)) == 2
         with suppress(OSError):
             Path(folder, "filler").write_bytes(bytes(limits.MIB))
+        with pytest.raises(RollserveError, match="No space left on device"):
+            await fleet.publish(2)
+        await fleet.pause(None)
+        await fleet.pin(PinRequest(policy="p"))
+        await fleet.delete_policy("spare")
         with pytest.raises(RollserveError, match="No space left on device"):
             await fleet.publish(2)
         fleet.restart_registry()
