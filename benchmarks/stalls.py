@@ -132,7 +132,7 @@ class Cases:
                 pass
 
     def _rollout(self, prompts: list[Any], status: int = 200) -> None:
-        body = {"prompts": prompts, "sampling": {"max_tokens": 1}, "timeout_seconds": 20}
+        body = {"prompts": prompts, "sampling": {"max_tokens": 1}}
         self._post("/v1/rollouts", body, status)
 
     def _abort(self, name: str) -> None:

@@ -161,7 +161,8 @@ class Cluster:
 
     async def generate(self, replica, job):
         self.jobs.append(copy.deepcopy(job))
-        groups = self.groups[replica := self.misroute.get(replica, replica)]
+        if (groups := self.groups.get(replica := self.misroute.get(replica, replica))) is None:
+            raise ReplicaLostError("gone")
         try:
             async with aclosing(groups.generate(job)) as replies:
                 async for batch in replies:

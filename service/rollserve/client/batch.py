@@ -146,9 +146,10 @@ class BatchRun:
                 raise
             raise UnavailableError(f"the last try has not ended yet: {error}") from error
         except OverloadedError as error:
-            if isinstance(error, QueueDrainingError) and self._seconds_left() == 0:
+            draining = isinstance(error, QueueDrainingError)
+            if draining and self._seconds_left() == 0:
                 self._abort_cause = "deadline"
-            elif self._running:  # Its own parts are making room.
+            elif self._running or (draining and self._start):  # Its own parts may be making room.
                 await self._progress.wait(_ROOM_SECONDS)
             else:
                 raise

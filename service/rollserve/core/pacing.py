@@ -28,25 +28,31 @@ class _Slice:
         self._loop = loop
         self._ends_at: float | None = None
         self._waiting: deque[asyncio.Future[None]] = deque()
+        self._turn_due = False
 
     def spent(self) -> bool:
         now = time.perf_counter()
         if self._ends_at is None:
             self._ends_at = now + _SLICE_SECONDS
-            self._loop.call_soon(self._next_turn)
+            self._turn_soon()
         return now > self._ends_at
 
     def wait(self) -> asyncio.Future[None]:
         self._waiting.append(future := self._loop.create_future())
         return future
 
+    def _turn_soon(self) -> None:
+        if not self._turn_due:
+            self._turn_due = True
+            self._loop.call_soon(self._next_turn)
+
     def _next_turn(self) -> None:
-        self._ends_at = None
+        self._ends_at, self._turn_due = None, False
         for _ in range(min(_WOKEN_AT_ONCE, len(self._waiting))):
             if not (future := self._waiting.popleft()).done():
                 future.set_result(None)
         if self._waiting:
-            self._loop.call_soon(self._next_turn)
+            self._turn_soon()
 
 
 _slice_of = lru_cache(8)(_Slice)

@@ -68,5 +68,8 @@ class SharedCalls:
 
 
 def collect_rarely() -> None:
-    """Tokens come in many short-lived containers, and by default Python collects after 700."""
-    gc.set_threshold(50_000, 20, 100)
+    """Tokens come in many short-lived containers, and by default Python collects after 700.
+
+    A collection holds the loop for as long as its generation is large, which bounds the first two.
+    """
+    gc.set_threshold(20_000, 3, 100)

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import ray
 from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import RayServeException
 
+from rollserve.core.limits import PART_BYTES
 from rollserve.errors import RollserveError, UnavailableError
 
 # Ray retries a call while the registry restarts. This bounds a restart that never succeeds.
@@ -40,12 +42,15 @@ class RegistryLink:
         method = getattr(self._actor, name)
 
         async def call(*arguments: Any) -> Any:
-            # The registry reads an array in place, and would get a copy of bytes.
-            sent = (
-                np.frombuffer(each, np.uint8) if type(each) is bytes else each for each in arguments
-            )
+            sent = [await _share(each) if type(each) is bytes else each for each in arguments]
             with own_errors(UnavailableError("the registry cannot be reached")):
                 async with asyncio.timeout(_REGISTRY_SECONDS):
                     return await method.remote(*sent)
 
         return call
+
+
+async def _share(data: bytes) -> Any:
+    """The registry reads an array in place, and would get a copy of bytes."""
+    array = np.frombuffer(data, np.uint8)
+    return await asyncio.to_thread(ray.put, array) if len(data) > PART_BYTES else array

@@ -4,7 +4,8 @@ import asyncio
 import gc
 import importlib
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from ray import serve
 
 from rollserve import logs
 from rollserve.core.jobs import ChunkBatch, GroupJob, GroupReply, ParseJob
+from rollserve.core.limits import MIB
 from rollserve.core.messages import DesiredState
 from rollserve.core.pacing import INLINE_SIZE, offload
 from rollserve.core.policies import VersionId
@@ -35,6 +37,8 @@ _REPORT_SECONDS = 1.0
 _RETIRE_SECONDS = 2.0
 # The groups of one call have their news at about the same time.
 _GATHER_SECONDS = 0.002
+# A message is packed and unpacked in one go, and a chunk takes as long as this many of its bytes.
+_MESSAGE_BYTES, _CHUNK_BYTES = 4 * MIB, 4096
 
 
 class Replica:
@@ -82,7 +86,7 @@ class Replica:
         self, _replica: str, jobs: dict[str, GroupJob]
     ) -> AsyncGenerator[list[tuple[str, GroupReply]]]:
         """Runs groups, by their ids. The first argument is for the router."""
-        unsent: list[tuple[str, GroupReply]] = []
+        unsent: deque[tuple[str, GroupReply]] = deque()
         arrived, left = asyncio.Event(), len(jobs)
 
         def reply(group_id: str, news: GroupReply) -> None:
@@ -99,8 +103,9 @@ class Replica:
                 await arrived.wait()
                 await asyncio.sleep(_GATHER_SECONDS if left else 0)
                 arrived.clear()
-                message, unsent = unsent, []
-                yield message
+                while unsent:
+                    yield list(_next_message(unsent))
+                    await asyncio.sleep(0)
         finally:
             for group_id in jobs:
                 self._running.pop(group_id).cancel()
@@ -171,6 +176,14 @@ class Replica:
     async def _obey(self, runner: GroupRunner) -> None:
         self._desired = await self._registry.poll_desired_state(self._desired)
         runner.obey(self._desired)
+
+
+def _next_message(unsent: deque[tuple[str, GroupReply]]) -> Iterator[tuple[str, GroupReply]]:
+    size = 0
+    while unsent and size < _MESSAGE_BYTES:
+        if isinstance(news := unsent[0][1], ChunkBatch):
+            size += sum(_CHUNK_BYTES + chunk.columns.nbytes for chunk in news.chunks)
+        yield unsent.popleft()
 
 
 def _tell_end(reply: Callable[[GroupReply], None], task: asyncio.Task[None]) -> None:

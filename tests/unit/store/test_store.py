@@ -236,9 +236,10 @@ async def test_a_push_counts_once_however_often_it_is_sent(tmp_path):
         asked = Push(policy="p", config=FULL_WEIGHTS)
         for _ in range(2):
             await fleet.push(asked, weights())
-        upload = await fleet.begin_upload(UploadRequest(**dict(asked), size=limits.PART_BYTES * 3))
-        parts = (fleet.put_part(upload.upload_id, at, bytes(limits.PART_BYTES)) for at in range(3))
-        assert all(await asyncio.gather(*parts, return_exceptions=True))
+        upload = await fleet.begin_upload(UploadRequest(**dict(asked), size=limits.PART_BYTES * 2))
+        for index in range(2):
+            with pytest.raises(BadRequestError, match="header"):
+                await fleet.put_part(upload.upload_id, index, bytes(limits.PART_BYTES))
         count = fleet.registry._publisher.meters.registry.get_sample_value
         outcomes = ("published", "refused", "failed")
         assert [count("rollserve_pushes_total", {"outcome": each}) for each in outcomes] == [
