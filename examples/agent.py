@@ -52,7 +52,7 @@ def main() -> None:
     reward = str(1234 * 5678) in (talk.messages[-1]["content"] or "").replace(",", "")
     trajectory = talk.trajectory
     print(
-        f"Reward {reward:d}. The model drew {sum(trajectory.loss_mask)} of "
+        f"Reward {reward:d}. The model generated {sum(trajectory.loss_mask)} of "
         f"{len(trajectory.token_ids)} tokens, with a logprob of {sum(trajectory.logprobs):.2f}."
     )
 

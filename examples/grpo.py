@@ -24,10 +24,10 @@ MAX_TOKENS = 8
 
 def logprobs_of(model: torch.nn.Module, group: rollserve.Group) -> torch.Tensor:
     """The trainer's logprobs for the very ids that were sampled: one row for each sample."""
-    drawn = torch.tensor([sample.token_ids for sample in group.samples], device=model.device)
-    prompt = torch.tensor(group.prompt_token_ids, device=model.device).expand(len(drawn), -1)
-    logits = model(torch.cat([prompt, drawn[:, :-1]], 1), logits_to_keep=drawn.shape[1]).logits
-    return logits.log_softmax(-1).gather(-1, drawn[..., None])[..., 0]
+    sampled = torch.tensor([sample.token_ids for sample in group.samples], device=model.device)
+    prompt = torch.tensor(group.prompt_token_ids, device=model.device).expand(len(sampled), -1)
+    logits = model(torch.cat([prompt, sampled[:, :-1]], 1), logits_to_keep=sampled.shape[1]).logits
+    return logits.log_softmax(-1).gather(-1, sampled[..., None])[..., 0]
 
 
 def train(client: rollserve.Client) -> list[float]:

@@ -23,7 +23,7 @@ _OWNED_ENGINE_ARGS = {
     "max_logprobs": "the limit is fixed",
     "pipeline_parallel_size": "a replica is tensor-parallel only",
     "scheduler_cls": "use the tuned setting",
-    "seed": "replicas with one seed draw the same samples; seed the request instead",
+    "seed": "replicas with one seed give the same samples; seed the request instead",
     "skip_tokenizer_init": "the service needs the tokenizer",
     "tokenizer": "put the tokenizer in the model's folder",
     "worker_extension_cls": "the service has its own",

@@ -89,7 +89,7 @@ def generate(
     sampling: str = "{}",
     common: Common = DEFAULTS,
 ) -> None:
-    """Draw samples for text prompts.
+    """Generate samples for text prompts.
 
     Args:
         prompts: The prompts.

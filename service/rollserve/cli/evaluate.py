@@ -32,13 +32,13 @@ def run_eval(
     concurrency: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 2048,
     common: Common = DEFAULTS,
 ) -> None:
-    """Draw samples for a file of prompts, or score its continuations. Run it again to resume.
+    """Generate samples for a file of prompts, or score continuations. Run it again to resume.
 
     Args:
         source: JSONL or CSV, with prompt, text, messages or token_ids, and optionally id.
         output: JSONL, with one result for each row, in order.
         policy: NAME or NAME@VERSION. The whole run uses one version. Default: the base model.
-        score: Give the logprobs of each row's continuation, and draw nothing.
+        score: Give the logprobs of each row's continuation, and generate nothing.
         n: Samples for each prompt.
         max_tokens: The most tokens in a sample. Default: the room left in the context.
         temperature: 0 is greedy.

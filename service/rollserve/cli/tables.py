@@ -162,7 +162,7 @@ def _table(headers: list[str], rows: Iterable[Iterable[object]]) -> Table:
 
 
 def _printable(text: str) -> str:
-    """A model can draw escape sequences, and they must not reach the terminal."""
+    """A model can generate escape sequences, and they must not reach the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 

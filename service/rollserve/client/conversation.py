@@ -22,7 +22,7 @@ class Trajectory:
 
     token_ids: list[int] = field(default_factory=list)
     loss_mask: list[int] = field(default_factory=list)
-    """1 where the model drew the token."""
+    """1 where the model generated the token."""
     logprobs: list[float] = field(default_factory=list)
     """0.0 where it did not."""
     versions: list[int | None] = field(default_factory=list)
@@ -60,7 +60,7 @@ class _Turns:
         ]
         options = self._options | own
         if options.get("n", 1) != 1:
-            raise BadRequestError("a conversation draws one sample; make several for a group")
+            raise BadRequestError("a conversation has one sample; make several for a group")
         if (seed := options.get("seed")) is not None:
             options["seed"] = derive_seed(seed, len(self.samples))
         if self.samples and any(message.get("role") == "assistant" for message in new):

@@ -29,7 +29,7 @@ class Pause(Output):
     """Absent while the fleet is not paused."""
     expires_at: float | None = None
     settled: bool = False
-    """No rollout is drawing any more."""
+    """No rollout is generating any more."""
 
 
 class PinRequest(Input):

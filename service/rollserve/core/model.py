@@ -32,7 +32,7 @@ class ModelCard(Output):
     max_lora_rank: int
     max_loras: int
     max_sequences: int = 256
-    """How many samples an engine draws at once."""
+    """How many samples an engine runs at once."""
     full_weights: bool = False
 
     def check_takes_adapters(self) -> None:

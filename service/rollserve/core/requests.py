@@ -45,7 +45,7 @@ class StructuredOutputs(Input):
 
 
 class Sampling(Input):
-    """How to draw tokens, under vLLM's names. An omitted field is neutral."""
+    """How to sample tokens, under vLLM's names. An omitted field is neutral."""
 
     max_tokens: Annotated[_Int32, Field(ge=1)] | None = None
     """Defaults to the room left in the context, and is cut to it."""
@@ -76,9 +76,9 @@ class Sampling(Input):
 
     @property
     def can_continue(self) -> bool:
-        """Whether drawn tokens can be replayed as a prompt without changing what comes next.
+        """Whether sampled tokens can be replayed as a prompt without changing what comes next.
 
-        A repetition penalty counts prompt and drawn tokens alike. The others and a grammar do not.
+        A repetition penalty counts prompt and output alike. The others and a grammar do not.
         """
         return not (self.presence_penalty or self.frequency_penalty or self.structured_outputs)
 

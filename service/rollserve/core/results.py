@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "abort"]
 
 
 class VersionSpan(Output):
-    """Tokens `start` to `end - 1` of a sample were drawn by `version`. The base model is 0."""
+    """Tokens `start` to `end - 1` of a sample come from `version`. The base model is 0."""
 
     version: int
     start: int
@@ -26,7 +26,7 @@ class TopLogprobs(Output):
 class Sample(Output):
     token_ids: list[int] = []
     logprobs: list[float] = []
-    """For each token, its logprob in the distribution that it was drawn from."""
+    """For each token, its logprob in the distribution that it was sampled from."""
     versions: list[VersionSpan] = []
     finish_reason: FinishReason
     stop_reason: int | str | None = None

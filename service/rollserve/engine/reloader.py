@@ -59,7 +59,7 @@ class Reloader:
     ) -> None:
         self.busy = False
         self.broken = False
-        """The engine may hold a mixture of weights, and must never draw again."""
+        """The engine may hold a mixture of weights, and must never generate again."""
         self._llm = llm
         self._record = record
         self._base = base

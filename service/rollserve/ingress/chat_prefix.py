@@ -1,4 +1,4 @@
-"""A chat's next prompt, starting with the very tokens that the model has already seen and drawn.
+"""A chat's next prompt, starting with the very tokens that the model has seen and generated.
 
 Templates rewrite history, and text does not tokenize back to the ids that were sampled. So only
 what follows the last assistant turn is taken from the template.
@@ -43,7 +43,7 @@ def extend(
             continue
         if end is not None and (holds_calls or (end == 1 and tail[0].isspace())):
             tokens = tokens[end:]
-        # A sample that ended by itself has already drawn the end of its turn.
+        # A sample that ended by itself has already generated the end of its turn.
         ended = bool(tokens) and (
             tokens[0] == prefix[-1] or (tokens[0] in eos and prefix[-1] in eos)
         )

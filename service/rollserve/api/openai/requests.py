@@ -210,7 +210,7 @@ class ChatRequest(_Generation, _Chat):
         return sampling | {"detokenize": True}
 
     def _call_schema(self) -> dict[str, Any]:
-        """As in vLLM, a call that must be made is drawn as JSON, whatever the model's format."""
+        """As in vLLM, a call that must be made is sampled as JSON, whatever the model's format."""
         functions = (tool["function"] for tool in self.tools or [])
         schemas = {each["name"]: each.get("parameters") or {"type": "object"} for each in functions}
         if not all(isinstance(schema, dict) for schema in schemas.values()):
