@@ -1,0 +1,191 @@
+"""Attention for a step in which each row has one new token, by the tasks of `attention_plan`.
+
+A program does one task for one KV head. A second kernel joins each row's results.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from rollserve.engine.kernels import attention_plan
+
+# The queries that a program takes at once: a row has one for each head that shares its KV head.
+_QUERIES = 64
+_TASK_FIELDS = tl.constexpr(attention_plan.TASK_FIELDS)
+_PROGRAMS_PER_CORE = 6
+_JOINED_AT_ONCE = 8
+LAUNCH = {"STEP": 64, "num_warps": 4, "num_stages": 3}
+
+
+def covers(heads: int, kv_heads: int, head_size: int) -> bool:
+    return heads // kv_heads <= _QUERIES // 2 and head_size in (32, 64, 128, 256)
+
+
+def reference(
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    table: torch.Tensor,
+    lengths: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    outputs = []
+    for own, pages, length in zip(query.float(), table, lengths, strict=True):
+        seen = cache[:, pages].flatten(1, 2)[:, :length].float()
+        keys, values = seen.repeat_interleave(len(own) // seen.shape[2], 2)
+        weights = (torch.einsum("hd,thd->ht", own, keys) * scale).softmax(-1)
+        outputs.append(torch.einsum("ht,thd->hd", weights, values))
+    return torch.stack(outputs)
+
+
+class DecodeAttention:
+    """Keeps the plan at one address, so that a CUDA graph follows whichever was made last."""
+
+    def __init__(
+        self, heads: int, kv_heads: int, page: int, most_rows: int, cores: int, device: torch.device
+    ) -> None:
+        self._page = page
+        self._tile = _QUERIES // (heads // kv_heads)
+        self._wanted = math.ceil(cores * _PROGRAMS_PER_CORE / kv_heads)
+        tasks = attention_plan.most_tasks(most_rows, self._wanted) * attention_plan.TASK_FIELDS
+        self._sizes = [triton.cdiv(size, 4) * 4 for size in (tasks, most_rows, most_rows + 1)]
+        pinned = device.type == "cuda"
+        self._staged = torch.zeros(sum(self._sizes), dtype=torch.int32, pin_memory=pinned)
+        self._plan = self._staged.to(device)
+        self._tasks, self._order, self._offsets = self._plan.split(self._sizes)
+
+    def plan(self, table: attention_plan.Ints, lengths: attention_plan.Ints) -> int:
+        """The last plan's copy must have ended. Returns `Plan.shared_pages`."""
+        made = attention_plan.make_plan(table, lengths, self._page, self._tile, self._wanted)
+        tasks, order, offsets = (each.numpy() for each in self._staged.split(self._sizes))
+        tasks[: made.tasks.size], tasks[made.tasks.size :] = made.tasks.ravel(), 0
+        order[: len(lengths)] = made.order
+        offsets[: len(lengths)], offsets[len(lengths) :] = made.offsets[:-1], made.offsets[-1]
+        self._plan.copy_(self._staged, non_blocking=True)
+        return made.shared_pages
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        cache: torch.Tensor,
+        table: torch.Tensor,
+        lengths: torch.Tensor,
+        scale: float,
+        output: torch.Tensor,
+    ) -> None:
+        """`cache` is keys and values by page, place and head. Rows past the plan's get zeros."""
+        rows, heads, size = query.shape
+        kv_heads = cache.shape[3]
+        results = attention_plan.most_results(rows, self._wanted, self._tile)
+        means = query.new_empty(results, heads, size, dtype=torch.float32)
+        masses = query.new_empty(results, heads, dtype=torch.float32)
+        _attend[(kv_heads, attention_plan.most_tasks(rows, self._wanted))](
+            (query, query.stride(0), query.stride(1)),
+            (cache[0], cache[1], *cache.stride()[1:4]),
+            (table, table.stride(0), lengths),
+            (self._tasks, self._order, self._offsets),
+            (means, masses),
+            scale * math.log2(math.e),
+            heads // kv_heads,
+            size,
+            self._page,
+            max(16, triton.next_power_of_2(heads // kv_heads)),
+            _QUERIES,
+            **LAUNCH,
+        )
+        joined = means, masses, self._offsets, output, *output.stride()[:2]
+        _join[(rows, heads)](*joined, size, _JOINED_AT_ONCE, num_warps=1)
+
+
+@triton.jit
+def _attend(
+    queries,
+    cache,
+    pages,
+    plan,
+    results,
+    scale,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    NARROW: tl.constexpr,
+    WIDE: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    count = tl.load(plan[0] + tl.program_id(1) * _TASK_FIELDS + 2)
+    if count * GROUP > NARROW:
+        _do_task(queries, cache, pages, plan, results, scale, count, GROUP, SIZE, PAGE, WIDE, STEP)
+    elif count > 0:
+        _do_task(queries, cache, pages, plan, results, scale, count, GROUP, SIZE, PAGE, NARROW, STEP)
+
+
+@triton.jit
+def _do_task(
+    queries,
+    cache,
+    pages,
+    plan,
+    results,
+    scale,
+    count,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    LANES: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    query, row_stride, head_stride = queries
+    keys, values, page_stride, place_stride, kv_head_stride = cache
+    table, table_stride, lengths = pages
+    tasks, order, offsets = plan
+    means, masses = results
+    kv_head, task = tl.program_id(0), tasks + tl.program_id(1) * _TASK_FIELDS
+    leader, first, start = tl.load(task), tl.load(task + 1), tl.load(task + 3)
+    end = tl.minimum(tl.load(task + 4), tl.load(lengths + leader))
+    table += leader * table_stride
+
+    lanes, dims = tl.arange(0, LANES), tl.arange(0, SIZE)[None, :]
+    used, heads = lanes < count * GROUP, kv_head * GROUP + lanes % GROUP
+    rows = tl.load(order + first + lanes // GROUP, used, 0)
+    q = tl.load(query + (rows * row_stride + heads * head_stride)[:, None] + dims, used[:, None], 0)
+    top = tl.full((LANES,), float("-inf"), tl.float32)
+    mass, total = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, SIZE), tl.float32)
+    for at in range(start, end, STEP):
+        positions = at + tl.arange(0, STEP)
+        inside = positions < end
+        places = tl.load(table + positions // PAGE, inside, 0).to(tl.int64) * page_stride
+        places = (places + positions % PAGE * place_stride + kv_head * kv_head_stride)[:, None]
+        k = tl.load(keys + places + dims, inside[:, None], 0)
+        v = tl.load(values + places + dims, inside[:, None], 0)
+        scores = tl.where(inside[None, :], tl.dot(q, tl.trans(k)) * scale, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total = tl.dot(weights.to(v.dtype), v, total * shrink[:, None])
+        mass, top = mass * shrink + tl.sum(weights, 1), new_top
+
+    result = tl.load(offsets + rows, used, 0) + tl.load(task + 5)
+    result = result * (tl.num_programs(0) * GROUP) + heads
+    tl.store(means + result[:, None] * SIZE + dims, total / mass[:, None], used[:, None])
+    tl.store(masses + result, top + tl.log2(mass), used)
+
+
+@triton.jit
+def _join(
+    means, masses, offsets, output, row_stride, head_stride, SIZE: tl.constexpr, STEP: tl.constexpr
+):
+    """`masses` are logarithms to base 2."""
+    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
+    start, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    top, mass = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
+    total = tl.zeros((SIZE,), tl.float32)
+    for at in range(start, end, STEP):
+        inside = at + tl.arange(0, STEP) < end
+        results = (at + tl.arange(0, STEP)) * tl.num_programs(1) + head
+        logs = tl.load(masses + results, inside, float("-inf"))
+        parts = tl.load(means + results[:, None] * SIZE + dims[None, :], inside[:, None], 0)
+        new_top = tl.maximum(top, tl.max(logs))
+        weights, shrink = tl.exp2(logs - new_top), tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(parts * weights[:, None], 0)
+        mass, top = mass * shrink + tl.sum(weights), new_top
+    tl.store(output + row * row_stride + head * head_stride + dims, total / tl.maximum(mass, 1))

@@ -1,0 +1,130 @@
+"""Gives vLLM's linear LoRA layers our kernels. vLLM still shards adapters and fills the slots."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.lora import layers
+from vllm.model_executor.layers import linear
+from vllm.model_executor.models.llama import LlamaMLP
+from vllm.model_executor.models.qwen2 import Qwen2MLP
+from vllm.utils.torch_utils import direct_register_custom_op
+from vllm.v1.utils import CpuGpuBuffer
+
+from rollserve.engine.kernels import lora
+
+# A subclass of these may compute something else.
+_PLAIN_LAYERS = (
+    linear.ColumnParallelLinear,
+    linear.MergedColumnParallelLinear,
+    linear.QKVParallelLinear,
+    linear.RowParallelLinear,
+)
+# These give `gate_up_proj`'s output to SiLU and to nothing else.
+_GATED_FORWARDS = (LlamaMLP.forward, Qwen2MLP.forward)
+
+
+def _add(
+    y: torch.Tensor,
+    x: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    step: list[torch.Tensor],
+    sizes: list[int],
+) -> None:
+    slots, tickets, active = step
+    if active.item():
+        lora.expand(y, lora.shrink(x, a, slots, tickets), b, slots, sizes)
+
+
+def _add_gated(
+    y: torch.Tensor, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, step: list[torch.Tensor]
+) -> torch.Tensor:
+    slots, tickets, active = step
+    low = lora.shrink(x, a, slots, tickets) if active.item() else x.new_empty(len(x), a.shape[1])
+    return lora.expand_gated(y, low, b, slots)
+
+
+def _gated_like(y: torch.Tensor, *_: Any) -> torch.Tensor:
+    return y.new_empty(y.shape[0], y.shape[1] // 2)
+
+
+_library = torch.library.Library("rollserve", "FRAGMENT")
+direct_register_custom_op("add_lora", _add, ["y"], lambda *_: None, _library)
+direct_register_custom_op("add_lora_gated", _add_gated, [], _gated_like, _library)
+
+
+class _Adapted:
+    base_layer: Any
+    output_slices: tuple[int, ...]
+    all_a: torch.Tensor
+    all_b: torch.Tensor
+    step: list[torch.Tensor]
+    gated: bool
+
+    def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        y = self.base_layer.quant_method.apply(self.base_layer, x, bias)
+        flat = y.view(-1, y.shape[-1])
+        given = flat, x.reshape(-1, x.shape[-1]).contiguous(), self.all_a, self.all_b, self.step
+        if self.gated:
+            return torch.ops.rollserve.add_lora_gated(*given).view(*y.shape[:-1], -1)
+        torch.ops.rollserve.add_lora(*given, list(self.output_slices))
+        return y
+
+
+@cache
+def _adapted(kind: type) -> type:
+    return type(f"Adapted{kind.__name__}", (_Adapted, kind), {})
+
+
+class Adapters:
+    def __init__(self, manager: Any, most_tokens: int, pinned: bool) -> None:
+        self._manager = manager
+        self._slots = CpuGpuBuffer(
+            most_tokens, dtype=torch.int32, device=manager.device, pin_memory=pinned
+        )
+        # On the host, so that a graph which is captured without adapters has no kernel for them.
+        self._active = torch.zeros(1, dtype=torch.bool, device="cpu")
+        self.route(())
+        _unwrap_embeddings(manager)
+        covered = {layer for layer in manager.modules.values() if _is_covered(layer)}
+        for layer in covered:
+            _adapt(layer, [self._slots.gpu, lora.make_tickets(manager.device), self._active])
+        for module in manager.model.modules():
+            if type(module).forward in _GATED_FORWARDS and module.gate_up_proj in covered:
+                module.gate_up_proj.gated, module.act_fn = True, torch.nn.Identity()
+        self.covers_all = covered >= set(manager.modules.values())
+
+    def route(self, adapter_ids: Sequence[int]) -> None:
+        """Takes the adapter of each token in the next step. 0 is the base model."""
+        ids, slots = np.array(adapter_ids, np.int64), self._slots.np
+        slots.fill(-1)
+        for adapter_id in np.unique(ids[ids > 0]):
+            slots[: len(ids)][ids == adapter_id] = self._manager.lora_index_to_id.index(adapter_id)
+        self._active.numpy()[0] = ids.any()
+        self._slots.copy_to_gpu()
+
+
+def _unwrap_embeddings(manager: Any) -> None:
+    """No adapter may use them, and they would need vLLM's routing, which waits for the GPU."""
+    for name, layer in list(manager.modules.items()):
+        if isinstance(layer, layers.VocabParallelEmbeddingWithLoRA):
+            del manager.modules[name]
+            manager.model.set_submodule(name, layer.base_layer)
+
+
+def _is_covered(layer: Any) -> bool:
+    return type(layer.base_layer) in _PLAIN_LAYERS and layer.n_slices <= lora.MOST_PARTS
+
+
+def _adapt(layer: Any, step: list[torch.Tensor]) -> None:
+    """The parts' matrices become views of one A and one B."""
+    slots, _, rank, inputs = (like := layer.lora_a_stacked[0]).shape
+    padded, sizes = rank + -rank % lora.RANK_MULTIPLE, list(layer.output_slices)
+    layer.__class__, layer.step, layer.gated = _adapted(type(layer)), step, False
+    layer.all_a = like.new_zeros(slots, len(sizes) * padded, inputs)
+    layer.all_b = like.new_zeros(slots, sum(sizes), padded)
+    layer.lora_a_stacked = layer.all_a[:, None].split(padded, 2)
+    layer.lora_b_stacked = layer.all_b[:, None].split(sizes, 2)

@@ -1,0 +1,93 @@
+"""The `worker_cls` that puts our kernels into vLLM's step, each where it covers the model."""
+
+from typing import Any
+
+import torch
+from vllm.lora.layers import LoRAMappingType
+from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
+from vllm.v1.worker import gpu_model_runner, gpu_worker
+
+from rollserve.engine.worker import attention
+from rollserve.engine.worker.lora import Adapters
+from rollserve.engine.worker.modules import unwrap_head
+from rollserve.engine.worker.sampler import OnePassSampler
+
+
+class Worker(gpu_worker.Worker):
+    def init_device(self) -> None:
+        super().init_device()
+        self.model_runner = ModelRunner(self.vllm_config, self.device)
+
+
+class ModelRunner(gpu_model_runner.GPUModelRunner):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._adapters: Adapters | None = None
+        self._one_pass: OnePassSampler | None = None
+        self._shared_layers: dict[str, Any] = {}
+        self._planners: dict[str, attention.Planner] = {}
+
+    @property
+    def kernels(self) -> list[str]:
+        parts = {"attention": self._shared_layers, "lora": self._adapters, "sampler": self._one_pass}
+        return [name for name, part in parts.items() if part]
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if self.speculative_config is not None:
+            return
+        if not self.model_config.logits_processors:
+            self._one_pass = OnePassSampler(self.sampler)
+            self._one_pass.warm_up(self.model_config.get_vocab_size(), self.dtype, self.device)
+        self._shared_layers = attention.install(self.compilation_config.static_forward_context)
+
+    def load_lora_model(self, *args: Any) -> Any:
+        model, config = super().load_lora_model(*args), self.lora_config
+        unusual = config.fully_sharded_loras or config.enable_tower_connector_lora
+        if not unusual and config.lora_dtype == self.dtype != torch.float32:
+            unwrap_head(manager := self.lora_manager._adapter_manager)
+            self._adapters = Adapters(manager, self.max_num_tokens, self.pin_memory)
+        return model
+
+    def _set_active_loras(
+        self,
+        by_sample: tuple[int, ...],
+        by_token: tuple[int, ...],
+        requests: set[Any],
+        kind: LoRAMappingType = LoRAMappingType.LANGUAGE,
+    ) -> None:
+        if self._adapters is not None and self._adapters.covers_all:
+            self.lora_manager.set_active_adapters(requests, None)
+        else:
+            super()._set_active_loras(by_sample, by_token, requests, kind)
+        if self._adapters is not None:
+            self._adapters.route(by_token)
+
+    def _build_attention_metadata(self, *, num_reqs: int, max_query_len: int, **rest: Any) -> Any:
+        built = super()._build_attention_metadata(
+            num_reqs=num_reqs, max_query_len=max_query_len, **rest
+        )
+        if max_query_len == 1 and self._shared_layers:
+            lengths = self.optimistic_seq_lens_cpu.numpy()[:num_reqs]
+            for group in self._kv_cache_spec_attn_group_iterator():
+                name = group.layer_names[0]
+                # A back end that is derived from this one may give its layers other pages.
+                if name in self._shared_layers and group.backend is FlashAttentionBackend:
+                    table = self.input_batch.block_table[group.kv_cache_group_id]
+                    planner = self._planner(name, table.block_size)
+                    planner.update(table.get_numpy_array()[:num_reqs], lengths)
+                    built[0][name].decode_attention = planner.attend
+        return built
+
+    def _planner(self, layer: str, page: int) -> attention.Planner:
+        if layer not in self._planners:
+            rows = max(self.max_num_reqs, self.compilation_config.max_cudagraph_capture_size or 0)
+            impl = self._shared_layers[layer]
+            self._planners[layer] = attention.Planner(impl, page, rows, self.device)
+        return self._planners[layer]
+
+    def _sample(self, logits: torch.Tensor, drafts: Any) -> Any:
+        if self._one_pass is None:
+            return super()._sample(logits, drafts)
+        self.input_batch.update_async_output_token_ids()
+        return self._one_pass(logits, self.input_batch, self.requests, self.seq_lens)
