@@ -11,7 +11,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test test-clients test-long test-matrix chaos lint bench image manifests lock proto
+.PHONY: install demo test test-clients test-gpu test-long test-matrix chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -34,7 +34,13 @@ demo: install
 test: install
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra server --extra cpu \
 		--constraint requirements/cpu.txt --override requirements/cpu-overrides.txt > /dev/null
+	$(BIN)/pytest tests/kernels
 	$(BIN)/pytest
+
+test-gpu: install
+	@test $(DEVICE) = gpu || { echo "This needs a GPU"; exit 1; }
+	$(BIN)/pytest tests/kernels
+	$(BIN)/python -m benchmarks.agreement
 
 test-clients: install
 	tests/clients/install
@@ -63,8 +69,6 @@ bench: install
 	$(BIN)/python -m benchmarks.registry
 ifeq ($(DEVICE),gpu)
 	$(BIN)/python -m benchmarks.throughput --output docs/throughput.json
-	$(BIN)/python -m benchmarks.throughput batch --vocab 152064
-	$(BIN)/python -m benchmarks.lora_kernels
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.reloading
 	$(BIN)/python -m benchmarks.full_push

@@ -2,17 +2,20 @@
 
     python -m benchmarks.agreement
 
-Only a GPU schedules asynchronously, so this covers what the tests on a CPU cannot. It fails if
-rollserve strays further from PEFT than stock vLLM does, or if the tuned path changes a result.
+Only a GPU schedules asynchronously and runs every kernel, so this covers what the tests on a CPU
+cannot. It fails if rollserve strays further from PEFT than stock vLLM does in any case, or if a
+seeded request does not repeat.
 """
 
 import asyncio
+import random
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cyclopts
 import torch
@@ -20,21 +23,20 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from transformers import Qwen2ForCausalLM
 
 from benchmarks import models
+from benchmarks.figures import OURS
 from benchmarks.servers import Drawn, Ours, Stock
-from rollserve.engine.kernels import lora_tiles
 
-# These two get LoRA kernels that repeat themselves, so their replies can be compared.
-IN_ORDER = TUNED, UNTUNED = "tuned in order", "untuned in order"
+PEER = "vllm serve"
 ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
-    "vllm serve": (Stock, {}),
-    "tuned": (Ours, {}),
-    TUNED: (Ours, {}),
-    UNTUNED: (Ours, {"tuned": False}),
-    "tuned synchronous": (Ours, {"async_scheduling": False, "max_model_len": "auto"}),
+    PEER: (Stock, {}),
+    OURS: (Ours, {}),
+    "rollserve synchronous": (Ours, {"async_scheduling": False, "max_model_len": "auto"}),
 }
 PUSHES = 3
-# Each arm draws other samples, so equal engines differ by sampling noise.
+# Each arm generates other samples, so equal engines differ by sampling noise.
 NOISE = 1.1
+# Room for 32,000 tokens, which the last case overfills.
+KV_CACHE_GIB = 1 / 16
 # One sample at a time, since in bfloat16 the batch changes the last bits.
 REPEATABLE = [
     {"max_tokens": 100, "logprobs": 5, "prompt_logprobs": 2},
@@ -42,29 +44,54 @@ REPEATABLE = [
     {"max_tokens": 70, "temperature": 0.7, "top_k": 3, "logprobs": 8, "presence_penalty": 0.5},
     {"max_tokens": 70, "structured_outputs": {"regex": "[a-z]{150}"}},
 ]
-# As a control, an engine is also held against itself.
-REPEATS = [("base", "a"), ("adapter", "a"), ("adapter", "b")]
 
 
-async def sample(server: Ours | Stock, config: Any, prompts: int) -> tuple[list[Any], list[Any]]:
-    """Draws on the base model and on each version, with every push landing in a running batch."""
-    batches, policy = [], None
+class Outcome(NamedTuple):
+    samples: dict[tuple[str, int], list[Drawn]]
+    """By case and version."""
+    preemptions: float
+    repeats: bool
+
+
+async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
+    def asked(count: int, length: int, seed: int) -> list[Any]:
+        return [(ids, {}) for ids in models.random_prompts(count, length, seed)]
+
+    async def draw(prompts: list[Any], policy: str | None, **options: Any) -> list[Drawn]:
+        return await server.draw(prompts, policy, ignore_eos=True, **options)
+
+    running, policy = {}, None
     for version in range(PUSHES + 1):
-        batch = [(ids, {}) for ids in models.random_prompts(prompts, 200, version)]
-        batches.append(asyncio.create_task(server.draw(batch, policy, n=4, max_tokens=150)))
+        batch = draw(asked(prompts, 200, version), policy, n=4, max_tokens=150)
+        running["pushes in mid-batch", version] = asyncio.create_task(batch)
         if version < PUSHES:
             policy = await server.push(*models.random_adapter(config, version + 1))
-    drawn = await asyncio.gather(*batches)
-    repeated = []
-    if isinstance(server, Ours):
-        async with server.client() as client:
-            for seed, options in enumerate(REPEATABLE):
-                # The last prompt is long enough for a fused layer to be expanded in parts.
-                prompt = models.random_prompts(1, 50 + 200 * seed, 100 + seed)
-                for asked, salt in REPEATS:
-                    own = {"policy": policy if asked == "adapter" else None, "cache_salt": salt}
-                    repeated += await client.rollout(prompt, seed=seed, **own, **options)
-    return drawn, repeated
+    samples = {case: await task for case, task in running.items()}
+
+    long = asked(prompts // 4, 3000, 10)
+    samples["long shared prompts", PUSHES] = await draw(long, policy, n=16, max_tokens=200)
+    chance = random.Random(0)
+    thinning = [(ids, {"max_tokens": chance.randint(1, 500)}) for ids, _ in long * 12]
+    samples["groups that thin out", PUSHES] = await draw(thinning, policy)
+    before = server.preemptions()
+    too_many = asked(prompts, 700, 11)
+    samples["preemption", PUSHES] = await draw(too_many, policy, n=6, max_tokens=400)
+    repeats = isinstance(server, Stock) or await repeats_itself(server, policy)
+    await asyncio.sleep(3)  # Until the next report of metrics.
+    return Outcome(samples, server.preemptions() - before, repeats)
+
+
+async def repeats_itself(server: Ours, policy: str | None) -> bool:
+    async with server.client() as client:
+        for seed, options in enumerate(REPEATABLE):
+            prompt = models.random_prompts(1, 50 + 200 * seed, 100 + seed)
+            first, second = [
+                await client.rollout(prompt, seed=seed, policy=policy, cache_salt=salt, **options)
+                for salt in "ab"
+            ]
+            if list(first) != list(second):
+                return False
+    return True
 
 
 @torch.no_grad()
@@ -72,7 +99,7 @@ def gaps(model: Any, samples: list[Drawn]) -> torch.Tensor:
     found = []
     for prompt, tokens, logprobs in samples:
         ids = torch.tensor([prompt + tokens], device=model.device)
-        logits = model(ids).logits[0, len(prompt) - 1 : -1]
+        logits = model(ids, logits_to_keep=len(tokens) + 1).logits[0, :-1]
         reference = logits.log_softmax(-1)[range(len(tokens)), tokens].cpu()
         found.append((reference - torch.tensor(logprobs)).abs())
     return torch.cat(found)
@@ -84,54 +111,49 @@ def main(
     """`jobs` is how many servers run at once, and `prompts` how many each version gets."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        config = models.save_config(folder / "model", models.SMALL, tokenizer)
-        lora_tiles.write_tables(folder, models.device_name(), in_order=True)
+        config = models.save_config(folder / "model", "small", tokenizer)
         torch.manual_seed(0)
-        base = Qwen2ForCausalLM(config).bfloat16()
-        base.save_pretrained(folder / "model")
+        Qwen2ForCausalLM(config).bfloat16().save_pretrained(folder / "model")
         settings = {"model": folder / "model", "dtype": "bfloat16", "max_model_len": 4096}
         settings |= {"max_lora_rank": models.RANK, "max_loras": 8}
-        engine = models.shared_engine_arguments(1)
+        engine = models.shared_engine_arguments(KV_CACHE_GIB)
 
-        def run(name: str) -> tuple[list[Any], list[Any]]:
+        def run(name: str) -> Outcome:
             kind, own = ARMS[name]
-            tiles = {lora_tiles.FOLDER_VARIABLE: str(folder)} if name in IN_ORDER else {}
-            with closing(kind(name, logs or folder, settings | own, engine, **tiles)) as server:
+            with closing(kind(name, logs or folder, settings | own, engine)) as server:
                 server.wait_until_ready()
-                return asyncio.run(sample(server, config, prompts))
+                return asyncio.run(generate(server, config, prompts))
 
         with ThreadPoolExecutor(jobs) as pool:
-            results = dict(zip(ARMS, pool.map(run, ARMS), strict=True))
+            outcomes = dict(zip(ARMS, pool.map(run, ARMS), strict=True))
         base = Qwen2ForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
 
     base.to("cuda" if torch.cuda.is_available() else "cpu")
     reference = get_peft_model(base, LoraConfig(**models.random_adapter(config, 0)[1])).eval()
-    found: dict[str, list[torch.Tensor]] = {name: [] for name in ARMS}
+    found: dict[str, dict[str, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
     for version in range(PUSHES + 1):
         if version:  # Until then B is zero, which is the base model.
             set_peft_model_state_dict(reference, models.random_adapter(config, version)[0])
-        for name, (drawn, _) in results.items():
-            found[name].append(gaps(reference, drawn[version]))
-    found["control: the wrong version"] = [gaps(reference, results["tuned"][0][PUSHES - 1])]
+        for arm, outcome in outcomes.items():
+            for (case, own), samples in outcome.samples.items():
+                if own == version:
+                    found[case][arm].append(gaps(reference, samples))
+    wrong = gaps(reference, outcomes[OURS].samples["pushes in mid-batch", PUSHES - 1])
 
     print(f"{models.device_name()}: |logprob - PEFT in float32|")
-    joined = {name: torch.cat(parts) for name, parts in found.items()}
-    for name, gap in joined.items():
-        spread = f"99% {gap.quantile(0.99):.4f}  max {gap.max():.4f}"
-        print(f"  {name:28} {len(gap):6} tokens  mean {gap.mean():.5f}  {spread}")
-    tuned, untuned = results[TUNED][1], results[UNTUNED][1]
-    step = len(REPEATS)
-    pairs = {
-        "base model, tuned against untuned": (tuned[0::step], untuned[0::step]),
-        "adapter, tuned against untuned": (tuned[1::step], untuned[1::step]),
-        "control: adapter, untuned against itself": (untuned[2::step], untuned[1::step]),
-    }
-    print("Which seeded requests give identical replies")
-    for name, pair in pairs.items():
-        print(f"  {name:42} {[a == b for a, b in zip(*pair, strict=True)]}")
-    if any(a != b for a, b in list(pairs.values())[:2]) or any(
-        joined[arm].mean() > joined["vllm serve"].mean() * NOISE for arm in ARMS
-    ):
+    print(f"control, the wrong version: mean {wrong.mean():.3f}")
+    passed = True
+    for case, arms in found.items():
+        print(case)
+        for arm, parts in arms.items():
+            gap = torch.cat(parts)
+            spread = f"99% {gap.quantile(0.99):.4f}  max {gap.max():.4f}"
+            print(f"  {arm:24} {len(gap):6} tokens  mean {gap.mean():.5f}  {spread}")
+            passed &= bool(gap.mean() <= torch.cat(arms[PEER]).mean() * NOISE)
+    for arm, (_, preemptions, repeats) in outcomes.items():
+        print(f"{arm}: {preemptions:.0f} preemptions" + ("" if repeats else "; a seed differs"))
+        passed &= preemptions > 0 and repeats
+    if not passed:
         sys.exit("FAILED")
 
 

@@ -48,9 +48,9 @@ def main(*, rounds: int = 3, tokenizer: str = models.TOKENIZER, logs: Path | Non
     on_gpu = torch.cuda.is_available()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-        shape, vocab = (models.QWEN_1_5B, 151_936) if on_gpu else (models.SMALL, models.VOCAB)
+        shape = "1.5b" if on_gpu else "small"
         configs = [
-            models.save_config(folder / name, shape, tokenizer, vocab) for name in ("ours", "stock")
+            models.save_config(folder / name, shape, tokenizer) for name in ("ours", "stock")
         ]
         with torch.device("cuda" if on_gpu else "cpu"):
             model = AutoModelForCausalLM.from_config(configs[0])

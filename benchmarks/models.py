@@ -7,19 +7,21 @@ import torch
 from transformers import AutoTokenizer, Qwen2Config
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB = 49_152
 RANK = 32
+# Prompts use only the ids that the tokenizer has.
+_TOKENIZER_SIZE = 49_152
 
-# Hidden size, MLP size, layers, heads, key-value heads.
-QWEN_7B = (3584, 18944, 28, 28, 4)
-QWEN_1_5B = (1536, 8960, 28, 12, 2)
-SMALL = (512, 1536, 4, 8, 2)
+# Hidden size, MLP size, layers, heads, key-value heads and vocabulary.
+SHAPES = {
+    "7b": (3584, 18944, 28, 28, 4, 152_064),  # Qwen2.5's
+    "3b": (3072, 8192, 28, 24, 8, 128_256),  # Llama 3.2's
+    "1.5b": (1536, 8960, 28, 12, 2, 151_936),  # Qwen2.5's
+    "small": (512, 1536, 4, 8, 2, _TOKENIZER_SIZE),
+}
 
 
-def save_config(
-    folder: Path, shape: tuple[int, ...], tokenizer: str, vocab: int = VOCAB
-) -> Qwen2Config:
-    hidden, mlp, layers, heads, kv_heads = shape
+def save_config(folder: Path, shape: str, tokenizer: str) -> Qwen2Config:
+    hidden, mlp, layers, heads, kv_heads, vocab = SHAPES[shape]
     config = Qwen2Config(
         architectures=["Qwen2ForCausalLM"],
         vocab_size=vocab,
@@ -28,10 +30,10 @@ def save_config(
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
-        max_position_embeddings=8192,
+        max_position_embeddings=32_768,
         initializer_range=0.05,
         eos_token_id=2,
-        tie_word_embeddings=shape != QWEN_7B,
+        tie_word_embeddings=shape != "7b",
         dtype="bfloat16",
     )
     config.save_pretrained(folder)
@@ -40,7 +42,7 @@ def save_config(
 
 
 def random_adapter(
-    config: Qwen2Config, seed: int
+    config: Qwen2Config, seed: int, rank: int = RANK
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """On every linear layer, in bfloat16."""
     hidden, mlp = config.hidden_size, config.intermediate_size
@@ -58,21 +60,21 @@ def random_adapter(
     tensors = {}
     for layer in range(config.num_hidden_layers):
         for module, (inputs, outputs) in modules.items():
-            for matrix, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK))):
+            for matrix, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
                 key = f"base_model.model.model.layers.{layer}.{module}.lora_{matrix}.weight"
                 tensors[key] = (torch.randn(shape, generator=generator) * 0.03).bfloat16()
     targets = [module.partition(".")[2] for module in modules]
     return tensors, {
         "peft_type": "LORA",
-        "r": RANK,
-        "lora_alpha": 2 * RANK,
+        "r": rank,
+        "lora_alpha": 2 * rank,
         "target_modules": targets,
     }
 
 
 def random_prompts(count: int, length: int, seed: int) -> list[list[int]]:
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(100, VOCAB, (count, length), generator=generator).tolist()
+    return torch.randint(100, _TOKENIZER_SIZE, (count, length), generator=generator).tolist()
 
 
 def device_name() -> str:

@@ -29,6 +29,7 @@ Prompt = tuple[list[int], dict[str, Any]]
 
 _START_SECONDS = 900
 _REQUEST_SECONDS = 600
+_PREEMPTIONS = "vllm:num_preemptions_total"
 
 
 def _flags(options: dict[str, Any]) -> list[str]:
@@ -119,6 +120,11 @@ class Server:
             for choice in reply["choices"]
         ]
 
+    def preemptions(self) -> float:
+        headers = {"Authorization": f"Bearer {self.key}"}
+        lines = httpx.get(f"{self.url}/metrics", headers=headers, trust_env=False).text.splitlines()
+        return sum(float(each.split()[-1]) for each in lines if each.startswith(_PREEMPTIONS))
+
     def steps(self) -> np.ndarray:
         """When each engine step began, on the monotonic clock."""
         return np.fromfile(self.folder / "steps")
@@ -203,22 +209,6 @@ class Stock(Server):
             "/v1/load_lora_adapter", [{"lora_name": folder.name, "lora_path": str(folder)}]
         )
         return folder.name
-
-    async def draw_tokens(
-        self, prompts: list[Prompt], policy: str | None, **sampling: Any
-    ) -> list[Drawn]:
-        """Through the token route, without detokenizing. Output kind 2 holds all until the end."""
-        sampling |= {"logprobs": 0, "detokenize": False, "output_kind": 2}
-        bodies = [
-            {"model": policy or "base", "token_ids": ids, "sampling_params": sampling | own}
-            for ids, own in prompts
-        ]
-        replies = await self.post("/inference/v1/generate", bodies)
-        return [
-            (prompt, choice["token_ids"], [at["logprob"] for at in choice["logprobs"]["content"]])
-            for (prompt, _), reply in zip(prompts, replies, strict=True)
-            for choice in reply["choices"]
-        ]
 
     def close(self) -> None:
         super().close()

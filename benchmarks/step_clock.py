@@ -1,4 +1,4 @@
-"""Workers that note when each engine step starts. Both sides of a benchmark run the same one."""
+"""Workers that note when each engine step starts. Each side of a benchmark gets its own kind."""
 
 import os
 import struct
@@ -9,6 +9,8 @@ from vllm.platforms import current_platform
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+elif "ROLLSERVE_ADMIN_KEY" in os.environ:
+    from rollserve.engine.worker.runner import Worker
 else:
     from vllm.v1.worker.gpu_worker import Worker
 

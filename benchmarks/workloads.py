@@ -1,10 +1,10 @@
-"""The batches that the engine benchmarks draw."""
+"""The batches that the engine benchmarks generate."""
 
 import itertools
 import math
 import random
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -25,6 +25,9 @@ class Workload:
     """With this, lengths are log-normal, and `new_tokens` is their median."""
     as_trl: bool = False
     """Each sample is a request with its own seed, and asks for the eight likeliest tokens."""
+    shuffled: bool = False
+    """Each sample is a request, and those of a prompt are not side by side."""
+    sampling: dict[str, Any] = field(default_factory=dict)
 
     def but(self, **changes: Any) -> "Workload":
         return replace(self, **changes)
@@ -34,8 +37,8 @@ class Workload:
         lengths = self._lengths()
         ids = models.random_prompts(self.prompts, self.prompt_tokens, next(_seeds))
         prompts: list[Prompt] = [(each, {}) for each in ids]
-        options = {"n": self.n, "max_tokens": self.new_tokens, "ignore_eos": True}
-        if self.longest or self.as_trl:
+        options = {"n": self.n, "max_tokens": self.new_tokens, "ignore_eos": True} | self.sampling
+        if self.longest or self.as_trl or self.shuffled:
             options |= {"n": 1} | ({"logprobs": 8} if self.as_trl else {})
             prompts = [
                 (
@@ -44,6 +47,8 @@ class Workload:
                 )
                 for place, length in enumerate(lengths)
             ]
+        if self.shuffled:
+            random.Random(0).shuffle(prompts)
         began = time.monotonic()
         samples = await draw(prompts, policy, **options)
         seconds = time.monotonic() - began

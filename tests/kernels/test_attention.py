@@ -79,5 +79,7 @@ def test_rows_attend_to_their_own_pages(device, heads, kv_heads, size, page):
         cache[:, 0] = torch.nan
         query = (2 * torch.randn(rows + 2, heads + 2, size)).to(HALF)[:, :heads]
         attend(query, cache, table, lengths, size**-0.5, out := torch.full_like(query, torch.nan))
-        assert_near(out[:rows], attention.reference(query[:rows], cache, table, lengths, size**-0.5))
+        assert_near(
+            out[:rows], attention.reference(query[:rows], cache, table, lengths, size**-0.5)
+        )
         assert not out[rows:].any()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rollserve.engine.kernels.sampling import sample
-from rollserve.engine.kernels.truncation import reference
+from rollserve.engine.kernels.truncation import find_cuts, reference
 from tests.support.kernels import ON_GPU, cases
 
 VOCAB = 152_064 if ON_GPU else 9000
@@ -45,7 +45,9 @@ def test_logprobs_and_the_likeliest_are_the_references(dtype, kind):
     wanted = reference(logits, torch.tensor(SETTINGS)).gather(1, ids).float()
     torch.testing.assert_close(logprobs, wanted, atol=1e-4, rtol=1e-5)
     assert logprobs[:, 0].isfinite().all()
-    assert torch.equal(ids[:, 1:], logits.argsort(descending=True, stable=True)[:, : ids.shape[1] - 1])
+    assert torch.equal(
+        ids[:, 1:], logits.argsort(descending=True, stable=True)[:, : ids.shape[1] - 1]
+    )
     assert ids[5, 0] == ids[5, 1]
 
 
@@ -85,7 +87,9 @@ def test_noise_goes_by_seed_and_position_and_not_by_the_batch():
     logits = torch.randn(VOCAB).expand(6, -1)
     ids, _ = run(logits, [SETTINGS[1]] * 2 + [SETTINGS[0]] * 4)
     assert torch.equal(ids[2:], run(logits[2:], SETTINGS[0], first_seed=2)[0])
-    assert len({*ids[2:, 0].tolist(), *run(logits, SETTINGS[0], position=6)[0][:, 0].tolist()}) == 10
+    assert (
+        len({*ids[2:, 0].tolist(), *run(logits, SETTINGS[0], position=6)[0][:, 0].tolist()}) == 10
+    )
 
 
 @pytest.mark.parametrize("setting", [SETTINGS[0], SETTINGS[4], SETTINGS[5]])
@@ -102,5 +106,21 @@ def test_the_reference_keeps_what_vllm_keeps():
 
     settings = torch.tensor([(1, 0, k, p) for k in (1, 7, 500, VOCAB) for p in (0.1, 0.9, 1)])
     logits = 4 * torch.randn(len(settings), VOCAB, dtype=torch.float64)
-    theirs = apply_top_k_top_p_pytorch(logits.clone(), settings[:, 2].int(), settings[:, 3].double())
+    theirs = apply_top_k_top_p_pytorch(
+        logits.clone(), settings[:, 2].int(), settings[:, 3].double()
+    )
     assert torch.equal(reference(logits, settings).isfinite(), theirs.isfinite())
+
+
+@pytest.mark.parametrize("dtype", cases([torch.float32], [torch.bfloat16]))
+def test_the_kernel_keeps_what_vllm_keeps(dtype):
+    """But for tokens that tie with the last one, which vLLM takes in no set order."""
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    settings = torch.tensor([(1, 0, k, p) for k in (1, 7, 500, VOCAB) for p in (0.1, 0.9)])
+    logits = (4 * torch.randn(len(settings), VOCAB)).to(dtype)
+    cut, last = find_cuts(logits, settings).T[..., None]
+    kept = (logits > cut) | ((logits == cut) & (torch.arange(VOCAB) <= last))
+    assert torch.equal(kept, reference(logits, settings).isfinite())
+    theirs = apply_top_k_top_p_pytorch(logits.float().clone(), settings[:, 2].int(), settings[:, 3])
+    assert (logits == cut)[kept != theirs.isfinite()].all()

@@ -1,6 +1,3 @@
-import asyncio
-import inspect
-
 import pytest
 
 from rollserve import logs
@@ -8,14 +5,6 @@ from rollserve.client import retry
 from rollserve.ingress import dispatcher, ingress, lease, registry_client, scheduler, tokenizer
 from rollserve.registry import members, registry
 from rollserve.replica import full_weight_runner, group_runner
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem):
-    test = pyfuncitem.obj
-    if inspect.iscoroutinefunction(test):
-        pyfuncitem.obj = lambda **given: asyncio.run(asyncio.wait_for(test(**given), 300))
-    return (yield)
 
 
 @pytest.fixture(autouse=True)

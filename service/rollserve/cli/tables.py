@@ -42,7 +42,8 @@ def status(found: Status) -> RenderableType:
         str(each.engine): each.engine for each in found.replicas if each.engine
     }.values():
         path = "tuned" if engine.tuned else f"not tuned: {engine.fallback or 'switched off'}"
-        lines.append(f"Engine    vLLM {engine.vllm}, {path}")
+        kernels = f", with kernels for {', '.join(engine.kernels)}" if engine.kernels else ""
+        lines.append(f"Engine    vLLM {engine.vllm}, {path}{kernels}")
     if (scale := found.scale) is not None:
         lines.append(
             f"Replicas  {scale.wanted_replicas} wanted, of {scale.min_replicas} to "

@@ -10,6 +10,8 @@ class EngineBuild(Output):
     tuned: bool
     fallback: str | None = None
     """Why the tuned path is off, though it was asked for."""
+    kernels: list[str] = []
+    """Which of `attention`, `lora` and `sampler` run in rollserve's kernels instead of vLLM's."""
 
 
 class ReplicaStatus(Output):

@@ -20,8 +20,8 @@ _OLDEST = (0, 13)
 # Quiet steps stand in for vLLM's own bookkeeping, which may gain a duty without any name changing.
 # A release joins once its scheduler has been read and test_chunking.py passes on it.
 TAKES_QUIET_STEPS = _RELEASE in {(0, 20), (0, 32)}
-# A release joins once tests/unit/engine/test_kernels.py passes on it.
-HAS_KNOWN_LORA_KERNELS = _RELEASE in {(0, 20), (0, 32)}
+# They replace methods of vLLM's model runner. A release joins once `make test-gpu` passes on it.
+TAKES_OUR_KERNELS = _RELEASE == (0, 20)
 COUNTS_TOKENS_IN_FLIGHT = _RELEASE >= (0, 32)
 # Its CPU kernels for that are missing until 0.20, and still lose the temperature in 0.32.
 CPU_SPECULATES = False

@@ -9,6 +9,7 @@ import secrets
 from pathlib import Path
 from typing import Any, get_args
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -19,11 +20,12 @@ from vllm.usage.usage_lib import UsageContext
 
 from rollserve.core import limits
 from rollserve.engine import compat
-from rollserve.engine.kernels import lora_tiles
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
 _CPU_KV_CACHE_BYTES = 2 * 2**30
+_STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
+_OUR_WORKER = "rollserve.engine.worker.runner.Worker"
 
 _log = logging.getLogger(__name__)
 
@@ -105,10 +107,26 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if tuned:
-        lora_tiles.tune(config)
+        _choose_worker(config)
         config.scheduler_config.policy = "fcfs"
         name = "AsyncChunking" if config.scheduler_config.async_scheduling else "Chunking"
         config.scheduler_config.scheduler_cls = (
             f"rollserve.engine.scheduler.chunking.{name}Scheduler"
         )
     return config
+
+
+def _choose_worker(config: VllmConfig) -> None:
+    """A worker that the user has named stays."""
+    parallel = config.parallel_config
+    if (
+        parallel.worker_cls == _STOCK_WORKER
+        and compat.TAKES_OUR_KERNELS
+        and current_platform.is_cuda()
+        and current_platform.is_device_capability(90)
+        and not (envs.VLLM_USE_V2_MODEL_RUNNER or envs.VLLM_BATCH_INVARIANT)
+        and not (parallel.use_ubatching or parallel.decode_context_parallel_size > 1)
+    ):
+        parallel.worker_cls = _OUR_WORKER
+    # vLLM's cache of compiled models does not know that a worker can change the model.
+    config.additional_config |= {"worker_cls": parallel.worker_cls}

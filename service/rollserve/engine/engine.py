@@ -66,6 +66,7 @@ class Engine:
         tensors = describe_weights(config, checkpoint.weights) if settings.full_weights else {}
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
         modules, *_ = await llm.collective_rpc("rollserve_attach", args=(os.getpid(),))
+        build.kernels, *_ = await llm.collective_rpc("rollserve_kernels")
         record = ModelRecord(
             card=_card(llm, checkpoint, settings), modules=modules, tensors=tensors
         )
@@ -96,7 +97,8 @@ class Engine:
             job.prompt.followed_by(sample.generated), job.terms.cache_salt
         )
         try:
-            params = sampling_params(job, sample, self.record.card.max_model_len)
+            longest, our_sampler = self.record.card.max_model_len, "sampler" in self.build.kernels
+            params = sampling_params(job, sample, longest, our_sampler)
             outputs = self._llm.generate(
                 prompt, params, request_id, lora_request=loaded, priority=rank * self.build.tuned
             )

@@ -12,22 +12,25 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from rollserve.core.columns import Columns
 from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob
+from rollserve.core.seeds import derive_seed
 from rollserve.engine import compat
 from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
 
 CHUNK_TOKENS_ARGUMENT = "rollserve_chunk_tokens"
+SEED_ARGUMENT = "rollserve_seed"
 
 # Stop strings are found outside the engine core, and what it generated past one is wasted.
 _CHUNK_TOKENS_WITH_STOP_STRINGS = 8
 
 
-def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> SamplingParams:
+def sampling_params(
+    job: GroupJob, sample: SampleJob, max_model_len: int, our_sampler: bool
+) -> SamplingParams:
     sampling = job.sampling
     max_tokens = min(job.max_tokens, max_model_len - len(job.prompt)) - len(sample.generated)
-    seed = sample.seed
-    if seed is None and current_platform.is_cpu():
-        # The CPU sampler ignores every seed in a batch unless all of its requests have one.
-        seed = secrets.randbits(63)
+    extra = {CHUNK_TOKENS_ARGUMENT: _CHUNK_TOKENS_WITH_STOP_STRINGS} if sampling.stop else {}
+    if our_sampler:
+        extra[SEED_ARGUMENT] = secrets.randbits(63) if sample.seed is None else sample.seed
     grammar = sampling.structured_outputs
     return compat.sampling_params(
         max_tokens=max_tokens,
@@ -36,7 +39,7 @@ def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> Sam
         top_p=sampling.top_p,
         top_k=sampling.top_k,
         min_p=sampling.min_p,
-        seed=seed,
+        seed=None if our_sampler else _stock_seed(sample),
         stop_token_ids=sampling.stop_token_ids,
         ignore_eos=sampling.ignore_eos,
         presence_penalty=sampling.presence_penalty,
@@ -51,10 +54,16 @@ def sampling_params(job: GroupJob, sample: SampleJob, max_model_len: int) -> Sam
         detokenize=False,
         flat_logprobs=True,
         output_kind=RequestOutputKind.DELTA,
-        extra_args={CHUNK_TOKENS_ARGUMENT: _CHUNK_TOKENS_WITH_STOP_STRINGS}
-        if sampling.stop
-        else None,
+        extra_args=extra,
     )
+
+
+def _stock_seed(sample: SampleJob) -> int | None:
+    if sample.seed is None:
+        # The CPU sampler ignores every seed in a batch unless all of its requests have one.
+        return secrets.randbits(63) if current_platform.is_cpu() else None
+    # vLLM starts a seed's noise from its beginning, which a continued sample has used already.
+    return derive_seed(sample.seed, sample.generated.tolist()) if sample.generated else sample.seed
 
 
 def read_chunk(output: Any, job: GroupJob, sample: SampleJob) -> Chunk:

@@ -93,5 +93,5 @@ class GroupProgress:
     def _seed(self, index: int) -> int | None:
         if self.sampling.seed is None:
             return None
-        generated = self.samples[index].columns.token_ids.tolist()
-        return derive_seed(self.sampling.seed, self.seed_index, index, generated)
+        # The last part keeps the seeds that users have recorded.
+        return derive_seed(self.sampling.seed, self.seed_index, index, [])

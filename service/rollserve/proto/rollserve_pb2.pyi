@@ -564,11 +564,13 @@ class ReplicaStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ...) -> None: ...
 
 class EngineBuild(_message.Message):
-    __slots__ = ("vllm", "tuned", "fallback")
+    __slots__ = ("vllm", "tuned", "fallback", "kernels")
     VLLM_FIELD_NUMBER: _ClassVar[int]
     TUNED_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
     vllm: str
     tuned: bool
     fallback: str
-    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., fallback: _Optional[str] = ...) -> None: ...
+    kernels: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., fallback: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -31,7 +31,8 @@ async def test_a_lost_replica_repeats_and_loses_no_token(tmp_path):
     assert_scripted(result.groups[0], {1: 5})
     assert [len(sample.token_ids) for sample in samples(result)] == [300, 300]
     assert all(sample.generated for sample in fleet.jobs[1].samples)
-    assert len({sample.seed for job in fleet.jobs for sample in job.samples}) == 4
+    before, after = ([sample.seed for sample in job.samples] for job in fleet.jobs)
+    assert before[0] == after[0] != before[1] == after[1]
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,9 @@ def _attend(
     if count * GROUP > NARROW:
         _do_task(queries, cache, pages, plan, results, scale, count, GROUP, SIZE, PAGE, WIDE, STEP)
     elif count > 0:
-        _do_task(queries, cache, pages, plan, results, scale, count, GROUP, SIZE, PAGE, NARROW, STEP)
+        _do_task(
+            queries, cache, pages, plan, results, scale, count, GROUP, SIZE, PAGE, NARROW, STEP
+        )
 
 
 @triton.jit

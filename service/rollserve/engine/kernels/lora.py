@@ -22,6 +22,7 @@ _NONE = tl.constexpr(2**20)
 # The most programs among which sums are split, and so the most tiles that have split sums.
 PROGRAMS = 264
 MOST_SPLITS = 32
+WIDEST = 64
 # By the most tokens in a step: a tile's tokens, its inputs or outputs, warps and stages.
 SHRINKING = {32: (16, 128, 4, 4), 512: (32, 128, 4, 4), 2**31: (64, 128, 4, 3)}
 EXPANDING = {32: (16, 64, 4, 1), 512: (32, 128, 4, 1), 2**31: (64, 128, 4, 1)}
@@ -50,7 +51,8 @@ def shrink(
 ) -> torch.Tensor:
     (tokens, inputs), columns = x.shape, a.shape[1]
     rows, step, warps, stages = _tiles(SHRINKING, tokens)
-    width = min(128, triton.next_power_of_2(columns))
+    step = step * 2 // x.element_size()
+    width = min(WIDEST, triton.next_power_of_2(columns))
     grid = triton.cdiv(columns, width), triton.cdiv(tokens, rows)
     steps = triton.cdiv(inputs, step)
     splits = max(1, min(MOST_SPLITS, steps // 2, PROGRAMS // (grid[0] * grid[1])))
@@ -145,7 +147,7 @@ def _shrink(
             wanted = (own == slot)[:, None] & (ins < inputs)[None, :]
             given = tl.load(x + rows * x_stride + ins[None, :], wanted, 0)
             weights = tl.load(matrix + ins[:, None], (ins < inputs)[:, None] & (outs < columns), 0)
-            total = tl.dot(given, weights, total)
+            total = tl.dot(given, weights, total, "ieee")
         slot = _next_slot(own, slot)
     places, inside = rows * columns + outs, present & (outs < columns)
     if sums is None:
@@ -175,7 +177,7 @@ def _add(total, low, matrix, own, outs, end, slot_stride, RANK: tl.constexpr, ST
             ranks = at + tl.arange(0, STEP)
             given = tl.load(low + ranks[None, :], (own == slot)[:, None], 0)
             places = slot.to(tl.int64) * slot_stride + outs * RANK + ranks[:, None]
-            total = tl.dot(given, tl.load(matrix + places, outs < end, 0), total)
+            total = tl.dot(given, tl.load(matrix + places, outs < end, 0), total, "ieee")
         slot = _next_slot(own, slot)
     return total
 

@@ -28,7 +28,9 @@ class SharedPrefixImpl(FlashAttentionImpl):
     ) -> Any:
         attend = getattr(attn_metadata, "decode_attention", None)
         if attend is None or any(each is not None for each in more.values()):
-            return super().forward(layer, query, key, value, kv_cache, attn_metadata, output, **more)
+            return super().forward(
+                layer, query, key, value, kv_cache, attn_metadata, output, **more
+            )
         rows, pages = attn_metadata.num_actual_tokens, attn_metadata.block_table
         attend(query[:rows], kv_cache, pages, attn_metadata.seq_lens, self.scale, output)
         return output

@@ -57,6 +57,9 @@ class WorkerExtension:
         modules = adaptable_modules(self._rollserve_manager)
         return {name: module.model_dump() for name, module in modules.items()}
 
+    def rollserve_kernels(self) -> list[str]:
+        return getattr(self.model_runner, "kernels", [])
+
     def rollserve_reserve_stage(self, size: int) -> None:
         from rollserve.engine.worker.stage import Stage
 

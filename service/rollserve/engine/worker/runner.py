@@ -29,7 +29,11 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
 
     @property
     def kernels(self) -> list[str]:
-        parts = {"attention": self._shared_layers, "lora": self._adapters, "sampler": self._one_pass}
+        parts = {
+            "attention": self._shared_layers,
+            "lora": self._adapters,
+            "sampler": self._one_pass,
+        }
         return [name for name, part in parts.items() if part]
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -44,7 +48,7 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
     def load_lora_model(self, *args: Any) -> Any:
         model, config = super().load_lora_model(*args), self.lora_config
         unusual = config.fully_sharded_loras or config.enable_tower_connector_lora
-        if not unusual and config.lora_dtype == self.dtype != torch.float32:
+        if not unusual and config.lora_dtype == self.dtype:
             unwrap_head(manager := self.lora_manager._adapter_manager)
             self._adapters = Adapters(manager, self.max_num_tokens, self.pin_memory)
         return model

@@ -1,0 +1,51 @@
+"""The real engine without Ray."""
+
+import uuid
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from rollserve.client.adapter import open_adapter
+from rollserve.core.columns import Columns
+from rollserve.core.inputs import ModelInput
+from rollserve.core.jobs import GroupJob, SampleJob, Terms
+from rollserve.core.policies import VersionId
+from rollserve.core.requests import Sampling
+from rollserve.engine.engine import Engine
+from rollserve.settings import Settings
+from rollserve.weights.checkpoint import locate
+
+
+class BareEngine:
+    def __init__(self):
+        self._pushed = {}
+
+    async def fetch(self, version):
+        return self._pushed.pop(version)
+
+    async def push(self, source, config=None):
+        """Returns what `sample` takes to run on it."""
+        payload, version = open_adapter(source, config), VersionId(uuid.uuid4().hex, 1)
+        self._pushed[version] = payload.config, list(payload.parts(2**30))
+        return await self.engine.load(version)
+
+    async def sample(self, prompt, adapter=None, seed=None, generated=(), max_tokens=4, **options):
+        sample = SampleJob(0, ModelInput.of(generated).token_ids, seed, score_prompt=True)
+        sampling = Sampling(**{"ignore_eos": True} | options)
+        job = GroupJob(Terms(), ModelInput.of(prompt), sampling, max_tokens, [sample])
+        found = SimpleNamespace(columns=Columns(), prompt_scores=None)
+        async for chunk in self.engine.generate(uuid.uuid4().hex, job, sample, adapter):
+            found.columns.extend(chunk.columns)
+            found.prompt_scores = found.prompt_scores or chunk.prompt_scores
+            found.finish = chunk.ending
+        found.token_ids, found.logprobs = found.columns.token_ids, found.columns.logprobs
+        return found
+
+
+@asynccontextmanager
+async def bare_engine(folder, **options):
+    settings, bare = Settings(model=str(folder), **options), BareEngine()
+    bare.engine = await Engine.start(settings, locate(settings, None), 0, bare.fetch)
+    try:
+        yield bare
+    finally:
+        bare.engine.stop()
