@@ -69,6 +69,7 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
     samples = {case: await task for case, task in running.items()}
 
     long = asked(prompts // 4, 3000, 10)
+    # The last prompt is prefilled beside the others' running samples.
     samples["long shared prompts", PUSHES] = await draw(long, policy, n=16, max_tokens=200)
     chance = random.Random(0)
     thinning = [(ids, {"max_tokens": chance.randint(1, 500)}) for ids, _ in long * 12]

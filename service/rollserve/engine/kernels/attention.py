@@ -1,4 +1,4 @@
-"""Attention for a step in which each row has one new token, by the tasks of `attention_plan`.
+"""Attention for rows that have one new token each, by the tasks of `attention_plan`.
 
 A program does one task for one KV head. A second kernel joins each row's results.
 """
@@ -14,9 +14,9 @@ from rollserve.engine.kernels import attention_plan
 # The queries that a program takes at once: a row has one for each head that shares its KV head.
 _QUERIES = 64
 _TASK_FIELDS = tl.constexpr(attention_plan.TASK_FIELDS)
-_PROGRAMS_PER_CORE = 6
+_PROGRAMS_PER_CORE = 3
 _JOINED_AT_ONCE = 8
-LAUNCH = {"STEP": 64, "num_warps": 4, "num_stages": 3}
+LAUNCH = {"STEP": 32, "num_warps": 4, "num_stages": 5}
 
 
 def covers(heads: int, kv_heads: int, head_size: int) -> bool:
@@ -51,7 +51,9 @@ class DecodeAttention:
         tasks = attention_plan.most_tasks(most_rows, self._wanted) * attention_plan.TASK_FIELDS
         self._sizes = [triton.cdiv(size, 4) * 4 for size in (tasks, most_rows, most_rows + 1)]
         pinned = device.type == "cuda"
-        self._staged = torch.zeros(sum(self._sizes), dtype=torch.int32, pin_memory=pinned)
+        self._staged = torch.zeros(
+            sum(self._sizes), dtype=torch.int32, device="cpu", pin_memory=pinned
+        )
         self._plan = self._staged.to(device)
         self._tasks, self._order, self._offsets = self._plan.split(self._sizes)
 

@@ -20,13 +20,12 @@ RANK_MULTIPLE = 16
 
 _NONE = tl.constexpr(2**20)
 # The most programs among which sums are split, and so the most tiles that have split sums.
-PROGRAMS = 264
+PROGRAMS = 132
 MOST_SPLITS = 32
-WIDEST = 64
-# By the most tokens in a step: a tile's tokens, its inputs or outputs, warps and stages.
-SHRINKING = {32: (16, 128, 4, 4), 512: (32, 128, 4, 4), 2**31: (64, 128, 4, 3)}
-EXPANDING = {32: (16, 64, 4, 1), 512: (32, 128, 4, 1), 2**31: (64, 128, 4, 1)}
-GATING = {32: (16, 64, 4, 1), 512: (64, 64, 4, 1), 2**31: (64, 64, 4, 1)}
+# By the most tokens in a step, from a search on an H100: a tile's tokens, outputs and inputs.
+SHRINKING = {32: (16, 32, 256), 512: (32, 32, 256), 2**31: (64, 64, 128)}
+EXPANDING = {32: (16, 64, 4), 128: (32, 64, 4), 2**31: (64, 64, 4)}
+PEEL = True
 
 
 def reference(
@@ -50,9 +49,8 @@ def shrink(
     x: torch.Tensor, a: torch.Tensor, slots: torch.Tensor, tickets: torch.Tensor
 ) -> torch.Tensor:
     (tokens, inputs), columns = x.shape, a.shape[1]
-    rows, step, warps, stages = _tiles(SHRINKING, tokens)
-    step = step * 2 // x.element_size()
-    width = min(WIDEST, triton.next_power_of_2(columns))
+    rows, width, step = _tiles(SHRINKING, tokens)
+    width, step = min(width, triton.next_power_of_2(columns)), step * 2 // x.element_size()
     grid = triton.cdiv(columns, width), triton.cdiv(tokens, rows)
     steps = triton.cdiv(inputs, step)
     splits = max(1, min(MOST_SPLITS, steps // 2, PROGRAMS // (grid[0] * grid[1])))
@@ -63,8 +61,6 @@ def shrink(
     _shrink[(*grid, splits)](
         *(x, a, slots, low, sums, tickets, tokens, x.stride(0), inputs, columns, span),
         *(rows, width, step),
-        num_warps=warps,
-        num_stages=stages,
     )
     return low
 
@@ -73,14 +69,13 @@ def expand(
     y: torch.Tensor, low: torch.Tensor, b: torch.Tensor, slots: torch.Tensor, sizes: list[int]
 ) -> None:
     """Adds to `y`, whose parts have these `sizes`."""
-    rows, width, warps, stages = _tiles(EXPANDING, len(y))
+    rows, width, warps = _tiles(EXPANDING, len(y))
     ends = [*accumulate(sizes), *[y.shape[1]] * MOST_PARTS][:MOST_PARTS]
     grid = sum(triton.cdiv(size, width) for size in sizes), triton.cdiv(len(y), rows)
     _expand[grid](
         *(y, low, b, slots, len(y), y.stride(0), low.stride(0), *ends),
-        *(b.shape[2], _rank_step(b), rows, width),
+        *(b.shape[2], _rank_step(b), rows, width, PEEL),
         num_warps=warps,
-        num_stages=stages,
     )
 
 
@@ -88,18 +83,17 @@ def expand_gated(
     y: torch.Tensor, low: torch.Tensor, b: torch.Tensor, slots: torch.Tensor
 ) -> torch.Tensor:
     """Adds to both halves of `y`, and gives the first one's SiLU times the second."""
-    rows, width, warps, stages = _tiles(GATING, len(y))
+    rows, width, warps = _tiles(EXPANDING, len(y))
     output = y.new_empty(len(y), half := y.shape[1] // 2)
     _expand_gated[(triton.cdiv(half, width), triton.cdiv(len(y), rows))](
         *(y, low, b, slots, output, len(y), y.stride(0), low.stride(0), half),
-        *(b.shape[2], _rank_step(b), rows, width),
+        *(b.shape[2], _rank_step(b), rows, width, PEEL),
         num_warps=warps,
-        num_stages=stages,
     )
     return output
 
 
-def _tiles(table: dict[int, tuple[int, int, int, int]], tokens: int) -> tuple[int, int, int, int]:
+def _tiles(table: dict[int, tuple[int, ...]], tokens: int) -> tuple[int, ...]:
     return next(tiles for most, tiles in table.items() if tokens <= most)
 
 
@@ -169,16 +163,17 @@ def _shrink(
 
 
 @triton.jit
-def _add(total, low, matrix, own, outs, end, slot_stride, RANK: tl.constexpr, STEP: tl.constexpr):
-    """`low` points at each row's numbers for this part."""
-    slot = _next_slot(own, -1)
-    while slot < _NONE:
-        for at in tl.static_range(0, RANK, STEP):
-            ranks = at + tl.arange(0, STEP)
-            given = tl.load(low + ranks[None, :], (own == slot)[:, None], 0)
-            places = slot.to(tl.int64) * slot_stride + outs * RANK + ranks[:, None]
-            total = tl.dot(given, tl.load(matrix + places, outs < end, 0), total, "ieee")
-        slot = _next_slot(own, slot)
+def _add(
+    total, low, matrix, slot, own, outs, end, slot_stride, RANK: tl.constexpr, STEP: tl.constexpr
+):
+    """For the rows of one slot. `low` points at each row's numbers for this part."""
+    for at in tl.static_range(0, RANK, STEP):
+        ranks = at + tl.arange(0, STEP)
+        given = tl.load(low + ranks[None, :], ((own == slot) & (slot >= 0))[:, None], 0)
+        places = slot.to(tl.int64) * slot_stride + outs * RANK + ranks[:, None]
+        total = tl.dot(
+            given, tl.load(matrix + places, (outs < end) & (slot >= 0), 0), total, "ieee"
+        )
     return total
 
 
@@ -198,6 +193,7 @@ def _expand(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    PEEL: tl.constexpr,
 ):
     rows, present, own = _rows(slots, tokens, ROWS)
     tile, first_tiles = tl.program_id(0), tl.cdiv(first_end, WIDTH)
@@ -208,8 +204,15 @@ def _expand(
     end = tl.where(part == 0, first_end, tl.where(part == 1, second_end, outputs))
     places, inside = y + rows * y_stride + outs, present & (outs < end)
     base, low = tl.load(places, inside), low + rows * low_stride + part * RANK
-    zeros = tl.zeros((ROWS, WIDTH), tl.float32)
-    added = _add(zeros, low, b, own, outs, end, outputs * RANK, RANK, STEP)
+    added = tl.zeros((ROWS, WIDTH), tl.float32)
+    if PEEL:
+        slot = tl.load(slots + tl.program_id(1) * ROWS)
+        added = _add(added, low, b, slot, own, outs, end, outputs * RANK, RANK, STEP)
+        own = tl.where(own == slot, -1, own)
+    slot = _next_slot(own, -1)
+    while slot < _NONE:
+        added = _add(added, low, b, slot, own, outs, end, outputs * RANK, RANK, STEP)
+        slot = _next_slot(own, slot)
     tl.store(places, base + added, inside)
 
 
@@ -228,12 +231,22 @@ def _expand_gated(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    PEEL: tl.constexpr,
 ):
     rows, present, own = _rows(slots, tokens, ROWS)
     outs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
     places, inside = y + rows * y_stride + outs, present & (outs < half)
-    gate, up = tl.load(places, inside), tl.load(places + half, inside)
-    low, zeros = low + rows * low_stride, tl.zeros((ROWS, WIDTH), tl.float32)
-    gate += _add(zeros, low, b, own, outs, half, 2 * half * RANK, RANK, STEP)
-    up += _add(zeros, low + RANK, b + half * RANK, own, outs, half, 2 * half * RANK, RANK, STEP)
+    gate = tl.load(places, inside).to(tl.float32)
+    up = tl.load(places + half, inside).to(tl.float32)
+    low, up_b, size = low + rows * low_stride, b + half * RANK, 2 * half * RANK
+    if PEEL:
+        slot = tl.load(slots + tl.program_id(1) * ROWS)
+        gate = _add(gate, low, b, slot, own, outs, half, size, RANK, STEP)
+        up = _add(up, low + RANK, up_b, slot, own, outs, half, size, RANK, STEP)
+        own = tl.where(own == slot, -1, own)
+    slot = _next_slot(own, -1)
+    while slot < _NONE:
+        gate = _add(gate, low, b, slot, own, outs, half, size, RANK, STEP)
+        up = _add(up, low + RANK, up_b, slot, own, outs, half, size, RANK, STEP)
+        slot = _next_slot(own, slot)
     tl.store(output + rows * half + outs, gate * tl.sigmoid(gate) * up, inside)

@@ -1,5 +1,6 @@
-"""Gives layers of full attention our kernel, for the steps in which each row has one new token."""
+"""Gives layers of full attention our kernel, for the rows of a step that have one new token."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from rollserve.engine.kernels.attention_plan import Ints
 
 # A plan stays right as its rows grow, but its tasks grow uneven.
 _PLAN_STEPS = 32
+# Beside a prefill there is no CUDA graph, so two more launches must save more than they cost.
+WORTH_A_SPLIT_TOKENS = 65_536
 
 
 class SharedPrefixImpl(FlashAttentionImpl):
@@ -26,14 +29,32 @@ class SharedPrefixImpl(FlashAttentionImpl):
         output: torch.Tensor,
         **more: Any,
     ) -> Any:
-        attend = getattr(attn_metadata, "decode_attention", None)
+        attend, rest = getattr(attn_metadata, "rollserve_split", (None, None))
         if attend is None or any(each is not None for each in more.values()):
             return super().forward(
                 layer, query, key, value, kv_cache, attn_metadata, output, **more
             )
-        rows, pages = attn_metadata.num_actual_tokens, attn_metadata.block_table
-        attend(query[:rows], kv_cache, pages, attn_metadata.seq_lens, self.scale, output)
+        rows = attn_metadata.num_actual_tokens - (rest.num_actual_tokens if rest else 0)
+        pages, lengths = attn_metadata.block_table, attn_metadata.seq_lens
+        attend(query[:rows], kv_cache, pages, lengths, self.scale, output)
+        if rest is not None:
+            super().forward(layer, query[rows:], key, value, kv_cache, rest, output[rows:])
         return output
+
+
+def split(metadata: Any, attend: attention.DecodeAttention, rows: int) -> None:
+    """Gives a step's first `rows`, which have one token each, to `attend`."""
+    rest = None
+    if metadata.max_query_len > 1:
+        rest = dataclasses.replace(
+            metadata,
+            num_actual_tokens=metadata.num_actual_tokens - rows,
+            query_start_loc=metadata.query_start_loc[rows:] - rows,
+            seq_lens=metadata.seq_lens[rows:].clone(),
+            block_table=metadata.block_table[rows:],
+            scheduler_metadata=None,
+        )
+    metadata.rollserve_split = attend, rest
 
 
 def install(layers: dict[str, Any]) -> dict[str, Any]:

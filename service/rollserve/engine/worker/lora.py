@@ -24,27 +24,63 @@ _PLAIN_LAYERS = (
 )
 # These give `gate_up_proj`'s output to SiLU and to nothing else.
 _GATED_FORWARDS = (LlamaMLP.forward, Qwen2MLP.forward)
+# With more tokens, the base product leaves none of the GPU free.
+_BESIDE_TOKENS = 512
+
+Step = list[torch.Tensor]
+"""Each token's slot, the layer's tickets, and whether any token has an adapter."""
+
+
+@cache
+def _side_stream() -> Any:
+    return torch.cuda.Stream(priority=-1)
+
+
+def _runs_beside(x: torch.Tensor) -> bool:
+    """Outside a CUDA graph, changing streams would cost the host more than it saves."""
+    return x.is_cuda and len(x) <= _BESIDE_TOKENS and torch.cuda.is_current_stream_capturing()
+
+
+def _shrink(x: torch.Tensor, a: torch.Tensor, step: Step) -> torch.Tensor:
+    """May still be running beside the base product. Whoever reads the result calls `_await`."""
+    slots, tickets, active = step
+    if not active.item():
+        return _shrunk_like(x, a)
+    if not _runs_beside(x):
+        return lora.shrink(x, a, slots, tickets)
+    _side_stream().wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(_side_stream()):
+        return lora.shrink(x, a, slots, tickets)
+
+
+def _await(x: torch.Tensor, step: Step) -> bool:
+    """Whether there is anything to add. Taking `x` keeps its memory from being reused too soon."""
+    if (active := bool(step[2].item())) and _runs_beside(x):
+        torch.cuda.current_stream().wait_stream(_side_stream())
+    return active
 
 
 def _add(
     y: torch.Tensor,
     x: torch.Tensor,
-    a: torch.Tensor,
+    low: torch.Tensor,
     b: torch.Tensor,
-    step: list[torch.Tensor],
+    step: Step,
     sizes: list[int],
 ) -> None:
-    slots, tickets, active = step
-    if active.item():
-        lora.expand(y, lora.shrink(x, a, slots, tickets), b, slots, sizes)
+    if _await(x, step):
+        lora.expand(y, low, b, step[0], sizes)
 
 
 def _add_gated(
-    y: torch.Tensor, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, step: list[torch.Tensor]
+    y: torch.Tensor, x: torch.Tensor, low: torch.Tensor, b: torch.Tensor, step: Step
 ) -> torch.Tensor:
-    slots, tickets, active = step
-    low = lora.shrink(x, a, slots, tickets) if active.item() else x.new_empty(len(x), a.shape[1])
-    return lora.expand_gated(y, low, b, slots)
+    _await(x, step)
+    return lora.expand_gated(y, low, b, step[0])
+
+
+def _shrunk_like(x: torch.Tensor, a: torch.Tensor, *_: Any) -> torch.Tensor:
+    return x.new_empty(x.shape[0], a.shape[1])
 
 
 def _gated_like(y: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -52,6 +88,7 @@ def _gated_like(y: torch.Tensor, *_: Any) -> torch.Tensor:
 
 
 _library = torch.library.Library("rollserve", "FRAGMENT")
+direct_register_custom_op("shrink_lora", _shrink, [], _shrunk_like, _library)
 direct_register_custom_op("add_lora", _add, ["y"], lambda *_: None, _library)
 direct_register_custom_op("add_lora_gated", _add_gated, [], _gated_like, _library)
 
@@ -61,13 +98,14 @@ class _Adapted:
     output_slices: tuple[int, ...]
     all_a: torch.Tensor
     all_b: torch.Tensor
-    step: list[torch.Tensor]
+    step: Step
     gated: bool
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        flat = x.reshape(-1, x.shape[-1]).contiguous()
+        low = torch.ops.rollserve.shrink_lora(flat, self.all_a, self.step)
         y = self.base_layer.quant_method.apply(self.base_layer, x, bias)
-        flat = y.view(-1, y.shape[-1])
-        given = flat, x.reshape(-1, x.shape[-1]).contiguous(), self.all_a, self.all_b, self.step
+        given = y.view(-1, y.shape[-1]), flat, low, self.all_b, self.step
         if self.gated:
             return torch.ops.rollserve.add_lora_gated(*given).view(*y.shape[:-1], -1)
         torch.ops.rollserve.add_lora(*given, list(self.output_slices))
@@ -119,11 +157,11 @@ def _is_covered(layer: Any) -> bool:
     return type(layer.base_layer) in _PLAIN_LAYERS and layer.n_slices <= lora.MOST_PARTS
 
 
-def _adapt(layer: Any, step: list[torch.Tensor]) -> None:
+def _adapt(layer: Any, step: Step) -> None:
     """The parts' matrices become views of one A and one B."""
     slots, _, rank, inputs = (like := layer.lora_a_stacked[0]).shape
     padded, sizes = rank + -rank % lora.RANK_MULTIPLE, list(layer.output_slices)
-    layer.__class__, layer.step, layer.gated = _adapted(type(layer)), step, False
+    layer.__class__, layer.step, layer.gated = _adapted(layer.__class__), step, False
     layer.all_a = like.new_zeros(slots, len(sizes) * padded, inputs)
     layer.all_b = like.new_zeros(slots, sum(sizes), padded)
     layer.lora_a_stacked = layer.all_a[:, None].split(padded, 2)

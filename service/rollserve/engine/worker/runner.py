@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.lora.layers import LoRAMappingType
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
@@ -67,20 +68,30 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
         if self._adapters is not None:
             self._adapters.route(by_token)
 
+    def calculate_reorder_batch_threshold(self) -> None:
+        super().calculate_reorder_batch_threshold()
+        if self._shared_layers:  # Rows with one token then come first.
+            self.reorder_batch_threshold = 1
+
     def _build_attention_metadata(self, *, num_reqs: int, max_query_len: int, **rest: Any) -> Any:
         built = super()._build_attention_metadata(
             num_reqs=num_reqs, max_query_len=max_query_len, **rest
         )
-        if max_query_len == 1 and self._shared_layers:
-            lengths = self.optimistic_seq_lens_cpu.numpy()[:num_reqs]
-            for group in self._kv_cache_spec_attn_group_iterator():
-                name = group.layer_names[0]
-                # A back end that is derived from this one may give its layers other pages.
-                if name in self._shared_layers and group.backend is FlashAttentionBackend:
-                    table = self.input_batch.block_table[group.kv_cache_group_id]
-                    planner = self._planner(name, table.block_size)
-                    planner.update(table.get_numpy_array()[:num_reqs], lengths)
-                    built[0][name].decode_attention = planner.attend
+        lengths = self.optimistic_seq_lens_cpu.numpy()[:num_reqs]
+        if max_query_len > 1:
+            lengths = lengths[: (np.diff(self.query_start_loc.np[: num_reqs + 1]) > 1).argmax()]
+            # A padded step is one CUDA graph, which cannot follow a split that moves.
+            if rest.get("num_tokens_padded") or lengths.sum() < attention.WORTH_A_SPLIT_TOKENS:
+                return built
+        for group in self._kv_cache_spec_attn_group_iterator():
+            name = group.layer_names[0]
+            # A back end that is derived from this one may give its layers other pages.
+            ours = name in self._shared_layers and group.backend is FlashAttentionBackend
+            if ours and not built[0][name].use_cascade:
+                table = self.input_batch.block_table[group.kv_cache_group_id]
+                planner = self._planner(name, table.block_size)
+                planner.update(table.get_numpy_array()[: len(lengths)], lengths)
+                attention.split(built[0][name], planner.attend, len(lengths))
         return built
 
     def _planner(self, layer: str, page: int) -> attention.Planner:
