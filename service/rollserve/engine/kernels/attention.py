@@ -16,7 +16,8 @@ _QUERIES = 64
 _TASK_FIELDS = tl.constexpr(attention_plan.TASK_FIELDS)
 _PROGRAMS_PER_CORE = 3
 _JOINED_AT_ONCE = 8
-LAUNCH = {"STEP": 32, "num_warps": 4, "num_stages": 5}
+# From a search on an H100.
+_STEP, _STAGES = 32, 5
 
 
 def covers(heads: int, kv_heads: int, head_size: int) -> bool:
@@ -94,7 +95,8 @@ class DecodeAttention:
             self._page,
             max(16, triton.next_power_of_2(heads // kv_heads)),
             _QUERIES,
-            **LAUNCH,
+            _STEP,
+            num_stages=_STAGES,
         )
         joined = means, masses, self._offsets, output, *output.stride()[:2]
         _join[(rows, heads)](*joined, size, _JOINED_AT_ONCE, num_warps=1)

@@ -20,12 +20,11 @@ RANK_MULTIPLE = 16
 
 _NONE = tl.constexpr(2**20)
 # The most programs among which sums are split, and so the most tiles that have split sums.
-PROGRAMS = 132
-MOST_SPLITS = 32
+_PROGRAMS = 132
+_MOST_SPLITS = 32
 # By the most tokens in a step, from a search on an H100: a tile's tokens, outputs and inputs.
-SHRINKING = {32: (16, 32, 256), 512: (32, 32, 256), 2**31: (64, 64, 128)}
-EXPANDING = {32: (16, 64, 4), 128: (32, 64, 4), 2**31: (64, 64, 4)}
-PEEL = True
+_SHRINKING = {32: (16, 32, 256), 512: (32, 32, 256), 2**31: (64, 64, 128)}
+_EXPANDED_AT_ONCE = 64
 
 
 def reference(
@@ -42,22 +41,22 @@ def reference(
 
 def make_tickets(device: torch.device) -> torch.Tensor:
     """Counters that `shrink` leaves at zero. Calls that share them must not overlap."""
-    return torch.zeros(PROGRAMS, dtype=torch.int32, device=device)
+    return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
 
 
 def shrink(
     x: torch.Tensor, a: torch.Tensor, slots: torch.Tensor, tickets: torch.Tensor
 ) -> torch.Tensor:
     (tokens, inputs), columns = x.shape, a.shape[1]
-    rows, width, step = _tiles(SHRINKING, tokens)
+    rows, width, step = next(tile for most, tile in _SHRINKING.items() if tokens <= most)
     width, step = min(width, triton.next_power_of_2(columns)), step * 2 // x.element_size()
     grid = triton.cdiv(columns, width), triton.cdiv(tokens, rows)
     steps = triton.cdiv(inputs, step)
-    splits = max(1, min(MOST_SPLITS, steps // 2, PROGRAMS // (grid[0] * grid[1])))
+    splits = max(1, min(_MOST_SPLITS, steps // 2, _PROGRAMS // (grid[0] * grid[1])))
     span = triton.cdiv(steps, splits) * step
     splits = triton.cdiv(inputs, span)
     low = x.new_empty(tokens, columns)
-    sums = x.new_empty(splits, tokens, columns, dtype=torch.float32) if splits > 1 else None
+    sums = x.new_empty(splits, tokens, columns, dtype=torch.float32)
     _shrink[(*grid, splits)](
         *(x, a, slots, low, sums, tickets, tokens, x.stride(0), inputs, columns, span),
         *(rows, width, step),
@@ -69,13 +68,12 @@ def expand(
     y: torch.Tensor, low: torch.Tensor, b: torch.Tensor, slots: torch.Tensor, sizes: list[int]
 ) -> None:
     """Adds to `y`, whose parts have these `sizes`."""
-    rows, width, warps = _tiles(EXPANDING, len(y))
+    rows, width = _expanded_rows(y), _EXPANDED_AT_ONCE
     ends = [*accumulate(sizes), *[y.shape[1]] * MOST_PARTS][:MOST_PARTS]
     grid = sum(triton.cdiv(size, width) for size in sizes), triton.cdiv(len(y), rows)
     _expand[grid](
         *(y, low, b, slots, len(y), y.stride(0), low.stride(0), *ends),
-        *(b.shape[2], _rank_step(b), rows, width, PEEL),
-        num_warps=warps,
+        *(b.shape[2], _rank_step(b), rows, width),
     )
 
 
@@ -83,18 +81,17 @@ def expand_gated(
     y: torch.Tensor, low: torch.Tensor, b: torch.Tensor, slots: torch.Tensor
 ) -> torch.Tensor:
     """Adds to both halves of `y`, and gives the first one's SiLU times the second."""
-    rows, width, warps = _tiles(EXPANDING, len(y))
+    rows, width = _expanded_rows(y), _EXPANDED_AT_ONCE
     output = y.new_empty(len(y), half := y.shape[1] // 2)
     _expand_gated[(triton.cdiv(half, width), triton.cdiv(len(y), rows))](
         *(y, low, b, slots, output, len(y), y.stride(0), low.stride(0), half),
-        *(b.shape[2], _rank_step(b), rows, width, PEEL),
-        num_warps=warps,
+        *(b.shape[2], _rank_step(b), rows, width),
     )
     return output
 
 
-def _tiles(table: dict[int, tuple[int, ...]], tokens: int) -> tuple[int, ...]:
-    return next(tiles for most, tiles in table.items() if tokens <= most)
+def _expanded_rows(y: torch.Tensor) -> int:
+    return 16 if len(y) <= 32 else 32
 
 
 def _rank_step(b: torch.Tensor) -> int:
@@ -144,7 +141,7 @@ def _shrink(
             total = tl.dot(given, weights, total, "ieee")
         slot = _next_slot(own, slot)
     places, inside = rows * columns + outs, present & (outs < columns)
-    if sums is None:
+    if tl.num_programs(2) == 1:
         tl.store(low + places, total, inside)
     else:
         # The last of a tile's programs to get here adds up what all of them have found.
@@ -193,7 +190,6 @@ def _expand(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    PEEL: tl.constexpr,
 ):
     rows, present, own = _rows(slots, tokens, ROWS)
     tile, first_tiles = tl.program_id(0), tl.cdiv(first_end, WIDTH)
@@ -205,10 +201,10 @@ def _expand(
     places, inside = y + rows * y_stride + outs, present & (outs < end)
     base, low = tl.load(places, inside), low + rows * low_stride + part * RANK
     added = tl.zeros((ROWS, WIDTH), tl.float32)
-    if PEEL:
-        slot = tl.load(slots + tl.program_id(1) * ROWS)
-        added = _add(added, low, b, slot, own, outs, end, outputs * RANK, RANK, STEP)
-        own = tl.where(own == slot, -1, own)
+    # Most tiles have one slot. Outside the loop, its loads go out together with the others.
+    slot = tl.load(slots + tl.program_id(1) * ROWS)
+    added = _add(added, low, b, slot, own, outs, end, outputs * RANK, RANK, STEP)
+    own = tl.where(own == slot, -1, own)
     slot = _next_slot(own, -1)
     while slot < _NONE:
         added = _add(added, low, b, slot, own, outs, end, outputs * RANK, RANK, STEP)
@@ -231,7 +227,6 @@ def _expand_gated(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    PEEL: tl.constexpr,
 ):
     rows, present, own = _rows(slots, tokens, ROWS)
     outs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -239,11 +234,10 @@ def _expand_gated(
     gate = tl.load(places, inside).to(tl.float32)
     up = tl.load(places + half, inside).to(tl.float32)
     low, up_b, size = low + rows * low_stride, b + half * RANK, 2 * half * RANK
-    if PEEL:
-        slot = tl.load(slots + tl.program_id(1) * ROWS)
-        gate = _add(gate, low, b, slot, own, outs, half, size, RANK, STEP)
-        up = _add(up, low + RANK, up_b, slot, own, outs, half, size, RANK, STEP)
-        own = tl.where(own == slot, -1, own)
+    slot = tl.load(slots + tl.program_id(1) * ROWS)
+    gate = _add(gate, low, b, slot, own, outs, half, size, RANK, STEP)
+    up = _add(up, low + RANK, up_b, slot, own, outs, half, size, RANK, STEP)
+    own = tl.where(own == slot, -1, own)
     slot = _next_slot(own, -1)
     while slot < _NONE:
         gate = _add(gate, low, b, slot, own, outs, half, size, RANK, STEP)

@@ -61,9 +61,9 @@ def _await(x: torch.Tensor, step: Step) -> bool:
 
 
 def _add(
+    low: torch.Tensor,
     y: torch.Tensor,
     x: torch.Tensor,
-    low: torch.Tensor,
     b: torch.Tensor,
     step: Step,
     sizes: list[int],
@@ -73,7 +73,7 @@ def _add(
 
 
 def _add_gated(
-    y: torch.Tensor, x: torch.Tensor, low: torch.Tensor, b: torch.Tensor, step: Step
+    low: torch.Tensor, y: torch.Tensor, x: torch.Tensor, b: torch.Tensor, step: Step
 ) -> torch.Tensor:
     _await(x, step)
     return lora.expand_gated(y, low, b, step[0])
@@ -83,7 +83,7 @@ def _shrunk_like(x: torch.Tensor, a: torch.Tensor, *_: Any) -> torch.Tensor:
     return x.new_empty(x.shape[0], a.shape[1])
 
 
-def _gated_like(y: torch.Tensor, *_: Any) -> torch.Tensor:
+def _gated_like(low: torch.Tensor, y: torch.Tensor, *_: Any) -> torch.Tensor:
     return y.new_empty(y.shape[0], y.shape[1] // 2)
 
 
@@ -105,7 +105,8 @@ class _Adapted:
         flat = x.reshape(-1, x.shape[-1]).contiguous()
         low = torch.ops.rollserve.shrink_lora(flat, self.all_a, self.step)
         y = self.base_layer.quant_method.apply(self.base_layer, x, bias)
-        given = y.view(-1, y.shape[-1]), flat, low, self.all_b, self.step
+        # Inductor runs the makers of these in this order, and `low` must be started first.
+        given = low, y.view(-1, y.shape[-1]), flat, self.all_b, self.step
         if self.gated:
             return torch.ops.rollserve.add_lora_gated(*given).view(*y.shape[:-1], -1)
         torch.ops.rollserve.add_lora(*given, list(self.output_slices))
@@ -130,6 +131,10 @@ class Adapters:
         covered = {layer for layer in manager.modules.values() if _is_covered(layer)}
         for layer in covered:
             _adapt(layer, [self._slots.gpu, lora.make_tickets(manager.device), self._active])
+        for layer in {each.all_a.shape: each for each in covered if each.all_a.is_cuda}.values():
+            # vLLM's own warm-up has no large step with an adapter, so a batch would compile that.
+            x = layer.all_a.new_zeros(most_tokens, layer.all_a.shape[2])
+            lora.shrink(x, layer.all_a, *layer.step[:2])
         for module in manager.model.modules():
             if type(module).forward in _GATED_FORWARDS and module.gate_up_proj in covered:
                 module.gate_up_proj.gated, module.act_fn = True, torch.nn.Identity()
