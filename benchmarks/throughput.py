@@ -132,12 +132,13 @@ def main(
         }
         engine |= {"quantization": quantization} if quantization else {}
         adapters = [models.random_adapter(config, seed, rank) for seed in range(2) if rank]
+        best = _BEST if on_gpu else {}  # The CPU build of vLLM lacks that command.
         if adapters:
             save_adapter(folder, *adapters[0])
             own = settings = settings | {"max_lora_rank": rank, "max_loras": 8}
-            best = settings | _BEST | {"lora_modules": f"{_POLICY}={folder}"}
+            best = best | settings | {"lora_modules": f"{_POLICY}={folder}"}
         else:
-            own, best = settings | {"max_loras": 0}, settings | _BEST | {"enable_lora": False}
+            own, best = settings | {"max_loras": 0}, best | settings | {"enable_lora": False}
         figures, logs = Figures(models.device_name(), output), logs or folder
         stack.callback(figures.summarize)
         comparison, pushed = Comparison(adapters, figures, rounds), workloads.pop("pushes", None)
