@@ -58,6 +58,7 @@ class Server:
         paths = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
         environment |= {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "STEP_CLOCK_SIDE": type(self).__name__,
             "STEP_CLOCK": str(self.folder / "steps"),
         }
         with (self.folder / "output.log").open("w") as log:
@@ -149,6 +150,11 @@ class Ours(Server):
                 **env,
             },
         )
+
+    def wait_until_ready(self) -> None:
+        super().wait_until_ready()
+        with rollserve.Client(self.url, admin_key=self.key) as client:
+            print(f"{self.name}: {client.status().replicas[0].engine}", flush=True)
 
     def client(self) -> rollserve.AsyncClient:
         return rollserve.AsyncClient(self.url, admin_key=self.key)

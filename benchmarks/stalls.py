@@ -145,8 +145,8 @@ class Cases:
 
     def _memory(self) -> str:
         with _growth(find_process("rollserve:Ingress")) as peak:
-            self._sdk("REST", [[1]], n=16, max_tokens=8192, logprobs=20)
-        return f"the ingress grew by {peak[0] / (16 * 8192):.0f} bytes a token"
+            self._sdk("REST", [[1]] * 8, n=8, max_tokens=8192, logprobs=20)
+        return f"the ingress grew by {peak[0] / (64 * 8192):.0f} bytes a token"
 
     def _push(self, name: str) -> None:
         weights = save(adapter(rank=125))

@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
-elif "ROLLSERVE_ADMIN_KEY" in os.environ:
+elif os.environ["STEP_CLOCK_SIDE"] == "Ours":
     from rollserve.engine.worker.runner import Worker
 else:
     from vllm.v1.worker.gpu_worker import Worker

@@ -72,4 +72,4 @@ def collect_rarely() -> None:
 
     A collection holds the loop for as long as its generation is large, which bounds the first two.
     """
-    gc.set_threshold(20_000, 3, 100)
+    gc.set_threshold(10_000, 2, 200)

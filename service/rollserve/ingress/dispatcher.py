@@ -189,11 +189,11 @@ class Dispatcher:
                 self._feed()
                 async with aclosing(ingress.fleet.generate(ticket.replica, job)) as batches:
                     async for batch in batches:
+                        await breathe()
                         cause = self._take(batch, group, ticket) or cause
                         if any(chunk.columns for chunk in batch.chunks):
                             retries.note_progress()
                             await until_first_token.aclose()
-                        await breathe()
         if cause is HandBack.DRAINED:
             ingress.scheduler.router.shun(ticket.replica)
         elif cause is HandBack.MOVED:

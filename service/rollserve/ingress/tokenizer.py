@@ -9,8 +9,10 @@ from array import array
 from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
+from rollserve.core import limits
 from rollserve.core.inputs import ModelInput
 from rollserve.core.model import ModelCard, ModelIdentity
 from rollserve.core.pacing import INLINE_SIZE, LARGE_SIZE, offload
@@ -117,7 +119,13 @@ class Tokenizer:
     def _encode_text(self, text: str, card: ModelCard, special: bool) -> list[int]:
         if len(text) > card.max_model_len * _CHARACTERS_PER_TOKEN:
             raise _far_too_long(f"{len(text)} characters", card)
-        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+        encode = partial(self._tokenizer.encode, add_special_tokens=special, verbose=False)
+        # A result is built with the interpreter's lock held, so a long text is counted in parts.
+        if len(text) > (most := max(limits.TOKENIZED_TOKENS, 2 * card.max_model_len)):
+            parts = (text[at : at + LARGE_SIZE] for at in range(0, len(text), LARGE_SIZE))
+            if any(count > most for count in accumulate(len(encode(part)) for part in parts)):
+                raise _far_too_long(f"over {most} tokens", card)
+        return list(encode(text))
 
     def _encode_chat(
         self, prompt: Prompt, card: ModelCard, encode: Callable[..., list[int]]

@@ -90,7 +90,12 @@ class TensorFile:
             piece = self.parts[index][offset - self._starts[index] :][:size]
             pieces.append(piece)
             offset, size, index = offset + len(piece), size - len(piece), index + 1
-        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+        if len(pieces) == 1:
+            return pieces[0]
+        joined = bytearray()
+        for piece in pieces:  # One `join` would hold the interpreter's lock throughout.
+            joined += piece
+        return memoryview(joined)
 
     def _read_header(self) -> None:
         position = data = header_size(self._read(0, min(self.size, _LENGTH_BYTES)), self.size)
