@@ -14,7 +14,6 @@ _COLOURS = "#0969da", "#8c959f"
 
 
 def main(figures: Path, chart: Path) -> None:
-    """The peer of each row is the fastest way in which stock vLLM ran it."""
     given = json.loads(figures.read_text())
     rows = {}
     for name, arms in given["figures"].items():

@@ -215,6 +215,10 @@ spec:
                 - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
                 - {name: MALLOC_TOP_PAD_, value: "67108864"}
                 - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
+                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.api.backlog.http_middleware}
+                - {name: RAY_worker_niceness, value: "0"}
+                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
+                - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_process_group_cleanup_enabled, value: "1"}
               ports:
@@ -337,6 +341,10 @@ spec:
                   - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
                   - {name: MALLOC_TOP_PAD_, value: "67108864"}
                   - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
+                  - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.api.backlog.http_middleware}
+                  - {name: RAY_worker_niceness, value: "0"}
+                  - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
+                  - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                   - {name: RAY_process_group_cleanup_enabled, value: "1"}
                 ports:
@@ -452,6 +460,10 @@ spec:
                   - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
                   - {name: MALLOC_TOP_PAD_, value: "67108864"}
                   - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
+                  - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.api.backlog.http_middleware}
+                  - {name: RAY_worker_niceness, value: "0"}
+                  - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
+                  - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                   - {name: RAY_process_group_cleanup_enabled, value: "1"}
                 ports:

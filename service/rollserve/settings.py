@@ -65,7 +65,7 @@ class Settings(BaseSettings):
     async_scheduling: bool = True
     """Let vLLM schedule a step while the last one runs, where it can."""
     tuned: bool = True
-    """Prepare adapters off the engine's loop, and send tokens out of it in chunks."""
+    """Use our kernels, prepare adapters off the engine's loop, and send tokens in chunks."""
     tool_call_parser: str | None = None
     """vLLM's parser for the model's tool calls, such as hermes."""
     reasoning_parser: str | None = None
