@@ -31,7 +31,7 @@ speculativeConfig: null
 selfCheck: true
 # Let vLLM schedule a step while the last one runs.
 asyncScheduling: true
-# Prepare adapters off the engine's loop, and send tokens out of it in chunks.
+# Use our kernels, prepare adapters off the engine's loop, and send tokens in chunks.
 tuned: true
 # vLLM's parser for the model's tool calls, such as hermes.
 toolCallParser: null
