@@ -7,11 +7,12 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed-$(DEVICE)
 PROTO := rollserve/proto/rollserve.proto
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
-	--python-platform x86_64-manylinux_2_35 pyproject.toml --extra server --extra kube --extra relay
+	--python-platform x86_64-manylinux_2_35 pyproject.toml --extra server --extra kube \
+	--extra parquet --extra relay
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test test-clients test-gpu test-long test-matrix chaos lint bench image manifests lock proto
+.PHONY: install demo test test-clients test-gpu test-long test-matrix test-models chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -48,6 +49,9 @@ test-clients: install
 
 test-long: install
 	$(BIN)/pytest -m long -s tests/integration/fleet tests/integration/test_*.py
+
+test-models: install
+	$(BIN)/pytest -m long tests/models
 
 test-matrix: install
 	tests/matrix $(VLLM)

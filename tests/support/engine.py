@@ -12,6 +12,7 @@ from rollserve.core.policies import VersionId
 from rollserve.core.requests import Sampling
 from rollserve.engine.engine import Engine
 from rollserve.settings import Settings
+from rollserve.weights import frozen
 from rollserve.weights.checkpoint import locate
 
 
@@ -25,13 +26,18 @@ class BareEngine:
     async def push(self, source, config=None):
         """Returns what `sample` takes to run on it."""
         payload, version = open_adapter(source, config), VersionId(uuid.uuid4().hex, 1)
+        frozen.check(payload.config.get(frozen.CONFIG_KEY, {}), self.engine.record)
         self._pushed[version] = payload.config, list(payload.parts(2**30))
         return await self.engine.load(version)
 
-    async def sample(self, prompt, adapter=None, seed=None, generated=(), max_tokens=4, **options):
+    async def sample(
+        self, prompt, adapter=None, seed=None, generated=(), max_tokens=4, variables=None, **options
+    ):
         sample = SampleJob(0, ModelInput.of(generated).token_ids, seed, score_prompt=True)
         sampling = Sampling(**{"ignore_eos": True} | options)
-        job = GroupJob(Terms(), ModelInput.of(prompt), sampling, max_tokens, [sample])
+        job = GroupJob(
+            Terms(), ModelInput.of(prompt), sampling, max_tokens, [sample], variables or {}
+        )
         found = SimpleNamespace(columns=Columns(), prompt_scores=None)
         async for chunk in self.engine.generate(uuid.uuid4().hex, job, sample, adapter):
             found.columns.extend(chunk.columns)

@@ -72,7 +72,7 @@ def save_model(folder, seed):
     return model
 
 
-def with_adapter(base, seed, **options):
+def with_adapter(base, seed, std=0.05, **options):
     """A copy of the model with a random adapter that moves logprobs far beyond the tolerance."""
     torch.manual_seed(seed)
     config = LoraConfig(**{"r": 8, "lora_alpha": 16, "target_modules": "all-linear"} | options)
@@ -80,7 +80,7 @@ def with_adapter(base, seed, **options):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
-                parameter.normal_(std=0.05)
+                parameter.normal_(std=std)
     return model
 
 

@@ -57,7 +57,7 @@ def push(
 
     Args:
         name: The policy.
-        folder: What save_pretrained wrote, in safetensors.
+        folder: What save_pretrained wrote.
         draft: An Eagle3 draft's folder, to go with a whole model.
         metadata: A JSON object to keep with the version.
         expected_version: Publish only if this is the newest version. 0 means that there is none.

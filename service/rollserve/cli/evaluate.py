@@ -1,6 +1,7 @@
 """`rollserve eval`."""
 
 import asyncio
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -23,7 +24,9 @@ def run_eval(
     /,
     *,
     policy: str | None = None,
+    column: str | None = None,
     score: Flag = False,
+    strict: Flag = False,
     n: Annotated[int, Parameter(name=["--n", "-n"])] = 1,
     max_tokens: int | None = None,
     temperature: float = 1.0,
@@ -35,9 +38,11 @@ def run_eval(
     """Generate samples for a file of prompts, or score continuations. Run it again to resume.
 
     Args:
-        source: JSONL or CSV, with prompt, text, messages or token_ids, and optionally id.
+        source: JSONL, CSV or Parquet. Columns other than the prompt go into the output.
         output: JSONL, with one result for each row, in order.
         policy: NAME or NAME@VERSION. The whole run uses one version. Default: the base model.
+        column: The prompts' column. Default: prompt, text, messages or token_ids.
+        strict: Exit with 1 if any row failed, and not only if all did.
         score: Give the logprobs of each row's continuation, and generate nothing.
         n: Samples for each prompt.
         max_tokens: The most tokens in a sample. Default: the room left in the context.
@@ -48,7 +53,13 @@ def run_eval(
     """
     options = {"n": n, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     task = Task(
-        source, output, policy, score, options | json_object(sampling, "--sampling"), concurrency
+        source,
+        output,
+        policy,
+        score,
+        options | json_object(sampling, "--sampling"),
+        concurrency,
+        column,
     )
     errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -68,3 +79,5 @@ def run_eval(
         outcome = asyncio.run(run())
     summary = f"{output} has {outcome.rows} rows, from {outcome.policy or 'the base model'}"
     common.show(asdict(outcome), f"{summary}; {outcome.failed} of them failed")
+    if outcome.failed == outcome.rows or (strict and outcome.failed):
+        sys.exit(1)

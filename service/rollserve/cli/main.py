@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+import warnings
 from importlib import metadata
 
 import cyclopts
@@ -51,6 +52,7 @@ for command in (
 def main() -> None:
     # The SDK's notice of a retry would only repeat the error that follows it.
     logging.getLogger("rollserve").setLevel(logging.ERROR)
+    warnings.formatwarning = lambda message, *_, **__: f"rollserve: warning: {message}\n"
     try:
         app()
     except RollserveError as error:

@@ -44,6 +44,7 @@ def status(found: Status) -> RenderableType:
         path = "tuned" if engine.tuned else f"not tuned: {engine.fallback or 'switched off'}"
         kernels = f", with kernels for {', '.join(engine.kernels)}" if engine.kernels else ""
         lines.append(f"Engine    vLLM {engine.vllm}, {path}{kernels}")
+        lines += (f"Warning   {warning}" for warning in engine.warnings)
     if (scale := found.scale) is not None:
         lines.append(
             f"Replicas  {scale.wanted_replicas} wanted, of {scale.min_replicas} to "

@@ -1,18 +1,22 @@
-"""An adapter as a trainer holds it."""
+"""An adapter as a trainer holds it. What is sent is what the trainer's model computes."""
 
+import importlib
 import os
+import re
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from rollserve.client.payload import Payload, in_memory, read_file
+from rollserve.client.payload import Payload, in_file, in_memory, spec_of, values_in_file
 from rollserve.core.schema import parse_json
 from rollserve.errors import BadRequestError
+from rollserve.weights import frozen
+from rollserve.weights.tensors import TensorSpec, unwrapped
 
-ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def without_wrapper(model: Any) -> Any:
@@ -23,35 +27,68 @@ def without_wrapper(model: Any) -> Any:
 
 def open_adapter(source: Any, config: Any) -> Payload:
     if isinstance(source, str | os.PathLike):
-        return _from_folder(Path(source).expanduser(), config)
+        try:
+            return _from_folder(Path(source).expanduser(), config)
+        except OSError as error:
+            raise BadRequestError(
+                f"cannot read {error.filename}: {error.strerror}. "
+                "An adapter's folder is what PEFT's save_pretrained writes."
+            ) from None
     if not isinstance(source, Mapping):
         source, own_config = _read_model(source)
-        return _from_tensors(source, config or own_config)
+        return _from_tensors(source, config or own_config, whole=True)
     if config is None:
         raise BadRequestError("a state dict needs its LoraConfig: pass config=")
-    if any(".base_layer." in name for name in source):
-        # A whole PEFT model's state dict, with the frozen weights beside the adapter's.
-        source = {name: tensor for name, tensor in source.items() if ".lora_" in name}
-    return _from_tensors(source, config)
+    layers = (name for name in source if not frozen.is_embedding(name))
+    return _from_tensors(source, config, any(".base_layer." in name for name in layers))
 
 
 def _from_folder(folder: Path, config: Any) -> Payload:
-    weights = folder / ADAPTER_FILE
+    safe, pickled = (folder / name for name in ADAPTER_FILES)
+    tensors = None if pickled.exists() and not safe.exists() else in_file(safe)
+    if config is None:
+        path = folder / "adapter_config.json"
+        config = parse_json(path.read_bytes(), str(path))
+    if tensors is None:
+        return open_adapter(_unpickled(pickled), config)
+    samples = {
+        frozen.plain_name(spec.name): _sample(spec, values_in_file(spec, pieces, wanted))
+        for spec, pieces in tensors
+        if frozen.is_embedding(spec.name) and (wanted := frozen.elements(spec))
+    }
+    own = [each for each in tensors if not frozen.is_embedding(each[0].name)]
+    return Payload.of(_with_samples(config, samples), own)
+
+
+def _unpickled(path: Path) -> Mapping[str, Any]:
     try:
-        size = weights.stat().st_size
-        if config is None:
-            path = folder / "adapter_config.json"
-            config = parse_json(path.read_bytes(), str(path))
-    except OSError as error:
-        raise BadRequestError(
-            f"cannot read {error.filename}: {error.strerror}. "
-            "An adapter's folder is what PEFT's save_pretrained writes, with safetensors."
-        ) from None
-
-    return Payload(_plain_config(config), size, partial(read_file, weights, 0, size))
+        found = importlib.import_module("torch").load(path, map_location="cpu", weights_only=True)
+    except ImportError:
+        raise BadRequestError(f"reading {path} takes torch; save it as safetensors") from None
+    except Exception:
+        found = None
+    if not isinstance(found, Mapping) or not all(isinstance(name, str) for name in found):
+        raise BadRequestError(f"{path} is damaged, or holds more than named tensors")
+    return found
 
 
-def _read_model(model: Any) -> tuple[dict[str, Any], Any]:
+def _from_tensors(tensors: Mapping[str, Any], config: Any, whole: bool) -> Payload:
+    """A `whole` model's state dict has all the frozen weights, and PEFT may add the embeddings."""
+    own, samples = {}, {}
+    for name, tensor in tensors.items():
+        if ".lora_" in name or not (whole or frozen.is_embedding(name)):
+            own[name] = tensor
+        elif (spec := spec_of(name, tensor)) and (wanted := frozen.elements(spec)):
+            samples[frozen.plain_name(name)] = _sample(spec, tensor.reshape(-1)[wanted].tolist())
+    return Payload.of(_with_samples(config, samples), in_memory(own))
+
+
+def _sample(spec: TensorSpec, values: list[float]) -> int | list[float]:
+    rounded = ".base_layer.weight" in spec.name and abs(sum(values)) < float("inf")
+    return values[: frozen.VALUES] if rounded else frozen.checksum(spec, values)
+
+
+def _read_model(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if not hasattr(model := without_wrapper(model), "peft_config"):
         raise BadRequestError(
             f"cannot push a {type(model).__name__}: give a PEFT or transformers model, its "
@@ -60,7 +97,14 @@ def _read_model(model: Any) -> tuple[dict[str, Any], Any]:
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
         raise BadRequestError(f"the model has {len(active)} active adapters; activate just one")
-    state = model.state_dict()
+    adapter, state, scales = active[0], model.state_dict(), {}
+    for name, layer in model.named_modules():
+        if hasattr(layer, "merged_adapters") and hasattr(layer, "scaling"):
+            _check_applies_only(adapter, name, layer)
+            if layer.merged_adapters:  # The adapter is then in the base's weight.
+                state.pop(f"{name}.base_layer.weight", None)
+            if adapter in layer.scaling:
+                scales[name] = layer.r[adapter], float(layer.scaling[adapter])
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and name in state and ".lora_" not in name:
             raise BadRequestError(
@@ -69,16 +113,40 @@ def _read_model(model: Any) -> tuple[dict[str, Any], Any]:
     tensors = {
         name: tensor
         for name, tensor in state.items()
-        if active[0] in name.partition(".lora_")[2].split(".")[1:2]
+        if ".lora_" not in name or adapter in name.partition(".lora_")[2].split(".")[1:2]
     }
-    return tensors, model.peft_config[active[0]]
+    return tensors, _with_scales(_plain(model.peft_config[adapter]), scales)
 
 
-def _from_tensors(tensors: Mapping[str, Any], config: Any) -> Payload:
-    return Payload.of(_plain_config(config), in_memory(tensors))
+def _check_applies_only(adapter: str, name: str, layer: Any) -> None:
+    if layer.disable_adapters:
+        raise BadRequestError(f"the adapter is disabled in {name}, so the model computes its base")
+    if others := {*layer.merged_adapters, *layer.active_adapters} - {adapter}:
+        raise BadRequestError(f"{name} has the adapter {min(others)!r} merged or active too")
+    if adapter in layer.scaling and adapter not in layer.active_adapters:
+        raise BadRequestError(f"the adapter is not active in {name}")
 
 
-def _plain_config(config: Any) -> dict[str, Any]:
+def _with_scales(config: dict[str, Any], scales: dict[str, tuple[int, float]]) -> dict[str, Any]:
+    """PEFT reads the config once. After that, each layer has a scale of its own that can be set."""
+    if not scales:
+        return config
+    power = 0.5 if config.get("use_rslora") else 1
+    alphas = {name: round(scale * rank**power, 12) for name, (rank, scale) in scales.items()}
+    usual = mode(alphas.values())
+    pattern = {
+        re.escape(unwrapped(name).removeprefix("base_model.model.")): alpha
+        for name, alpha in alphas.items()
+        if alpha != usual
+    }
+    return config | {"lora_alpha": usual, "alpha_pattern": pattern}
+
+
+def _with_samples(config: Any, samples: dict[str, Any]) -> dict[str, Any]:
+    return _plain(config) | ({frozen.CONFIG_KEY: samples} if samples else {})
+
+
+def _plain(config: Any) -> dict[str, Any]:
     plain = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(plain, Mapping):
         raise BadRequestError("an adapter's config is a LoraConfig or a JSON object")

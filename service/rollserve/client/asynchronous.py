@@ -1,6 +1,7 @@
 """The SDK for asyncio."""
 
 import asyncio
+import warnings
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, Self, Unpack
@@ -103,6 +104,8 @@ class AsyncClient:
             progress or push.report_when_slow(policy),
             RetryBudget(self._retry_seconds),
         )
+        for warning in published.warnings or []:
+            warnings.warn(f"pushing {policy}: {warning}", stacklevel=2)
         return published.version
 
     async def rollout(

@@ -49,6 +49,8 @@ class _Turns:
             "parse": "all",
         }
         self._options = options
+        self._versions: dict[str | None, str] = {}
+        """By policy, the version of its first turn."""
         self._session = uuid.uuid4().hex
 
     def _ask(
@@ -59,6 +61,8 @@ class _Turns:
             for each in said
         ]
         options = self._options | own
+        if (policy := options.get("policy")) in self._versions:
+            options["policy"] = self._versions[policy]
         if options.get("n", 1) != 1:
             raise BadRequestError("a conversation has one sample; make several for a group")
         if (seed := options.get("seed")) is not None:
@@ -70,7 +74,7 @@ class _Turns:
         prompt = self._prompt | {"messages": self.messages + new, "session": self._session}
         return prompt | {"required_prefix_token_ids": self.trajectory.token_ids or None}, options
 
-    def _take(self, prompt: dict[str, Any], groups: Groups) -> dict[str, Any]:
+    def _take(self, prompt: dict[str, Any], policy: str | None, groups: Groups) -> dict[str, Any]:
         """Nothing changes before this, so a turn that failed can be tried again."""
         if not groups[0].prompt_token_ids:
             raise UnavailableError(
@@ -83,8 +87,8 @@ class _Turns:
         trajectory.loss_mask += [0] * len(given) + [1] * len(sample.token_ids)
         trajectory.logprobs += [0.0] * len(given) + sample.logprobs
         trajectory.versions += [None] * len(given) + versions
-        if not self._follow and (policy := self._options.get("policy")) and groups.metadata:
-            self._options["policy"] = f"{policy.partition('@')[0]}@{min(groups.metadata)}"
+        if not self._follow and policy and groups.metadata:
+            self._versions.setdefault(policy, f"{policy.partition('@')[0]}@{min(groups.metadata)}")
         self.samples.append(sample)
         self.messages = [*prompt["messages"], sample.message or {}]
         return self.messages[-1]
@@ -112,7 +116,7 @@ class Conversation(_Turns):
     def reply(self, *said: Said, **options: Unpack[RolloutOptions]) -> dict[str, Any]:
         """Adds messages, and returns the assistant's, in OpenAI's form."""
         prompt, options = self._ask(said, options)
-        return self._take(prompt, self._client.rollout([prompt], **options))
+        return self._take(prompt, options.get("policy"), self._client.rollout([prompt], **options))
 
 
 class AsyncConversation(_Turns):
@@ -132,4 +136,6 @@ class AsyncConversation(_Turns):
 
     async def reply(self, *said: Said, **options: Unpack[RolloutOptions]) -> dict[str, Any]:
         prompt, options = self._ask(said, options)
-        return self._take(prompt, await self._client.rollout([prompt], **options))
+        return self._take(
+            prompt, options.get("policy"), await self._client.rollout([prompt], **options)
+        )

@@ -1,5 +1,6 @@
 """What a push sends: a config, and a stream of safetensors bytes. No torch is imported."""
 
+import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,14 @@ from typing import Any, Self
 
 from rollserve.core import limits
 from rollserve.errors import BadRequestError
-from rollserve.weights.tensors import ALL_DTYPE_NAMES, DTYPE_NAMES, TensorSpec, encode_header
+from rollserve.weights.tensors import (
+    ALL_DTYPE_NAMES,
+    DTYPE_NAMES,
+    ITEM_BYTES,
+    TensorSpec,
+    encode_header,
+    read_layout,
+)
 
 Pieces = Callable[[], Iterable[Any]]
 Tensors = list[tuple[TensorSpec, Pieces]]
@@ -51,7 +59,38 @@ def in_memory(tensors: Mapping[str, Any]) -> Tensors:
     return [(_spec(name, each), partial(_raw_bytes, each)) for name, each in tensors.items()]
 
 
-def read_file(path: Path, start: int, size: int) -> Iterator[bytes]:
+def in_file(path: Path) -> Tensors:
+    with path.open("rb") as file:
+        try:
+            layout = read_layout(file)
+        except BadRequestError as error:
+            raise BadRequestError(f"{path}: {error}") from None
+    return [
+        (spec, partial(_read_file, path, layout.offsets[name], spec.size))
+        for name, spec in layout.specs.items()
+    ]
+
+
+def values_in_file(spec: TensorSpec, pieces: Pieces, wanted: slice) -> list[float]:
+    data, width = b"".join(pieces()), ITEM_BYTES[spec.dtype]
+    # A bfloat16 is the upper half of a float32.
+    padding, form = (
+        bytes(2 * (spec.dtype == "BF16")),
+        {"F64": "<d", "F16": "<e"}.get(spec.dtype, "<f"),
+    )
+    starts = range(0, len(data), width)[wanted]
+    return [struct.unpack(form, padding + data[at : at + width])[0] for at in starts]
+
+
+def spec_of(name: str, tensor: Any) -> TensorSpec | None:
+    """None for what cannot be read here: it is sharded, quantized, or has no values."""
+    try:
+        return _spec(name, tensor)
+    except BadRequestError:
+        return None
+
+
+def _read_file(path: Path, start: int, size: int) -> Iterator[bytes]:
     with path.open("rb") as file:
         file.seek(start)
         for done in range(0, size, limits.PART_BYTES):

@@ -39,6 +39,7 @@ class RolloutOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float]
     allowed_token_ids: Sequence[int] | None
     structured_outputs: Mapping[str, Any] | None
+    thinking_token_budget: int | None
     logprobs: int
     prompt_logprobs: int | None
     detokenize: bool | None

@@ -3,16 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollserve.client.adapter import ADAPTER_FILE, open_adapter, without_wrapper
-from rollserve.client.payload import Payload, Tensors, in_memory, read_file
+from rollserve.client.adapter import ADAPTER_FILES, open_adapter, without_wrapper
+from rollserve.client.payload import Payload, Tensors, in_file, in_memory
 from rollserve.core.policies import DRAFT, FULL_WEIGHTS
 from rollserve.core.schema import parse_json
 from rollserve.errors import BadRequestError
-from rollserve.weights.tensors import read_layout
 
 _FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -32,8 +30,8 @@ def open_weights(source: Any, config: Any, draft: Any) -> Payload:
 def is_whole_model(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
-        saved = {name for name in (ADAPTER_FILE, _FILE, _INDEX) if os.path.exists(folder / name)}  # noqa: PTH110
-        return bool(saved) and ADAPTER_FILE not in saved
+        saved = {name for name in (*ADAPTER_FILES, _FILE, _INDEX) if os.path.exists(folder / name)}  # noqa: PTH110
+        return bool(saved) and saved.isdisjoint(ADAPTER_FILES)
     if isinstance(source, Mapping):
         return not any(".lora_" in name for name in source)
     model = without_wrapper(source)
@@ -45,19 +43,10 @@ def _read(source: Any) -> Tensors:
         if not isinstance(source, Mapping) and not hasattr(source, "state_dict"):
             raise BadRequestError(f"a {type(source).__name__} is no model, folder or state dict")
         return in_memory(source if isinstance(source, Mapping) else source.state_dict())
-    tensors: Tensors = []
     try:
-        for path in _shards(Path(source).expanduser()):
-            with path.open("rb") as file:
-                try:
-                    layout = read_layout(file)
-                except BadRequestError as error:
-                    raise BadRequestError(f"{path}: {error}") from None
-            for name, spec in layout.specs.items():
-                tensors.append((spec, partial(read_file, path, layout.offsets[name], spec.size)))
+        return [each for path in _shards(Path(source).expanduser()) for each in in_file(path)]
     except OSError as error:
         raise BadRequestError(f"cannot read {error.filename}: {error.strerror}") from None
-    return tensors
 
 
 def _shards(folder: Path) -> list[Path]:

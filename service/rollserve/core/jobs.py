@@ -91,6 +91,8 @@ class GroupJob:
     sampling: Sampling
     max_tokens: int
     samples: list[SampleJob]
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """They tell some parsers whether there is reasoning, which a grammar must wait for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,7 @@
 """What the service knows about its base model."""
 
+from collections.abc import Collection
+
 from rollserve.core.schema import Output
 from rollserve.errors import BadRequestError, StartError
 
@@ -52,6 +54,8 @@ class Module(Output):
     """The engine's name for it. Trainers may know one layer by several names."""
     in_features: int
     out_features: int
+    twin: str | None = None
+    """A layer to which the engine has copied this one's weights, so it needs the adapter too."""
 
 
 class Tensor(Output):
@@ -66,7 +70,29 @@ class Tensor(Output):
     """The model uses that tensor in this one's place."""
 
 
+class FrozenTensor(Output):
+    """A sample of a base weight; see `weights.frozen`."""
+
+    checksums: list[int]
+    """One for each dtype in which a trainer may hold it."""
+    values: list[float]
+
+
 class ModelRecord(Output):
     card: ModelCard
     modules: dict[str, Module]
     tensors: dict[str, Tensor] = {}
+    refused: dict[str, str] = {}
+    """Layers that a trainer can adapt and the engine cannot, with the reason."""
+    unused: list[str] = []
+    """How the names of layers begin that text never reaches, such as a vision tower's."""
+    frozen: dict[str, FrozenTensor] = {}
+
+    def first_names(self) -> dict[str, str]:
+        """By target, the name that vLLM itself takes to it."""
+        return {module.target: name for name, module in reversed(self.modules.items())}
+
+    def refuse(self, targets: Collection[str], reason: str) -> None:
+        for name in [name for name, each in self.modules.items() if each.target in targets]:
+            del self.modules[name]
+            self.refused[name] = reason

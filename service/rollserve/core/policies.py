@@ -120,6 +120,8 @@ class Published(Output):
     policy: str
     version: int
     digest: str
+    warnings: list[str] | None = None
+    """Signs that the adapter is not the one that was meant."""
 
 
 class VersionInfo(Output):

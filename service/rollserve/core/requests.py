@@ -10,7 +10,7 @@ from rollserve.core.policies import check_identifier, check_reference
 from rollserve.core.schema import Ids, Input, Packed, bounded_json, check_json
 
 # vLLM raises a lower temperature to this one, and would sample from another distribution.
-_LOWEST_TEMPERATURE = 0.01
+LOWEST_TEMPERATURE = 0.01
 
 _Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
 _TokenIds = Annotated[Ids, Packed()]
@@ -32,11 +32,15 @@ class StructuredOutputs(Input):
     choice: list[str] | None = Field(None, min_length=1)
     grammar: str | None = Field(None, min_length=1)
     json_object: Literal[True] | None = None
+    structural_tag: dict[str, Any] | str | None = None
+    """Free text, in which each of `triggers` must start one of `structures`."""
 
     @model_validator(mode="after")
     def _give_one(self) -> Self:
         if len(self.model_fields_set) != 1:
-            raise ValueError("give exactly one of json, regex, choice, grammar and json_object")
+            raise ValueError(
+                "give exactly one of json, regex, choice, grammar, json_object and structural_tag"
+            )
         (field,) = self.model_fields_set
         check_json(getattr(self, field), limits.GRAMMAR_BYTES)
         if any("\0" in text for text in [self.regex, self.grammar, *(self.choice or [])] if text):
@@ -65,6 +69,8 @@ class Sampling(Input):
     logit_bias: Annotated[dict[_TokenKey, _Bias], Field(max_length=limits.VOCABULARY)] = {}
     allowed_token_ids: Annotated[Ids, Packed(1, limits.VOCABULARY)] | None = None
     structured_outputs: StructuredOutputs | None = None
+    thinking_token_budget: _Place | None = None
+    """Reasoning is ended for the model after this many tokens. It needs a reasoning parser."""
     logprobs: _TopCount = 0
     """How many of the likeliest tokens to report at each position, beside the sampled one."""
     prompt_logprobs: _TopCount | None = None
@@ -78,9 +84,10 @@ class Sampling(Input):
     def can_continue(self) -> bool:
         """Whether sampled tokens can be replayed as a prompt without changing what comes next.
 
-        A repetition penalty counts prompt and output alike. The others and a grammar do not.
+        A repetition penalty counts prompt and output alike. The rest of these do not.
         """
-        return not (self.presence_penalty or self.frequency_penalty or self.structured_outputs)
+        stateful = self.presence_penalty or self.frequency_penalty or self.structured_outputs
+        return not stateful and self.thinking_token_budget is None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -90,8 +97,8 @@ class Sampling(Input):
     @field_validator("temperature")
     @classmethod
     def _refuse_what_would_be_clamped(cls, temperature: float) -> float:
-        if 0 < temperature < _LOWEST_TEMPERATURE:
-            raise ValueError(f"must be 0 or at least {_LOWEST_TEMPERATURE}")
+        if 0 < temperature < LOWEST_TEMPERATURE:
+            raise ValueError(f"must be 0 or at least {LOWEST_TEMPERATURE}")
         return temperature
 
 
@@ -163,8 +170,8 @@ class Batch(Input):
             self.sampling_for(prompt).can_continue for prompt in self.prompts
         ):
             raise ValueError(
-                "on_update switch cannot be exact with presence_penalty, frequency_penalty or "
-                "structured_outputs"
+                "on_update switch cannot be exact with presence_penalty, frequency_penalty, "
+                "structured_outputs or thinking_token_budget"
             )
 
     def sampling_for(self, prompt: Prompt) -> Sampling:

@@ -12,6 +12,8 @@ class EngineBuild(Output):
     """Why the tuned path is off, though it was asked for."""
     kernels: list[str] = []
     """Which of `attention`, `lora` and `sampler` run in rollserve's kernels instead of vLLM's."""
+    warnings: list[str] = []
+    """Why logprobs may differ from a trainer's, such as a family of models that is unverified."""
 
 
 class ReplicaStatus(Output):

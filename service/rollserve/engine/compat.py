@@ -108,6 +108,16 @@ def keep_loaded_biases() -> None:
         meta.materialize_meta_tensor = lambda tensor: make(tensor) if tensor.is_meta else tensor
 
 
+def start_without_expert_adapters() -> None:
+    """vLLM refuses all LoRA on a mixture of experts that does not say how to adapt its experts.
+
+    They are left out anyway, so any answer will do.
+    """
+    lora = _find("vllm.lora.utils")
+    if find := getattr(lora, "get_moe_expert_mapping", None):
+        lora.get_moe_expert_mapping = lambda model: find(model) or [("", "unused", 0, "")]
+
+
 def engine_prompt(given: ModelInput, cache_salt: str | None) -> dict[str, Any]:
     prompt: dict[str, Any] = {"prompt_token_ids": given.token_ids.tolist()}
     if _RELEASE >= (0, 17):  # This spares it being rendered.
@@ -118,7 +128,16 @@ def engine_prompt(given: ModelInput, cache_salt: str | None) -> dict[str, Any]:
 def sampling_params(**fields: Any) -> Any:
     if _RELEASE >= (0, 14):
         fields["skip_clone"] = True
+    # Some releases before 0.20 lack it.
+    if _RELEASE < (0, 20) and fields.pop("thinking_token_budget") is not None:
+        raise ValueError(f"thinking_token_budget needs vLLM 0.20 or later, not {NAME}")
     return vllm.SamplingParams(**fields)
+
+
+def for_reasoning_parser(variables: dict[str, Any]) -> dict[str, Any]:
+    """Arguments of `generate`. Until 0.20, a grammar's parser knows nothing of the request."""
+    arguments = {"reasoning_parser_kwargs": {"chat_template_kwargs": variables}}
+    return arguments if _RELEASE >= (0, 20) else {}
 
 
 def name_mapper(model: Any) -> Any:

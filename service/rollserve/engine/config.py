@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from rollserve.core import limits
-from rollserve.engine import compat
+from rollserve.engine import compat, families, grammars
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
@@ -74,6 +74,10 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
             f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1)
         )
         raise StartError(f"engine_args: vLLM {compat.NAME} has no argument {key!r}{hint}")
+    if "language_model_only" in known:  # No request can reach a tower.
+        arguments["language_model_only"] = True
+    if (folder / "tokenizer.json").exists():  # As in the ingress, whatever else the folder has.
+        arguments["tokenizer_mode"] = "hf"
     return arguments | settings.engine_args
 
 
@@ -91,7 +95,7 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
     # A fork after torch has run threads can hang.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     on_cpu = current_platform.is_cpu()
-    given = engine_arguments(settings, folder, on_cpu)
+    given = families.prepare(folder) | engine_arguments(settings, folder, on_cpu)
     if on_cpu:
         compat.limit_cpu_cache(given)
         cores = sorted(os.sched_getaffinity(0))
@@ -101,11 +105,20 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
     arguments = AsyncEngineArgs(**given)
-    if arguments.enable_lora and not supports_lora(get_model_cls(arguments.create_model_config())):
-        _log.warning("vLLM has no LoRA for %s, so only the base model is served", settings.model)
-        arguments.enable_lora = False
+    if arguments.enable_lora:
+        kind = get_model_cls(model := arguments.create_model_config())
+        if not supports_lora(kind):
+            _log.warning("vLLM has no LoRA for %s, so only the base is served", settings.model)
+            arguments.enable_lora = False
+        elif getattr(model, "is_moe", False):  # No adapter may have the experts.
+            targets = families.layers_but_experts(folder, compat.name_mapper(kind))
+            arguments.lora_target_modules = given.get("lora_target_modules", targets)
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if on_cpu and getattr(config.model_config, "is_moe", False) and "worker_cls" not in given:
+        config.parallel_config.worker_cls = "rollserve.engine.worker.cpu.Worker"
+    if config.structured_outputs_config.backend == "auto":
+        config.structured_outputs_config.backend = grammars.BACKEND
     if tuned:
         _choose_worker(config)
         config.scheduler_config.policy = "fcfs"

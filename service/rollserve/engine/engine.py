@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Collection
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import Self
 
@@ -18,12 +18,13 @@ from rollserve.core.model import ModelCard, ModelRecord
 from rollserve.core.pacing import breathe
 from rollserve.core.status import EngineBuild
 from rollserve.core.text import StopScanner
-from rollserve.engine import compat
+from rollserve.engine import compat, families
 from rollserve.engine.config import configure
-from rollserve.engine.loader import Fetch, Loader
+from rollserve.engine.grammars import Grammars
+from rollserve.engine.loader import Fetch, Loader, sample_base
 from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.reloader import Reloader, describe_weights
-from rollserve.engine.selfcheck import self_check
+from rollserve.engine.selfcheck import find_ignored, kinds_of_layer, probe_adapter
 from rollserve.engine.translate import read_chunk, sampling_params
 from rollserve.errors import BadRequestError, quote
 from rollserve.settings import Settings
@@ -51,6 +52,8 @@ class Engine:
         self.load, self.unload, self.replace = loader.load, loader.unload, reloader.replace
         self._llm = llm
         self._reloader = reloader
+        self._parsers = parsers
+        self._grammars = Grammars(llm.vllm_config, llm.tokenizer)
         self._hidden_metrics = _ENDLESS_METRICS | (_PER_STEP_METRICS if build.tuned else set())
 
     @classmethod
@@ -65,19 +68,22 @@ class Engine:
         )
         tensors = describe_weights(config, checkpoint.weights) if settings.full_weights else {}
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
-        modules, *_ = await llm.collective_rpc("rollserve_attach", args=(os.getpid(),))
+        layers, *_ = await llm.collective_rpc("rollserve_attach", args=(os.getpid(),))
         build.kernels, *_ = await llm.collective_rpc("rollserve_kernels")
-        record = ModelRecord(
-            card=_card(llm, checkpoint, settings), modules=modules, tensors=tensors
-        )
+        build.warnings = families.warnings(llm.model_config)
+        record = ModelRecord(card=_card(llm, checkpoint, settings), tensors=tensors, **layers)
+        if record.modules and not getattr(llm.model_config.hf_config, "quantization_config", None):
+            record.frozen = await asyncio.to_thread(sample_base, checkpoint.weights)
         loader = Loader(llm, record, fetch, build.tuned)
         await loader.prepare()
         reloader = Reloader(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
         engine = cls(llm, record, build, loader, reloader, Parsers(parser_classes, llm.tokenizer))
-        if settings.self_check and (modules or tensors):
-            await self_check(
-                record.card, engine.generate, (reloader if tensors else loader).probe()
-            )
+        if settings.self_check and tensors:
+            await find_ignored(record.card, engine.generate, nullcontext(), {"": reloader.probe()})
+        elif settings.self_check and record.modules:
+            await engine._withdraw_ignored_layers(loader)
+        for warning in build.warnings:
+            logs.warn("logprobs may differ", reason=warning)
         return engine
 
     @property
@@ -92,16 +98,22 @@ class Engine:
         loaded: LoRARequest | None,
         rank: int = 0,
     ) -> AsyncGenerator[Chunk]:
-        scanner = self._scanner(job, sample)
+        sampling, scanner = job.sampling, self._scanner(job, sample)
+        if sampling.thinking_token_budget is not None and self._llm.vllm_config.speculative_config:
+            raise BadRequestError("vLLM ignores thinking_token_budget when it speculates")
         prompt = compat.engine_prompt(
             job.prompt.followed_by(sample.generated), job.terms.cache_salt
         )
+        options, drawn = {"lora_request": loaded, "priority": rank * self.build.tuned}, []
+        grammar = None
+        if sampling.structured_outputs:
+            grammar = await self._grammars.compile(sampling.structured_outputs)
+            options |= compat.for_reasoning_parser(job.chat_template_kwargs)
         try:
             longest, our_sampler = self.record.card.max_model_len, "sampler" in self.build.kernels
-            params = sampling_params(job, sample, longest, our_sampler)
-            outputs = self._llm.generate(
-                prompt, params, request_id, lora_request=loaded, priority=rank * self.build.tuned
-            )
+            fields = grammar.fields if grammar else None
+            params = sampling_params(job, sample, longest, our_sampler, fields)
+            outputs = self._llm.generate(prompt, params, request_id, **options)
             async with aclosing(outputs):
                 async for output in outputs:
                     await breathe()
@@ -109,6 +121,11 @@ class Engine:
                     if scanner and (stop := scanner.scan(chunk.columns.token_ids.tolist())):
                         kept, text = stop
                         chunk.columns, chunk.ending = chunk.columns[:kept], Finish("stop", text)
+                    if grammar:
+                        drawn += chunk.columns.token_ids.tolist()
+                        if chunk.ending:
+                            reasoner = self._parsers.reasoner(job.chat_template_kwargs)
+                            await grammar.check(job.prompt.token_ids, drawn, reasoner)
                     yield chunk
                     if chunk.ending and not output.finished:
                         return
@@ -134,6 +151,15 @@ class Engine:
 
     def stop(self) -> None:
         self._llm.shutdown()
+
+    async def _withdraw_ignored_layers(self, loader: Loader) -> None:
+        kinds = kinds_of_layer(self.record)
+        probes = {kind: loader.probe(probe_adapter(modules)) for kind, modules in kinds.items()}
+        control = loader.probe(probe_adapter(next(iter(kinds.values())), strength=0))
+        for kind in await find_ignored(self.record.card, self.generate, control, probes):
+            logs.warn("layer withdrawn", kind=kind)
+            targets = {module.target for module in kinds[kind].values()}
+            self.record.refuse(targets, "the self-check found that vLLM ignores its adapter")
 
     def _scanner(self, job: GroupJob, sample: SampleJob) -> StopScanner | None:
         sampling = job.sampling

@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rollserve.core.model import ModelRecord
+from rollserve.core.model import FrozenTensor, ModelRecord
 from rollserve.core.policies import VersionId
-from rollserve.engine.selfcheck import PROBE_CONFIG, probe_adapter
+from rollserve.engine.selfcheck import PROBE_CONFIG
 from rollserve.errors import RollserveError
-from rollserve.weights import adapters
+from rollserve.weights import adapters, frozen
 from rollserve.weights.tensors import ALL_DTYPE_NAMES, TensorFile, TensorSpec, encode_header
 
 Fetch = Callable[[VersionId], Awaitable[tuple[dict[str, Any], list[Any]]]]
@@ -40,10 +41,12 @@ def write_plain_adapter(
     No option is left for vLLM to overlook, and both ways of loading get the same numbers.
     """
     weights = TensorFile(parts)
-    layers = adapters.plan(config, weights, record)
+    layers, keys = adapters.plan(config, weights, record), record.first_names()
     sources = {
-        f"base_model.model.{layer.module}.lora_{matrix}.weight": (weights.specs[name], scale)
+        f"base_model.model.{key}.lora_{matrix}.weight": (weights.specs[name], scale)
         for layer in layers
+        for module in [record.modules[layer.module]]
+        for key in filter(None, (keys[module.target], module.twin))
         for matrix, name, scale in (("A", layer.a, 1.0), ("B", layer.b, layer.scale))
     }
     specs = [TensorSpec(key, _DTYPE_CODES[dtype], spec.shape) for key, (spec, _) in sources.items()]
@@ -81,6 +84,28 @@ def _converted(data: memoryview, given: torch.dtype, scale: float, wanted: torch
     return tensor.to(wanted).view(torch.uint8).numpy()
 
 
+def sample_base(files: list[Path]) -> dict[str, FrozenTensor]:
+    found = {}
+    for path in (each for each in files if each.suffix == ".safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_tensor(name)  # It is mapped, so only the sample is read.
+                spec = TensorSpec(name, _DTYPE_CODES.get(tensor.dtype, ""), tuple(tensor.shape))
+                if (wanted := frozen.elements(spec)) is not None:
+                    found[frozen.plain_name(name)] = _frozen(spec, tensor.view(-1)[wanted])
+    if "embed_tokens.weight" in found:  # A tied head is not saved.
+        found.setdefault("lm_head.weight", found["embed_tokens.weight"])
+    return found
+
+
+def _frozen(spec: TensorSpec, sample: torch.Tensor) -> FrozenTensor:
+    forms = (sample.to(kind) for kind in (torch.float32, torch.bfloat16, torch.float16))
+    sums = {frozen.checksum(spec, each.tolist()) for each in forms}
+    return FrozenTensor(
+        checksums=sorted(sums), values=sample[: frozen.VALUES].nan_to_num().tolist()
+    )
+
+
 class Loader:
     def __init__(self, llm: AsyncLLM, record: ModelRecord, fetch: Fetch, tuned: bool) -> None:
         self._llm = llm
@@ -103,8 +128,8 @@ class Loader:
         await self._llm.remove_lora(adapter.lora_int_id)
 
     @asynccontextmanager
-    async def probe(self) -> AsyncIterator[LoRARequest]:
-        adapter = await self._load("probe", PROBE_CONFIG, [probe_adapter(self._record)])
+    async def probe(self, weights: bytes) -> AsyncIterator[LoRARequest]:
+        adapter = await self._load("probe", PROBE_CONFIG, [weights])
         yield adapter
         await self.unload(adapter)
 

@@ -10,7 +10,7 @@ from vllm.tool_parsers import ToolParserManager
 
 from rollserve.core.jobs import Finish, ParseJob
 from rollserve.core.text import sample_text
-from rollserve.engine import compat
+from rollserve.engine import compat, harmony
 from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
 
@@ -33,8 +33,15 @@ class Parsers:
     def __init__(self, classes: tuple[Any, Any], tokenizer: Any) -> None:
         self._reasoning, self._tools = classes
         self._tokenizer = tokenizer
+        self._harmony = any(each.__name__ in harmony.PARSERS for each in classes if each)
+
+    def reasoner(self, variables: dict[str, Any]) -> Any:
+        return self._reasoning and self._reasoning(self._tokenizer, chat_template_kwargs=variables)
 
     def parse(self, job: ParseJob) -> list[dict[str, Any]]:
+        if self._harmony:
+            texts = (self._text(job, *each, skip_special=False) for each in job.samples)
+            return [harmony.read_message(text, bool(job.tools)) for text in texts]
         try:
             request = compat.chat_request(
                 messages=[], tools=job.tools, chat_template_kwargs=job.chat_template_kwargs
@@ -42,28 +49,24 @@ class Parsers:
         except ValueError as error:
             raise BadRequestError(f"tools are not in OpenAI's form: {quote(str(error))}") from None
         request.skip_special_tokens = job.sampling.skip_special_tokens
-        reasoning = self._reasoning and self._reasoning(
-            self._tokenizer, chat_template_kwargs=job.chat_template_kwargs
-        )
+        reasoning = self.reasoner(job.chat_template_kwargs)
         tools = (
             job.tools and self._tools and compat.tool_parser(self._tools, self._tokenizer, request)
         )
         for parser in filter(None, (reasoning, tools)):
             if hasattr(parser, "adjust_request"):  # A format may be marked by special tokens.
                 request = parser.adjust_request(request)
-        return [self._message(job, *each, request, reasoning, tools) for each in job.samples]
+        texts = (self._text(job, *each, request.skip_special_tokens) for each in job.samples)
+        return [self._message(text, request, reasoning, tools) for text in texts]
 
-    def _message(
-        self,
-        job: ParseJob,
-        tokens: Sequence[int],
-        finish: Finish,
-        request: Any,
-        reasoning: Any,
-        tools: Any,
-    ) -> dict[str, Any]:
-        decode = partial(self._tokenizer.decode, skip_special_tokens=request.skip_special_tokens)
-        text = sample_text(decode, job.prompt_end, list(tokens), finish, job.sampling)
+    def _text(
+        self, job: ParseJob, tokens: Sequence[int], finish: Finish, skip_special: bool
+    ) -> str:
+        decode = partial(self._tokenizer.decode, skip_special_tokens=skip_special)
+        return sample_text(decode, job.prompt_end, list(tokens), finish, job.sampling)
+
+    @staticmethod
+    def _message(text: str, request: Any, reasoning: Any, tools: Any) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": text}
         try:
             if reasoning:

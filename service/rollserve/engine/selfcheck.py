@@ -1,10 +1,14 @@
 """Proves on the running engine that new weights take effect, and that the old ones come back.
 
-A vLLM that has changed under us tends to load weights without an error and then ignore them.
+vLLM tends to load weights without an error and then ignore them: all of them if it has changed
+under us, or one kind of layer in a family whose code goes around it.
 """
 
 import math
-from collections.abc import AsyncGenerator, Callable
+import re
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 
@@ -12,7 +16,7 @@ import numpy as np
 
 from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms
-from rollserve.core.model import ModelCard, ModelRecord
+from rollserve.core.model import ModelCard, ModelRecord, Module
 from rollserve.core.requests import Sampling
 from rollserve.errors import StartError
 from rollserve.weights.tensors import TensorSpec, encode_header
@@ -20,49 +24,62 @@ from rollserve.weights.tensors import TensorSpec, encode_header
 PROBE_CONFIG = {"r": 1, "lora_alpha": 1}
 
 # Less than a block, so nothing of it is cached.
-_PROMPT_TOKENS = 4
+_PROMPT_TOKENS = 8
 _LOGPROBS = 20
 # Each layer's output moves by about this share of its input.
-_STRENGTH = 0.2
+_STRENGTH = 0.5
 # A GPU need not repeat itself exactly, so the change is held against what remains of it.
 _MARGIN = 4
 
 Generate = Callable[[str, GroupJob, SampleJob, Any], AsyncGenerator[Chunk]]
+Probe = AbstractAsyncContextManager[Any]
+"""Holds other weights in the engine, and gives what `generate` takes to use them."""
 
 
-def probe_adapter(record: ModelRecord) -> bytes:
-    """A safetensors file that changes every layer that an adapter can."""
+def kinds_of_layer(record: ModelRecord) -> dict[str, dict[str, Module]]:
+    """Each layer once, by a trainer's name for it. A kind is that name with * for its numbers."""
+    kinds: dict[str, dict[str, Module]] = defaultdict(dict)
+    for name in record.first_names().values():
+        kinds[re.sub(r"\b[0-9]+\b", "*", name)][name] = record.modules[name]
+    return kinds
+
+
+def probe_adapter(modules: dict[str, Module], strength: float = _STRENGTH) -> bytes:
+    """A safetensors file that changes these layers."""
     chance, tensors = np.random.default_rng(0), {}
-    for name, module in {
-        each.target: (name, each) for name, each in record.modules.items()
-    }.values():
+    for name, module in modules.items():
         inputs, outputs = module.in_features, module.out_features
         tensors[f"{name}.lora_A.weight"] = chance.normal(0, 1 / math.sqrt(inputs), (1, inputs))
-        tensors[f"{name}.lora_B.weight"] = chance.normal(0, _STRENGTH, (outputs, 1))
+        tensors[f"{name}.lora_B.weight"] = chance.normal(0, strength, (outputs, 1))
     header = encode_header(TensorSpec(name, "F64", each.shape) for name, each in tensors.items())
     return b"".join([header, *(each.tobytes() for each in tensors.values())])
 
 
-async def self_check(
-    card: ModelCard, generate: Generate, probe: AbstractAsyncContextManager[Any]
-) -> None:
-    """`probe` holds other weights in the engine, and gives what `generate` takes to use them."""
+async def find_ignored(
+    card: ModelCard, generate: Generate, control: Probe, probes: Mapping[str, Probe]
+) -> list[str]:
+    """The probes that changed nothing. If that is all of them, the start fails."""
     prompt = ModelInput.of(range(1, min(_PROMPT_TOKENS + 1, card.max_model_len)))
     sample = SampleJob(0)
     job = GroupJob(Terms(), prompt, Sampling(temperature=0, logprobs=_LOGPROBS), 1, [sample])
 
-    async def likeliest(step: str, loaded: Any = None) -> list[float]:
-        async with aclosing(generate(f"self-check-{step}", job, sample, loaded)) as chunks:
+    async def likeliest(loaded: Any = None) -> list[float]:
+        async with aclosing(generate(uuid.uuid4().hex, job, sample, loaded)) as chunks:
             (chunk,) = [each async for each in chunks]
         return chunk.columns.tops()[0][1]
 
-    before = await likeliest("before")
-    async with probe as loaded:
-        changed = math.dist(before, await likeliest("during", loaded))
-    remains = math.dist(before, await likeliest("after"))
-    if changed <= _MARGIN * remains:
+    async def under(probe: Probe) -> list[float]:
+        async with probe as loaded:
+            return await likeliest(loaded)
+
+    before, unchanged = await likeliest(), await under(control)
+    changes = {name: math.dist(unchanged, await under(probe)) for name, probe in probes.items()}
+    remains = math.dist(before, await likeliest())
+    ignored = [name for name, change in changes.items() if change <= _MARGIN * remains]
+    if len(ignored) == len(probes):
         raise StartError(
-            f"the self-check failed: a probe's weights moved logprobs by {changed:.3g}, and "
-            f"{remains:.3g} remained without them. Pushes would not take effect as they should "
-            "with this model, these settings and this vLLM."
+            f"the self-check failed: a probe's weights moved logprobs by "
+            f"{max(changes.values()):.3g}, and {remains:.3g} remained without them. Pushes would "
+            "not take effect as they should with this model, these settings and this vLLM."
         )
+    return ignored

@@ -24,14 +24,17 @@ _CHUNK_TOKENS_WITH_STOP_STRINGS = 8
 
 
 def sampling_params(
-    job: GroupJob, sample: SampleJob, max_model_len: int, our_sampler: bool
+    job: GroupJob,
+    sample: SampleJob,
+    max_model_len: int,
+    our_sampler: bool,
+    grammar: dict[str, Any] | None,
 ) -> SamplingParams:
     sampling = job.sampling
     max_tokens = min(job.max_tokens, max_model_len - len(job.prompt)) - len(sample.generated)
     extra = {CHUNK_TOKENS_ARGUMENT: _CHUNK_TOKENS_WITH_STOP_STRINGS} if sampling.stop else {}
     if our_sampler:
         extra[SEED_ARGUMENT] = secrets.randbits(63) if sample.seed is None else sample.seed
-    grammar = sampling.structured_outputs
     return compat.sampling_params(
         max_tokens=max_tokens,
         min_tokens=max(0, min(max_tokens, sampling.min_tokens - len(sample.generated))),
@@ -47,8 +50,8 @@ def sampling_params(
         repetition_penalty=sampling.repetition_penalty,
         logit_bias=sampling.logit_bias or None,
         allowed_token_ids=sampling.allowed_token_ids and sampling.allowed_token_ids.tolist(),
-        structured_outputs=grammar
-        and StructuredOutputsParams(**grammar.model_dump(by_alias=True, exclude_none=True)),
+        structured_outputs=grammar and StructuredOutputsParams(**grammar),
+        thinking_token_budget=sampling.thinking_token_budget,
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs if sample.score_prompt else None,
         detokenize=False,
@@ -70,6 +73,8 @@ def read_chunk(output: Any, job: GroupJob, sample: SampleJob) -> Chunk:
     (completion,) = output.outputs
     if completion.finish_reason == "abort":
         raise ReplicaLostError("the engine dropped a sample")
+    if completion.finish_reason == "error" and job.sampling.structured_outputs:
+        raise BadRequestError("the grammar is too complex to be enforced in full")
     if completion.finish_reason not in (None, "stop", "length"):
         raise RollserveError(f"the engine ended a sample with {completion.finish_reason!r}")
     columns = _read_columns(completion.token_ids, completion.logprobs, job.sampling.logprobs)

@@ -34,7 +34,17 @@ _BACKLOG = 8
 _PIN_SECONDS = 3 * 24 * 3600.0
 _HOLD_CALL_SECONDS = 5.0
 # Any other error is the service's, and stops the run so that it can be resumed.
-_OWN_FAULTS = ("bad_request", "context_length", "too_large", "internal")
+_OWN_FAULTS = ("bad_request", "context_length", "too_large", "internal", "aborted")
+_TRIES = 3
+_RESULT_FIELDS = {
+    "line",
+    "policy",
+    "token_ids",
+    "logprobs",
+    "logprob",
+    "greedy",
+    *Group.model_fields,
+} - {"index"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class Task:
     options: dict[str, Any]
     concurrency: int
     """Samples at once."""
+    column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ async def evaluate(
 ) -> Outcome:
     """`report` gets the rows done, the rows in all, and the newest results."""
     build_batch([[0]], task.options)
-    if not (total := sum(1 for _ in read_rows(task.source))):
+    if not (total := sum(1 for _ in read_rows(task.source, task.column))):
         raise BadRequestError(f"{task.source} has no rows")
     with closing(Journal(task.output)) as journal:
         plan = await _plan(client, task, journal.earlier_plan())
@@ -73,7 +84,7 @@ async def evaluate(
             with suppress(ForbiddenError, OverloadedError, TimeoutError, UnavailableError):
                 async with asyncio.timeout(_HOLD_CALL_SECONDS):
                     await client.pin(plan.policy, seconds=_PIN_SECONDS, pin_id=pin_id)
-        rows = itertools.islice(enumerate(read_rows(task.source)), resumed, None)
+        rows = itertools.islice(enumerate(read_rows(task.source, task.column)), resumed, None)
         async with aclosing(_Batches(client, task, plan.policy).in_order(rows)) as batches:
             async for results in batches:
                 journal.write(results)
@@ -87,6 +98,7 @@ async def evaluate(
 
 async def _plan(client: AsyncClient, task: Task, earlier: Plan | None) -> Plan:
     options = task.options | {"policy": task.policy, "score": task.score}
+    options |= {"column": task.column} if task.column else {}
     plan = Plan(input_sha256=fingerprint(task.source), options=options, policy=task.policy)
     if earlier is not None:
         for field, differs in (("input_sha256", "another input"), ("options", "other options")):
@@ -140,7 +152,7 @@ class _Batches:
         if options.get("seed") is not None:
             options = options | {"seed": derive_seed(options["seed"], batch[0][0])}
         try:
-            return await self._client.rollout([self._prompt(row) for _, row in batch], **options)
+            return await self._unaborted([self._prompt(row) for _, row in batch], options)
         except RollserveError as error:
             if error.code not in _OWN_FAULTS:
                 raise
@@ -149,6 +161,20 @@ class _Batches:
         # One row can spoil the whole request, so find which.
         halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
         return [group for half in halves for group in await self._draw(half)]
+
+    async def _unaborted(self, prompts: list[dict[str, Any]], options: Any) -> list[Group]:
+        """A pause or an admin may abort a row, and what it has by then is no result."""
+        groups: dict[int, Group] = {}
+        left = list(range(len(prompts)))
+        for _ in range(_TRIES):
+            again = [prompts[place] | {"seed_index": place} for place in left]
+            groups.update(zip(left, await self._client.rollout(again, **options), strict=True))
+            if not (left := [place for place in left if _abort_cause(groups[place])]):
+                break
+        for place in left:
+            message = f"the row was aborted {_TRIES} times: {_abort_cause(groups[place])}"
+            groups[place] = Group(index=0, error=ErrorInfo(code="aborted", message=message))
+        return list(groups.values())
 
     def _prompt(self, row: Row) -> dict[str, Any]:
         if row.prompt is None:
@@ -163,6 +189,8 @@ class _Batches:
 
     def _result(self, row: Row, group: Group) -> Result:
         result: Result = {"line": row.line} | ({} if row.id is None else {"id": row.id})
+        for name, value in row.others.items():
+            result[f"input_{name}" if name in _RESULT_FIELDS else name] = value
         if group.error is not None:
             if group.error.code not in _OWN_FAULTS:
                 raise group.error.exception()
@@ -183,3 +211,8 @@ class _Batches:
             "logprob": sum(logprobs),
             "greedy": likeliest == tokens[start:],
         }
+
+
+def _abort_cause(group: Group) -> str | None:
+    aborted = (each for each in group.samples if each.finish_reason == "abort")
+    return next((str(each.stop_reason) for each in aborted), None)

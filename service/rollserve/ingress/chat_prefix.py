@@ -1,26 +1,30 @@
 """A chat's next prompt, starting with the very tokens that the model has seen and generated.
 
 Templates rewrite history, and text does not tokenize back to the ids that were sampled. So only
-what follows the last assistant turn is taken from the template.
+what follows the last assistant turn is taken from the template. A mark in the turn tells where.
 """
 
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Any
 
 from rollserve.errors import BadRequestError
-
-Message = dict[str, Any]
+from rollserve.ingress.chat_template import ChatTemplate, Message, marked, require_shown
 
 ID_FIELDS = ("prompt_token_ids", "generation_token_ids")
 
+_MARK = uuid.uuid4().hex
+_SPOKEN: Message = {"role": "assistant", "content": _MARK}
 
-def carried_prefix(messages: list[Message]) -> tuple[int, list[int]] | None:
-    """The last assistant message that carries its ids: its place, and all ids up to its end."""
+
+def known_prefix(messages: list[Message], required: list[int]) -> tuple[int, list[int]] | None:
+    """The place of the last assistant message whose ids are known, and all ids up to its end."""
     for place, message in reversed(list(enumerate(messages))):
-        parts = [message.get(field) for field in ID_FIELDS]
-        if message["role"] == "assistant" and parts != [None, None]:
+        if message["role"] != "assistant":
+            continue
+        if required:
+            return place, required
+        if (parts := [message.get(field) for field in ID_FIELDS]) != [None, None]:
             if not all(isinstance(part, list) and {*map(type, part)} <= {int} for part in parts):
                 raise BadRequestError(f"a message needs both of {' and '.join(ID_FIELDS)}, as ids")
             return place, [token for part in parts for token in part or []]
@@ -31,43 +35,69 @@ def extend(
     prefix: list[int],
     messages: list[Message],
     place: int,
-    render: Callable[[list[Message]], str],
+    template: ChatTemplate,
     encode: Callable[[str], list[int]],
     eos: Collection[int],
 ) -> list[int]:
     """`prefix` stands for the messages up to and including the assistant's at `place`."""
-    for tail, holds_calls in _tails(messages, place, render):
-        tokens = encode(tail)
-        end = next((index for index, token in enumerate(tokens) if token in eos), None)
-        if holds_calls and end is None:
+    before, new = messages[:place], messages[place + 1 :]
+    (probe, marks), refusal = marked(new), None
+    for turn in _stand_ins(messages[place]):
+        try:
+            shown = _after_mark(template.render([*before, turn, *probe]))
+            require_shown(marks, shown)
+        except BadRequestError as error:
+            refusal = error
             continue
-        if end is not None and (holds_calls or (end == 1 and tail[0].isspace())):
-            tokens = tokens[end:]
-        # A sample that ended by itself has already generated the end of its turn.
-        ended = bool(tokens) and (
-            tokens[0] == prefix[-1] or (tokens[0] in eos and prefix[-1] in eos)
+        tokens = encode(tail := _after_mark(template.render([*before, turn, *new])))
+        if turn is not _SPOKEN:  # The rest of the call comes first, and the sample had that.
+            between = encode(shown.partition(next(iter(marks), _MARK))[0])
+            if (end := next((token for token in between if token in eos), None)) is None:
+                continue
+            tokens = tokens[tokens.index(end) :]
+        elif tail[:1].isspace() and tokens[1:] and tokens[1] in eos:
+            del tokens[0]
+        if tokens and tokens[0] != prefix[-1] and prefix[-1] in eos:
+            ended = _ends_turns(tokens[0], before, template, encode, eos)
+            return prefix + tokens[ended:]
+        return prefix + tokens[tokens[:1] == prefix[-1:] :]
+    assert refusal is not None
+    raise refusal
+
+
+def _stand_ins(message: Message) -> Iterator[Message]:
+    """Some templates need a turn's calls to render their results, and put its content anywhere."""
+    match message.get("tool_calls"):
+        case [*earlier, {"function": dict(function)} as last]:
+            call = last | {"function": function | {"arguments": f'{{"mark": "{_MARK}"}}'}}
+            yield {"role": "assistant", "tool_calls": [*earlier, call]}
+        case [*earlier, dict(last)]:
+            call = last | {"arguments": {"mark": _MARK}}
+            yield {"role": "assistant", "tool_calls": [*earlier, call]}
+    yield _SPOKEN
+
+
+def _after_mark(text: str) -> str:
+    if _MARK not in text:
+        raise BadRequestError(
+            "the chat template does not show the assistant's turn, so it cannot go on"
         )
-        return prefix + tokens[ended:]
-    raise BadRequestError(
-        "the chat template does not show the assistant's turn, so it cannot go on"
-    )
+    return text.rpartition(_MARK)[2]
 
 
-def _tails(
-    messages: list[Message], place: int, render: Callable[[list[Message]], str]
-) -> Iterator[tuple[str, bool]]:
-    """The text after the assistant's content, found by a mark in its place.
+def _ends_turns(
+    token: int,
+    before: list[Message],
+    template: ChatTemplate,
+    encode: Callable[[str], list[int]],
+    eos: Collection[int],
+) -> bool:
+    """A sample may end with another mark than history does, and one of the two is enough.
 
-    Some templates need its tool calls to render their results, and others then drop the content.
+    Where turns have no end, it stops at the start of the next, which is never left out.
     """
-    mark = uuid.uuid4().hex
-    plain: Message = {"role": "assistant", "content": mark}
-    if calls := messages[place].get("tool_calls"):
-        with suppress(BadRequestError):
-            text = render(
-                [*messages[:place], plain | {"tool_calls": calls}, *messages[place + 1 :]]
-            )
-            if mark in text:
-                yield text.partition(mark)[2], True
-    if mark in (text := render([*messages[:place], plain, *messages[place + 1 :]])):
-        yield text.partition(mark)[2], False
+    with suppress(BadRequestError):
+        if _after_mark(template.render([*before, _SPOKEN], finished=True)).strip():
+            earlier = template.render(marked(before)[0], finished=True).rstrip()
+            return token in eos or encode(earlier)[-1:] == [token]
+    return False

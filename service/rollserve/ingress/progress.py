@@ -30,6 +30,7 @@ class GroupProgress:
     n: int
     sampling: Sampling
     seed_index: int
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     prompt: ModelInput = field(default_factory=ModelInput)
     max_tokens: int = 0
     continuation_start: int | None = None
@@ -68,7 +69,9 @@ class GroupProgress:
             for index, sample in enumerate(self.samples)
             if sample.finish is None
         ]
-        return GroupJob(terms, self.prompt, self.sampling, self.max_tokens, jobs)
+        return GroupJob(
+            terms, self.prompt, self.sampling, self.max_tokens, jobs, self.chat_template_kwargs
+        )
 
     def add(self, chunk: Chunk, version: int) -> None:
         sample = self.samples[chunk.index]

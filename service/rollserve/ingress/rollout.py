@@ -189,7 +189,11 @@ class Rollout:
         request, card = self._request, self._ingress.registry.state.card
         seed_index = index if prompt.seed_index is None else prompt.seed_index
         group = GroupProgress(
-            index, prompt.n or request.n, request.sampling_for(prompt), seed_index
+            index,
+            prompt.n or request.n,
+            request.sampling_for(prompt),
+            seed_index,
+            prompt.chat_template_kwargs,
         )
         if card is None:  # It was interrupted before the first replica had started.
             group.prompt = ModelInput.of(prompt.token_ids or ())

@@ -2,12 +2,10 @@
 
 import asyncio
 import gc
-import inspect
 import json
 import threading
 from array import array
 from collections.abc import Callable, Sequence, Sized
-from contextlib import suppress
 from functools import cache, partial
 from itertools import accumulate
 from typing import Any
@@ -19,8 +17,9 @@ from rollserve.core.pacing import INLINE_SIZE, LARGE_SIZE, offload
 from rollserve.core.requests import Prompt, Sampling
 from rollserve.core.tasks import uninterrupted
 from rollserve.core.text import Decode
-from rollserve.errors import BadRequestError, ContextLengthError, quote
+from rollserve.errors import BadRequestError, ContextLengthError
 from rollserve.ingress import chat_prefix
+from rollserve.ingress.chat_template import ChatTemplate, Form
 from rollserve.ingress.text_stream import TextStream
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import locate_config
@@ -29,8 +28,6 @@ from rollserve.weights.checkpoint import locate_config
 _CHARACTERS_PER_TOKEN = 128
 # What a message costs a template, in characters of text.
 _MESSAGE_SIZE = 512
-# The arguments of apply_chat_template that only reach the template.
-_TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
 
 
 class Tokenizer:
@@ -86,9 +83,14 @@ class Tokenizer:
     def _load(self, identity: ModelIdentity) -> Any:
         self._importing.join()
         folder, _ = locate_config(self._settings, identity)
-        tokenizer = _tokenizer_class().from_pretrained(
-            folder, trust_remote_code=self._settings.trust_remote_code
-        )
+        options = {"trust_remote_code": self._settings.trust_remote_code}
+        if (folder / "tekken.json").exists() and (folder / "tokenizer.json").exists():
+            options["mistral_format"] = False  # Mistral's own tokenizer has no template.
+        tokenizer = _tokenizer_class().from_pretrained(folder, **options)
+        if not tokenizer.chat_template and (kept := folder / "chat_template.json").exists():
+            tokenizer.chat_template = json.loads(kept.read_bytes())[
+                "chat_template"
+            ]  # A processor's.
         tokenizer.encode("")
         gc.freeze()  # Keeps full collections from walking everything that the imports built.
         return tokenizer
@@ -130,39 +132,28 @@ class Tokenizer:
     def _encode_chat(
         self, prompt: Prompt, card: ModelCard, encode: Callable[..., list[int]]
     ) -> list[int]:
-        messages, render = prompt.messages or [], partial(self._render, prompt)
-        spoken = [place for place, each in enumerate(messages) if each["role"] == "assistant"]
-        required = list(prompt.required_prefix_token_ids or ())
-        known = (
-            (spoken[-1], required) if required and spoken else chat_prefix.carried_prefix(messages)
-        )
-        if known is None or not known[1]:
-            tokens = encode(render(messages))
-            if required and tokens[: len(required)] != required:
+        messages, required = prompt.messages or [], list(prompt.required_prefix_token_ids or ())
+        place, prefix = chat_prefix.known_prefix(messages, required) or (0, [])
+        plain, refusal = partial(encode, special=False), None
+        for form in Form:
+            template = ChatTemplate(self._tokenizer, prompt, form)
+            try:
+                if prefix:
+                    eos = card.eos_token_ids
+                    return chat_prefix.extend(prefix, messages, place, template, plain, eos)
+                tokens = encode(template.render_whole(messages))
+            except ContextLengthError:
+                raise
+            except BadRequestError as error:
+                refusal = refusal or error
+                continue
+            if tokens[: len(required)] != required:
                 raise BadRequestError(
                     "required_prefix_token_ids needs an assistant message to stand for"
                 )
             return tokens
-        place, prefix = known
-        plain = partial(encode, special=False)
-        return chat_prefix.extend(prefix, messages, place, render, plain, card.eos_token_ids)
-
-    def _render(self, prompt: Prompt, messages: list[chat_prefix.Message]) -> str:
-        apply = self._tokenizer.apply_chat_template
-        if not self._tokenizer.chat_template:
-            raise BadRequestError("the model has no chat template; send text or token_ids")
-        variables = prompt.chat_template_kwargs
-        reserved = inspect.signature(apply).parameters.keys() - _TEMPLATE_ARGUMENTS
-        for name in reserved & variables.keys():
-            raise BadRequestError(f"chat_template_kwargs cannot set {name}")
-        variables = {
-            "add_generation_prompt": not variables.get("continue_final_message")
-        } | variables
-        messages = list(map(_for_template, messages))
-        try:
-            return str(apply(messages, tools=prompt.tools, tokenize=False, **variables))
-        except Exception as error:  # A template is a program, and fails in any way it likes.
-            raise BadRequestError(f"the chat template failed: {quote(str(error))}") from None
+        assert refusal is not None
+        raise refusal
 
 
 def _far_too_long(size: str, card: ModelCard) -> ContextLengthError:
@@ -187,36 +178,3 @@ def _tokenizer_class() -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer
-
-
-def _for_template(message: chat_prefix.Message) -> chat_prefix.Message:
-    """From OpenAI's form to the one that templates expect. They test for a key, not for null."""
-    plain = {key: value for key, value in message.items() if value not in (None, [])}
-    plain["content"] = _text_of(message.get("content"))
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    if isinstance(calls := plain.get("tool_calls"), list):
-        plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
-    return plain
-
-
-def _text_of(content: Any) -> str:
-    """Given a list of parts or null, many templates would print its Python form into the prompt."""
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in content if isinstance(content, list) else [] if content is None else [content]:
-        match part:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case _:
-                raise BadRequestError("a message's content must be text, or a list of text parts")
-    return "\n".join(texts)
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            with suppress(ValueError, RecursionError):
-                return call | {"function": function | {"arguments": json.loads(text or "{}")}}
-    return call

@@ -33,9 +33,9 @@ from rollserve.store.bucket import Bucket
 from rollserve.store.catalog import Catalog
 from rollserve.store.layout import Weights
 from rollserve.store.weights import read_part
-from rollserve.weights import adapters, full_weights
+from rollserve.weights import adapters, frozen, full_weights
 from rollserve.weights.full_weights import Scan
-from rollserve.weights.lora_config import read_config
+from rollserve.weights.lora_config import doubts, read_config
 from rollserve.weights.tensors import TensorFile
 
 _SHARED_VERSIONS = 2
@@ -93,7 +93,7 @@ class Publisher:
             if request.config == FULL_WEIGHTS:
                 scan = await self._admit_full_weights(request)
             else:
-                self._admit_adapter(request)
+                request = self._admit_adapter(request)
             upload = await self.uploads.begin(request, in_one_call, scan)
         return Upload(upload_id=upload.id, part_size=limits.PART_BYTES)
 
@@ -130,7 +130,10 @@ class Publisher:
         if manifest.weights == weights:  # Otherwise an earlier try had published it.
             self.meters.note_published(seconds := time.monotonic() - upload.began_at)
             logs.tell("published", **manifest.id._asdict(), bytes=weights.size, seconds=seconds)
-        return Published(policy=manifest.policy, version=manifest.version, digest=weights.digest)
+        warnings = doubts(upload.request.config, self._reserved_names)
+        for warning in warnings:
+            logs.warn("doubtful push", **manifest.id._asdict(), reason=warning)
+        return Published(**manifest.id._asdict(), digest=weights.digest, warnings=warnings or None)
 
     async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
         """A version's config, and handles to its weights."""
@@ -179,14 +182,17 @@ class Publisher:
         finally:
             await self.uploads.cancel(upload.upload_id)
 
-    def _admit_adapter(self, request: UploadRequest) -> None:
-        read_config(request.config)
+    def _admit_adapter(self, request: UploadRequest) -> UploadRequest:
+        read_config(config := dict(request.config))
         self._model().card.check_takes_adapters()
+        frozen.check(config.pop(frozen.CONFIG_KEY, {}), self._model())
         if request.size > (limit := adapters.max_adapter_bytes(self._model())):
             raise TooLargeError(
                 f"the weights have {request.size} bytes, but no adapter for this model within "
-                f"max_lora_rank has more than {limit}"
+                f"max_lora_rank has more than {limit}. If PEFT saved the embeddings beside it, "
+                "push it with the SDK or the CLI."
             )
+        return request.model_copy(update={"config": config})
 
     async def _admit_full_weights(self, request: UploadRequest) -> Scan:
         if not (tensors := self._model().tensors):

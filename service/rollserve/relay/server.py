@@ -25,6 +25,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _DIALECT = "0.20.2"
 _CONNECT_SECONDS = 10.0
 _SAMPLING = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate")
+_TRUE = ("1", "on", "t", "true", "y", "yes")
 _NCCL = (
     "/init_weight_transfer_engine",
     "/init_broadcaster",
@@ -115,8 +116,8 @@ class Relay:
                     whole = b"" if streams else await reply.read()
                 except (aiohttp.ClientError, TimeoutError) as error:
                     raise UnavailableError(f"cannot reach {self._endpoint.url}: {error}") from None
-                # A 409 is the last try, not yet ended. An error in plain text is the proxy's.
-                if reply.status in (409, 429, 502, 503, 504) or (
+                # An error in plain text is the proxy's.
+                if reply.status in (429, 502, 503, 504) or (
                     reply.status == 500 and whole[:1] != b"{"
                 ):
                     raise UnavailableError(f"the service answered {reply.status}: {whole[:500]!r}")
@@ -148,7 +149,8 @@ class Relay:
         return _done(f"{name} is unloaded")
 
     async def _begin_pause(self, request: web.Request) -> web.Response:
-        await self._pause.begin(request.query.get("mode", "abort"))
+        waits = request.query.get("wait_for_inflight_requests", "").lower() in _TRUE
+        await self._pause.begin("wait" if waits else request.query.get("mode", "abort"))
         return _done("paused")
 
     async def _resume(self, _: web.Request) -> web.Response:

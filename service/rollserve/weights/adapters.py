@@ -9,8 +9,8 @@ from rollserve.core import limits
 from rollserve.core.model import ModelRecord, Module
 from rollserve.errors import BadRequestError, quote
 from rollserve.weights.lora_config import read_config
-from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec
-from rollserve.weights.values import check_is_float, check_magnitude, unwrapped
+from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, unwrapped
+from rollserve.weights.values import check_is_float, check_magnitude
 
 _KEY = re.compile(
     r"(?:base_model\.model\.)?"
@@ -30,7 +30,7 @@ class Layer:
 
 def max_adapter_bytes(record: ModelRecord, item_bytes: int = ITEM_BYTES["F64"]) -> int:
     layers = {module.target: module for module in record.modules.values()}.values()
-    width = sum(layer.in_features + layer.out_features for layer in layers)
+    width = sum((each.in_features + each.out_features) * (1 + bool(each.twin)) for each in layers)
     return limits.HEADER_BYTES + width * record.card.max_lora_rank * item_bytes
 
 
@@ -68,6 +68,10 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
         if match is None:
             raise BadRequestError(f"{quote(key)} is not the lora_A or lora_B of a linear layer")
         module, matrix = match["module"], match["matrix"]
+        if module.startswith(tuple(record.unused)):
+            continue
+        if module in record.refused:
+            raise BadRequestError(f"{quote(module)} cannot be adapted: {record.refused[module]}")
         if module not in record.modules:
             raise BadRequestError(
                 f"{quote(key)} is for {quote(module)}, which is not among the modules that this "
@@ -81,7 +85,7 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
             raise BadRequestError(f"{quote(key)} and {quote(first)} are the same matrix")
         found[module][matrix] = spec
     if not found:
-        raise BadRequestError("the adapter has no tensors")
+        raise BadRequestError("the adapter has no tensors for the layers that text goes through")
     for matrices in found.values():
         if len(matrices) == 1:
             ((present, spec),) = matrices.items()

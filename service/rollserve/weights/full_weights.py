@@ -11,8 +11,8 @@ from rollserve.core import limits
 from rollserve.core.model import Tensor
 from rollserve.core.policies import DRAFT
 from rollserve.errors import BadRequestError, quote
-from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, header_size
-from rollserve.weights.values import check_is_float, check_magnitude, unwrapped
+from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, header_size, unwrapped
+from rollserve.weights.values import check_is_float, check_magnitude
 
 _HEAD = "lm_head.weight"
 _BY_TOKEN = re.compile(r"(embed[^.]*|wte|lm_head)\.(weight|bias)$")

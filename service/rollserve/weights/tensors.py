@@ -10,7 +10,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, dropwhile
 from typing import Any, BinaryIO
 
 from rollserve.core import limits
@@ -25,6 +25,7 @@ ALL_DTYPE_NAMES = DTYPE_NAMES | {"int64": "I64", "int32": "I32", "uint8": "U8", 
 _ALL_ITEM_BYTES = ITEM_BYTES | {"I64": 8, "I32": 4, "U8": 1, "BOOL": 1}
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
+_WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class TensorSpec:
     @property
     def size(self) -> int:
         return math.prod(self.shape) * _ALL_ITEM_BYTES[self.dtype]
+
+
+def unwrapped(key: str) -> str:
+    """Without what DDP, FSDP, checkpointing and compiling add to a tensor's name."""
+    parts = (part for part in key.split(".") if part not in _WRAPPERS)
+    return ".".join(dropwhile(lambda part: part == "module", parts))
 
 
 def encode_header(specs: Iterable[TensorSpec]) -> bytes:

@@ -1,6 +1,5 @@
 """What adapters and full weights are checked for alike."""
 
-from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -8,14 +7,6 @@ import numpy as np
 from rollserve.core import limits
 from rollserve.errors import BadRequestError, quote
 from rollserve.weights.tensors import DTYPE_NAMES, ITEM_BYTES, TensorSpec
-
-_WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"}
-
-
-def unwrapped(key: str) -> str:
-    """Without what DDP, FSDP, checkpointing and compiling add to a tensor's name."""
-    parts = (part for part in key.split(".") if part not in _WRAPPERS)
-    return ".".join(dropwhile(lambda part: part == "module", parts))
 
 
 def check_is_float(spec: TensorSpec) -> None:

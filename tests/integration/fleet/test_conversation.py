@@ -75,3 +75,13 @@ def test_the_example_agent_runs_its_tool(client):
     call = '<tool_call>{"name": "multiply", "arguments": {"a": 6, "b": 7}}</tool_call>'
     talk = agent["run_episode"](client, "6 times 7?", structured_outputs={"choice": [call]})
     assert [each["content"] for each in talk.messages if each["role"] == "tool"] == ["42"] * 3
+
+
+def test_each_policy_of_a_conversation_keeps_its_own_version(client, base, name):
+    for policy in (name, f"{name}-2", f"{name}-2"):
+        client.push(policy, with_adapter(base, seed=1))
+    talk = rollserve.Conversation(client, policy=name, max_tokens=1)
+    for options in ({"policy": f"{name}-2"}, {}, {"policy": f"{name}-2"}):
+        talk.reply("a", **options)
+        client.push(f"{name}-2", with_adapter(base, seed=1))
+    assert [sample.versions[0].version for sample in talk.samples] == [2, 1, 2]

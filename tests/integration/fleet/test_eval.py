@@ -81,3 +81,23 @@ def test_continuations_are_scored(base, tokenizer, command, tmp_path):
     for each in scored:
         assert_matches(base, each["prompt_token_ids"], each["token_ids"], each["logprobs"])
         assert each["logprob"] == sum(each["logprobs"])
+
+
+def test_rows_that_a_pause_aborts_are_drawn_again(client, base, command, tmp_path):
+    write(tmp_path, [{"question": [5] * 400, "answer": index} for index in range(8)])
+    flags = ["--column", "question", "--strict", "--max-tokens", "200"]
+    with subprocess.Popen([*command, *flags, "--sampling", '{"ignore_eos": true}']) as run:
+        wait_for(lambda: any(each.running_samples for each in client.status().replicas))
+        client.pause("abort")
+        client.resume()
+    found = [(each["answer"], len(each["samples"][0]["token_ids"])) for each in results(tmp_path)]
+    assert (run.returncode, found) == (0, [(index, 200) for index in range(8)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags"), [(["{oops"], []), (["{oops", {"prompt": "a"}], ["--strict"])]
+)
+def test_failed_rows_can_fail_the_run(command, tmp_path, rows, flags):
+    write(tmp_path, rows)
+    assert subprocess.run([*command, "--max-tokens", "1", *flags]).returncode == 1
+    assert len(results(tmp_path)) == len(rows)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import accumulate
 
 import openai
 import pytest
@@ -243,3 +244,35 @@ def test_only_an_overflow_sounds_like_one(api, model, tokenizer, stream):
             (api.chat.completions.create, {"messages": CHAT}),
         ):
             assert not re.search("context length|max_tokens", refusal(create, **prompt, **options))
+
+
+def test_what_vllm_answers_is_answered(api, model, pool):
+    def ask(_):
+        options = {"include_usage": True, "continuous_usage_stats": True}
+        stream = api.completions.create(
+            model=model,
+            prompt=[5, 6],
+            max_tokens=70,
+            logprobs=True,
+            temperature=1e-6,
+            stream=True,
+            stream_options=options,
+            extra_body=IDS,
+            extra_headers={"X-Request-Id": "one-trace"},
+        )
+        return list(stream)
+
+    for *chunks, last in pool.map(ask, range(4)):
+        lengths = accumulate(len(chunk.choices[0].token_ids) for chunk in chunks)
+        assert [chunk.usage.completion_tokens for chunk in [*chunks, last]] == [*lengths, 70]
+        assert len(chunks[0].choices[0].logprobs.top_logprobs[0]) >= 1
+
+
+def test_a_structural_tag_shapes_what_follows_its_trigger(api, tokenizer, model, terse):
+    structure = {"begin": "Z=", "schema": SUM, "end": ";"}
+    tag = {"type": "structural_tag", "structures": [structure], "triggers": ["Z"]}
+    bias = terse | {str(tokenizer.convert_tokens_to_ids("Z")): 100}
+    reply = api.chat.completions.create(
+        model=model, messages=CHAT, response_format=tag, logit_bias=bias, max_tokens=12
+    )
+    assert re.match(r'Z=\{"a":[12]\};', reply.choices[0].message.content)

@@ -264,3 +264,93 @@ def test_versions_in_use_outlast_eviction_and_retention(service, base, name):
 def test_replicas_load_a_new_version_ahead_of_need(service, client, base, name):
     client.push(name, with_adapter(base, seed=1))
     wait_for(lambda: all(f"{name}@1" in each.loaded_versions for each in service.status().replicas))
+
+
+def _layers(model):
+    return [each for each in model.modules() if hasattr(each, "scaling")]
+
+
+def _whole(model):
+    return model.state_dict(), model.peft_config["default"]
+
+
+def _merge_and_unmerge(model):
+    for _ in range(3):
+        model.merge_adapter()
+        model.unmerge_adapter()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: [each.scale_layer(0.3) for each in _layers(model)],
+        lambda model: _layers(model)[3].set_scale("default", -2),
+        lambda model: setattr(model.peft_config["default"], "lora_alpha", 1),
+        lambda model: model.merge_adapter(),
+        _merge_and_unmerge,
+    ],
+)
+def test_what_is_published_is_what_the_trainers_model_computes(client, base, name, change):
+    change(model := with_adapter(base, seed=1, use_rslora=True))
+    client.push(name, model)
+    assert_serves(client, name, model, 1)
+
+
+@pytest.mark.parametrize(
+    ("key", "part"),
+    [
+        ("model.norm.weight", ...),
+        ("embed_tokens.weight", 400),
+        ("1.mlp.up_proj.base_layer.weight", ...),
+    ],
+)
+def test_a_changed_base_weight_is_refused_by_name(each_client, base, name, key, part):
+    model = with_adapter(base, seed=1)
+    (tensor,) = (each for name, each in model.state_dict().items() if name.endswith(key))
+    tensor[part] += 0.02
+    for form in ((model,), _whole(model)):
+        with pytest.raises(rollserve.BadRequestError, match=key.replace("base_layer.", "")[-11:]):
+            each_client.push(name, *form)
+
+
+def test_a_model_that_does_not_compute_its_adapter_alone_is_refused(client, base, name):
+    model = with_adapter(base, seed=1)
+    with model.disable_adapter(), pytest.raises(rollserve.BadRequestError, match="disabled"):
+        client.push(name, model)
+    _other_adapter_beside(model)
+    model.base_model.merge_adapter(["reference"])
+    with pytest.raises(rollserve.BadRequestError, match="'reference' merged"):
+        client.push(name, model)
+
+
+@pytest.mark.parametrize("safe", [True, False])
+def test_a_folder_may_be_pickled_or_hold_the_unchanged_embeddings(
+    client, base, name, tmp_path, safe
+):
+    model = with_adapter(base, seed=1)
+    half = copy.deepcopy(model)
+    half.get_input_embeddings().bfloat16()
+    half.save_pretrained(tmp_path, safe_serialization=safe, save_embedding_layers=True)
+    client.push(name, tmp_path)
+    assert_serves(client, name, model, 1)
+    half.get_output_embeddings().weight.data[7] += 1
+    half.save_pretrained(tmp_path, safe_serialization=safe, save_embedding_layers=True)
+    with pytest.raises(rollserve.BadRequestError, match=r"lm_head\.weight"):
+        client.push(name, tmp_path)
+
+
+def test_a_pickle_with_more_than_tensors_is_not_run(client, base, name, tmp_path):
+    with_adapter(base, seed=1).save_pretrained(tmp_path, safe_serialization=False)
+    torch.save({A: ThreadPoolExecutor}, tmp_path / "adapter_model.bin")
+    with pytest.raises(rollserve.BadRequestError, match="more than named tensors"):
+        client.push(name, tmp_path)
+
+
+def test_a_doubtful_config_is_published_with_a_warning(each_client, base, model_folder, name):
+    tensors, config = held(with_adapter(base, seed=1))
+    for change, named in (({"lora_alpha": 0}, "is 0"), ({"base_model_name_or_path": "a/b"}, "a/b")):
+        with pytest.warns(UserWarning, match=named):
+            each_client.push(name, tensors, config | change)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        own = {"base_model_name_or_path": f"/elsewhere/{model_folder.name}/"}
+        assert each_client.push(name, tensors, config | own) == 3

@@ -146,3 +146,11 @@ def test_it_passes_on_no_admin_call_and_no_browsers(trainer):
     assert trainer.get("/admin/status").status_code == 404
     for headers in ({"Origin": "http://page.example"}, {"Host": "rebound.example"}):
         assert trainer.get("/v1/models", headers=headers).status_code == 403
+
+
+def test_a_pause_can_wait_for_running_requests(trainer, client, model_folder, pool):
+    running = pool.submit(complete, trainer, model_folder.name, max_tokens=300, ignore_eos=True)
+    wait_for(client.rollouts)
+    assert trainer.post("/pause", params={"wait_for_inflight_requests": "true"}).is_success
+    assert trainer.post("/resume").is_success
+    assert len(running.result()[0]) == 300

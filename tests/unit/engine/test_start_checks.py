@@ -1,7 +1,7 @@
 """What a replica checks before it takes traffic."""
 
 import sys
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 from vllm.lora.model_manager import LoRAModelManager
@@ -58,10 +58,17 @@ def test_a_cpu_may_not_speculate(monkeypatch):
         compat.check_settings(Settings(model="m", speculative_config={"method": "ngram"}))
 
 
-def test_the_probe_changes_every_layer_once():
-    weights = TensorFile([selfcheck.probe_adapter(RECORD)])
-    layers = adapters.plan(selfcheck.PROBE_CONFIG, weights, RECORD)
-    assert sorted(RECORD.modules[layer.module].target for layer in layers) == ["q", "up"]
+def test_each_kind_of_layer_has_a_probe_of_its_own():
+    probed = {}
+    for kind, modules in selfcheck.kinds_of_layer(RECORD).items():
+        weights = TensorFile([selfcheck.probe_adapter(modules)])
+        probed[kind] = [
+            each.module for each in adapters.plan(selfcheck.PROBE_CONFIG, weights, RECORD)
+        ]
+    assert probed == {
+        "model.layers.*.q_proj": ["model.layers.0.q_proj"],
+        "model.layers.*.up_proj": ["model.layers.0.up_proj"],
+    }
 
 
 @pytest.mark.parametrize(
@@ -69,14 +76,11 @@ def test_the_probe_changes_every_layer_once():
     [(-2, -1, True), (-2, -1.01, True), (-1, -1, False), (-2, -2, False), (-1.01, -0.99, False)],
 )
 async def test_a_probe_must_change_logprobs_and_leave_no_trace(during, after, passes):
-    logprobs = iter([-1, during, after])
+    logprobs = iter([-1, -1, during, -1, after])
 
     async def draw(request_id, job, sample, loaded):
         yield Chunk(0, Columns.of(token_ids=[7], top_ids=[7], top_logprobs=[next(logprobs)]))
 
-    @asynccontextmanager
-    async def probe():
-        yield
-
+    probes = {"live": nullcontext(), "dead": nullcontext()}
     with nullcontext() if passes else pytest.raises(StartError, match="the self-check failed"):
-        await selfcheck.self_check(CARD, draw, probe())
+        assert await selfcheck.find_ignored(CARD, draw, nullcontext(), probes) == ["dead"]

@@ -2,16 +2,21 @@
 
 import asyncio
 import json
+import math
 import tracemalloc
+from collections import Counter
+from datetime import date
 
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from rollserve.client.rollout import Groups
-from rollserve.core.results import Group
+from rollserve.core.results import Group, Sample
 from rollserve.errors import BadRequestError, ConflictError
-from rollserve.evaluation.rows import read_rows
+from rollserve.evaluation.rows import Row, read_rows
 from rollserve.evaluation.run import Task, evaluate
 
 CLEAN = [("a", {"text": "2+2, or; 3?"}), ("b", {"text": 'café "x"\nend'})]
@@ -22,9 +27,9 @@ JSONL = "".join(
 )
 
 
-def read(tmp_path, name, data):
+def read(tmp_path, name, data, column=None):
     (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return list(read_rows(tmp_path / name))
+    return list(read_rows(tmp_path / name, column))
 
 
 @pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
@@ -63,7 +68,7 @@ def test_any_common_delimiter_is_found(tmp_path, start, delimiter):
         ("in.csv", "x,2+2, or 3?", "quote a cell"),
         ("in.csv", 'x,"a"b', "a quote is misplaced"),
         ("in.csv", "x,", "it has none"),
-        ("in.csv", b"x,caf\xe9", "not UTF-8"),
+        ("in.csv", 'x,"never closed', "a quote is misplaced"),
         ("in.jsonl", "{'prompt': 'a'}", "not valid JSON"),
         ("in.jsonl", '"a"', "not a JSON object"),
         ("in.jsonl", '{"prompt": "a", "messages": []}', "it has prompt and messages"),
@@ -89,7 +94,11 @@ def test_a_bad_row_is_named_by_line_and_the_rest_go_on(tmp_path, name, bad, name
         ("in.csv", "question,answer\na,b\n", "needs a header with one of prompt"),
         ("in.csv", "prompt,Prompt\na,b\n", "two columns named prompt"),
         ("in.json", '[{"prompt": "a"}]', "one JSON array"),
-        ("in.xlsx", b"PK\3\4", "spreadsheet"),
+        ("in.xlsx", b"PK\3\4\x14\0\6\0\xe1", "Save it as CSV"),
+        ("in.csv", b"prompt\nun caf\xe9\n", "not valid UTF-8 after .*un caf"),
+        ("in.csv", "prompt\na\ud800b".encode("utf-16", "surrogatepass"), "not valid UTF-16"),
+        ("in.csv", "prompt\nab".encode("utf-16")[:-1], "not valid UTF-16"),
+        ("in.parquet", b"PAR1 cut short", "cannot read"),
     ],
 )
 def test_a_file_that_cannot_be_understood_is_refused_with_the_cause(tmp_path, name, data, named):
@@ -98,11 +107,67 @@ def test_a_file_that_cannot_be_understood_is_refused_with_the_cause(tmp_path, na
 
 
 @given(
-    st.sampled_from(["in.csv", "in.jsonl"]), st.lists(st.sampled_from([*b'",;\n\r\0{}[]:\xff a1']))
+    st.sampled_from(["in.csv", "in.jsonl"]), st.lists(st.sampled_from([*b'",;\n\r\0{}[]:\t a1']))
 )
 def test_any_bytes_give_rows_or_a_refusal(tmp_path_factory, name, noise):
     rows = read(tmp_path_factory.getbasetemp(), name, b"prompt,messages\n" + bytes(noise))
     assert all((row.prompt is None) != (row.problem is None) for row in rows)
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [['"Hi', "b, c", "d"], ['"Hi" he said', "b", 'a 5"'], ['"Hi', "b", 'a 5"'], ["a", '"Hi']],
+)
+def test_a_quote_in_a_tsv_cell_is_text(tmp_path, prompts):
+    text = "id\tprompt\n" + "".join(f"{n}\t{each}\n" for n, each in enumerate(prompts))
+    rows = read(tmp_path, "in.tsv", text)
+    assert [(row.line, row.prompt["text"]) for row in rows] == list(enumerate(prompts, 2))
+
+
+def test_any_column_can_hold_the_prompts_and_the_others_are_kept(tmp_path):
+    table = {"Question": ["2+2?"], "answer": ["4"], "reward": [math.nan]}
+    parquet.write_table(pyarrow.table(table), tmp_path / "in.parquet")
+    line = json.dumps({name: values[0] for name, values in table.items()})
+    found = [
+        *read_rows(tmp_path / "in.parquet", "question"),
+        *read(tmp_path, "in.jsonl", line, "question"),
+    ]
+    assert found == [Row(1, None, {"text": "2+2?"}, None, {"answer": "4", "reward": None})] * 2
+    (row,) = read(tmp_path, "in.csv", "Question;text\n2+2?;4", "question")
+    assert (row.prompt, row.others) == ({"text": "2+2?"}, {"text": "4"})
+
+
+def test_parquet_holds_chats_as_verl_writes_them(tmp_path):
+    chat, reward = [{"role": "user", "content": "2+2?"}], {"ground_truth": "4"}
+    table = {"prompt": [chat], "reward_model": [reward], "day": [date(2020, 1, 2)]}
+    parquet.write_table(pyarrow.table(table), tmp_path / "in.parquet")
+    (row,) = read_rows(tmp_path / "in.parquet")
+    assert (row.prompt, row.others) == (
+        {"messages": chat},
+        {"reward_model": reward, "day": "2020-01-02"},
+    )
+
+
+class Aborting:
+    """Aborts a prompt as many times as its text says."""
+
+    def __init__(self):
+        self.tries = Counter()
+
+    async def rollout(self, prompts, **_):
+        self.tries.update(texts := [each["text"] for each in prompts])
+        reasons = ("abort" if self.tries[text] <= int(text) else "stop" for text in texts)
+        return [Group(index=0, samples=[Sample(finish_reason=each)]) for each in reasons]
+
+
+async def test_an_aborted_row_is_drawn_again_or_fails(tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,error\n0,a\n2,b\n3,c\n")
+    task = Task(tmp_path / "in.csv", tmp_path / "out", None, False, {}, concurrency=32)
+    outcome = await evaluate(client := Aborting(), task, lambda *_: None)
+    *drawn, failed = map(json.loads, task.output.read_text().splitlines())
+    assert [each["samples"][0]["finish_reason"] for each in drawn] == ["stop", "stop"]
+    assert (failed["error"]["code"], failed["input_error"], outcome.failed) == ("aborted", "c", 1)
+    assert client.tries == {"0": 1, "2": 3, "3": 3}
 
 
 class Echo:

@@ -1,61 +1,163 @@
-"""The next turn's prompt, under the kinds of template that models have. A token is a character."""
+"""Chats under every template that TRL and vLLM ship. A template's marks are special tokens."""
+
+import copy
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
+from rollserve.core.requests import Prompt
 from rollserve.errors import BadRequestError
-from rollserve.ingress import chat_prefix
+from rollserve.ingress.tokenizer import Tokenizer
+from rollserve.settings import Settings
+from tests.support.adapters import CARD
 
-END = "$"
-MESSAGES = [
-    {"role": "user", "content": "q"},
-    {"role": "assistant", "content": "rewritten", "tool_calls": ["add"]},
-    {"role": "tool", "content": "4"},
+TEMPLATES = {
+    path.stem: path.read_text()
+    for package in ("trl", "vllm")
+    for path in Path(find_spec(package).origin).parent.rglob("*.jinja")
+    if path.stem != "template_kimi_audio"  # It shows no text at all.
+}
+MARK = re.compile(r"<[|\uff5c][^<>\s\"']*>|<\w+\|>|</s>|<end_of_\w+>|\[/?[A-Z_]+\]|</assistant>")
+# What each family's generation_config.json ends a sample with.
+ENDS = re.compile(
+    r"</s>|<end_of_|<turn\|>|<\|tool_response>|</assistant>|end.of.sentence|END_OF_TURN"
+    r"|<\|(im_end|eot_id|eom_id|eot|endoftext|return|call|observation)\|>"
+)
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": SCHEMA}}
 ]
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "add", "arguments": '{"a": "ARGUMENT"}'},
+}
+QUESTION, ANSWER = (
+    {"role": "user", "content": "QUESTION"},
+    {"role": "assistant", "content": "ANSWER"},
+)
+NEXT = {"role": "user", "content": "NEXT"}
+RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "name": "add", "content": "OUTCOME"}
 
 
-def with_calls_after_content(messages):
-    return "".join(f"<{m['role']}>{m['content']}{m.get('tool_calls', '')}{END}" for m in messages)
+class Chat:
+    def __init__(self, tokenizer, template, ends=ENDS):
+        self.tokenizer = tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+        tokenizer.add_tokens(
+            marks := sorted({"</s>", *MARK.findall(template)}), special_tokens=True
+        )
+        tokenizer.chat_template = template
+        eos = tokenizer.convert_tokens_to_ids([each for each in marks if ends.search(each)])
+        self._card = CARD.model_copy(update={"eos_token_ids": eos, "max_model_len": 10_000})
+        self._ingress = Tokenizer(Settings(model="m"))
+        self._ingress._tokenizer = tokenizer
+
+    async def text(self, messages, after=None, **fields):
+        """With `after`, only what follows that text, which stands for the earlier turns."""
+        prefix = [] if after is None else self.tokenizer.encode(after)
+        prompt = Prompt(messages=messages, required_prefix_token_ids=prefix or None, **fields)
+        ids = (await self._ingress.encode(prompt, self._card))[0].token_ids.tolist()
+        assert ids[: len(prefix)] == prefix
+        return self.tokenizer.decode(ids[len(prefix) :])
 
 
-def with_calls_instead_of_content(messages):
-    return "".join(f"<{m['role']}>{m.get('tool_calls') or m['content']}{END}" for m in messages)
+def chat_of(tokenizer, name):
+    own = {"glm": r"<\|user\|>", "phi": r"<\|end\|>", "ink": r"<\|content_model_end"}.get(name[:3])
+    return Chat(tokenizer, TEMPLATES[name], re.compile(f"{ENDS.pattern}|{own}"))
 
 
-def needing_the_call(messages):
-    if "tool_calls" not in messages[1]:
-        raise BadRequestError
-    return with_calls_after_content(messages)
+def test_the_templates_are_there():
+    assert {"gemma4", "gptoss", "llava_next", "template_chatml"} <= TEMPLATES.keys()
 
 
-def with_a_space_before_the_end(messages):
-    return with_calls_instead_of_content(messages).replace(END, f" {END}", 2)
+@pytest.mark.parametrize("name", sorted(TEMPLATES))
+async def test_a_later_turn_is_the_templates_own_text_after_the_exact_ids(tokenizer, name):
+    chat = chat_of(tokenizer, name)
+    assert (await chat.text([QUESTION])).count("QUESTION") == 1
+    called = {"role": "assistant", "content": "ANSWER", "tool_calls": [CALL]}
+    for turn, new, tools in ((ANSWER, NEXT, None), (called, RESULT, TOOLS)):
+        messages = [QUESTION, turn, new]
+        try:
+            whole = await chat.text(
+                [QUESTION, turn | {"content": "" if tools else "ANSWER"}, new], tools=tools
+            )
+        except BadRequestError:
+            assert tools, "only a tool's result may have no place"
+            with pytest.raises(BadRequestError):
+                await chat.text(messages, "seen", tools=tools)
+            continue
+        cut = await chat.text(messages, "seen", tools=tools)
+        assert cut.count(new["content"]) == 1
+        assert whole.endswith(cut)
+        assert not re.search("QUESTION|ANSWER|ARGUMENT|'type': 'text'", cut)
+        if not tools:
+            assert whole.rpartition("ANSWER")[2].strip() == cut.strip()
+        if first := MARK.match(cut):  # A sample that has ended its turn is not given a second end.
+            assert first[0] + await chat.text(messages, "seen" + first[0], tools=tools) == cut
 
 
-def extend(prefix, render):
-    tokens = chat_prefix.extend(
-        [*map(ord, prefix)], MESSAGES, 1, render, lambda text: [*map(ord, text)], [ord(END)]
-    )
-    return "".join(map(chr, tokens))
-
-
-@pytest.mark.parametrize("prefix", ["seen", f"seen{END}"])
 @pytest.mark.parametrize(
-    "render",
+    ("name", "ending", "called", "start"),
     [
-        with_calls_after_content,
-        with_calls_instead_of_content,
-        needing_the_call,
-        with_a_space_before_the_end,
+        ("gptoss", "<|return|>", False, "<|start|>user<|message|>NEXT<|end|>"),
+        ("gptoss", "<|call|>", True, "<|start|>functions.add to=assistant"),
+        (
+            "gemma4",
+            "<|tool_response>",
+            True,
+            'response:add{value:<|"|>OUTCOME<|"|>}<tool_response|>',
+        ),
+        ("gemma4", "", True, "<|tool_response>response:add"),
+        ("glm4moe", "<|observation|>", True, "\n<tool_response>\nOUTCOME"),
+        ("glm4moe", "</s>", False, "<|user|>\nNEXT"),
+        ("llama3_1", "</s>", False, "<|start_header_id|>user"),
+        ("qwen3", "", True, "<|im_end|>\n<|im_start|>user\n<tool_response>\nOUTCOME"),
     ],
 )
-def test_the_turn_is_ended_once_and_only_what_is_new_follows(render, prefix):
-    assert extend(prefix, render) == f"seen{END}<tool>4{END}"
+async def test_a_turn_has_one_ending(tokenizer, name, ending, called, start):
+    rest = [ANSWER | {"tool_calls": [CALL]}, RESULT] if called else [ANSWER, NEXT]
+    tail = await chat_of(tokenizer, name).text([QUESTION, *rest], "seen" + ending, tools=TOOLS)
+    assert tail[: len(start)] == start
 
 
-def test_a_template_without_an_end_token_keeps_its_separator():
-    assert extend("seen", lambda messages: "\n".join(m["content"] for m in messages)) == "seen\n4"
+async def test_a_template_without_an_end_token_keeps_its_separator(tokenizer):
+    chat = Chat(tokenizer, "{{ messages | map(attribute='content') | join('\n') }}")
+    assert await chat.text([QUESTION, ANSWER, NEXT], "seen") == "\nNEXT"
 
 
-def test_a_template_that_drops_the_turn_is_refused():
-    with pytest.raises(BadRequestError, match="does not show"):
-        extend("seen", lambda messages: messages[-1]["content"])
+@pytest.mark.parametrize(
+    ("dropped", "after", "named"),
+    [
+        ("assistant", "seen", "does not show"),
+        ("tool", "seen", "role 'tool'"),
+        ("tool", None, "role 'tool'"),
+    ],
+)
+async def test_a_template_that_drops_a_message_is_refused(tokenizer, dropped, after, named):
+    template = "{% for m in messages if m.role != 'ROLE' %}{{ m.content }}</s>{% endfor %}"
+    with pytest.raises(BadRequestError, match=named):
+        await Chat(tokenizer, template.replace("ROLE", dropped)).text(
+            [QUESTION, ANSWER, RESULT], after
+        )
+
+
+@pytest.mark.parametrize("kept", ["tekken.json", "chat_template.json"])
+async def test_a_template_is_found_wherever_the_model_keeps_it(
+    tokenizer, tmp_path, monkeypatch, kept
+):
+    monkeypatch.setattr("rollserve.ingress.tokenizer._tokenizer_class", lambda: AutoTokenizer)
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    (tmp_path / kept).write_text(json.dumps({"chat_template": tokenizer.chat_template}))
+    if kept == "chat_template.json":
+        (tmp_path / "chat_template.jinja").unlink()
+    found, _ = await Tokenizer(Settings(model=str(tmp_path))).encode(Prompt(messages=[NEXT]), CARD)
+    assert (
+        tokenizer.decode(found.token_ids.tolist())
+        == "<|start|>user\nNEXT<|end|>\n<|start|>assistant\n"
+    )

@@ -28,7 +28,8 @@ class Piece:
     text: str
     offset: int
     """The length of the text before it."""
-    first: bool
+    start: int
+    """The number of tokens before it."""
     sample: SampleProgress | None
     """The whole sample, once it has ended."""
 
@@ -107,7 +108,7 @@ class Completion(Dialect):
             "token_ids": (encoding.token_ids(piece.run) if request.max_tokens != 0 else [])
             if ids
             else None,
-            "prompt_token_ids": encoding.prompt_ids(group) if ids and piece.first else None,
+            "prompt_token_ids": encoding.prompt_ids(group) if ids and not piece.start else None,
             "prompt_logprobs": logprobs.for_prompt(group.prompt_scores, self.tokenizer.token_text),
         }
 
@@ -138,7 +139,7 @@ class Chat(Dialect):
             "token_ids": encoding.token_ids(piece.run) if request.return_token_ids else None,
         }
         if (request.stream and self.live) or piece.sample is None:
-            role = {"role": "assistant"} if piece.first else {}
+            role = {} if piece.start else {"role": "assistant"}
             return choice | {"delta": role | {"content": piece.text}}
         message = self._message(piece.sample)
         # As with OpenAI, a call that was asked for by name ends with `stop`.

@@ -32,19 +32,19 @@ class Reply:
         self._dialect = dialect
         self._request = request
         self._sent: dict[int, _Sent] = {}
-        self._usage = {"prompt_tokens": 0, "completion_tokens": 0}
+        self._prompt_tokens = self._tokens = 0
 
     async def whole(self) -> Json:
         start, groups = await self._call.rollout(self._request).result(all_or_nothing=True)
         await self._load_tokenizer()
         for group in groups:
             self._count(group)
-        choices = (choice for group in groups for choice in self._end(group))
+        choices = (self._dialect.choice(piece) for group in groups for piece in self._end(group))
         envelope = self._dialect.envelope(start.request_id, groups[0])
-        return envelope | {"choices": choices, "usage": self._total()}
+        return envelope | {"choices": choices, "usage": _usage(self._prompt_tokens, self._tokens)}
 
     async def stream(self) -> AsyncGenerator[bytes]:
-        request_id, first = "", True
+        request_id, first, options = "", True, self._dialect.request.stream_options
         async with aclosing(
             self._call.rollout(self._request, self._dialect.live).events()
         ) as events:
@@ -57,53 +57,55 @@ class Reply:
                     continue
                 await self._load_tokenizer()
                 group = event.group if isinstance(event, Delta) else self._count(event)
-                for choice in (
-                    [self._go_on(event)] if isinstance(event, Delta) else self._end(group)
-                ):
-                    envelope = self._dialect.envelope(request_id, group if first else None)
-                    async for chunk in _data(envelope | {"choices": (each for each in [choice])}):
+                for piece in [self._go_on(event)] if isinstance(event, Delta) else self._end(group):
+                    message = self._dialect.envelope(request_id, group if first else None)
+                    message["choices"] = (self._dialect.choice(each) for each in [piece])
+                    if options.include_usage and options.continuous_usage_stats:
+                        message["usage"] = _usage(len(group.prompt), piece.start + len(piece.run))
+                    async for chunk in _data(message):
                         yield chunk
                 first = False
-        if self._dialect.request.stream_options.include_usage:
+        if options.include_usage:
             envelope = self._dialect.envelope(request_id, None)
-            yield await anext(_data(envelope | {"choices": [], "usage": self._total()}))
+            yield await anext(
+                _data(
+                    envelope | {"choices": [], "usage": _usage(self._prompt_tokens, self._tokens)}
+                )
+            )
         yield b"data: [DONE]\n\n"
 
     async def _load_tokenizer(self) -> None:
         if not self._ingress.tokenizer.loaded:
             await self._ingress.tokenizer.load((await self._ingress.card()).identity)
 
-    def _go_on(self, delta: Delta) -> Json:
+    def _go_on(self, delta: Delta) -> Piece:
         group, run = delta.group, delta.chunk.columns
         index = group.index * self._request.n + delta.chunk.index
         sent = self._sent.setdefault(index, _Sent())
         sent.text = sent.text or self._ingress.tokenizer.text_stream(group.prompt, group.sampling)
         text = sent.text.add(run.token_ids)
-        piece = Piece(index, group, run, text, sent.characters, not sent.tokens, None)
+        piece = Piece(index, group, run, text, sent.characters, sent.tokens, None)
         sent.tokens += len(run)
         sent.characters += len(text)
-        return self._dialect.choice(piece)
+        return piece
 
-    def _end(self, group: GroupProgress) -> Iterator[Json]:
+    def _end(self, group: GroupProgress) -> Iterator[Piece]:
         for index, sample in enumerate(group.samples, group.index * self._request.n):
             sent = self._sent.pop(index, None) or _Sent()
             run, text = sample.columns[sent.tokens :], (sample.text or "")[sent.characters :]
-            yield self._dialect.choice(
-                Piece(index, group, run, text, sent.characters, not sent.tokens, sample)
-            )
+            yield Piece(index, group, run, text, sent.characters, sent.tokens, sample)
 
     def _count(self, group: GroupProgress) -> GroupProgress:
         if group.error is not None:
             raise group.error
-        self._usage["prompt_tokens"] += len(group.prompt)
-        self._usage["completion_tokens"] += sum(len(sample.columns) for sample in group.samples)
+        self._prompt_tokens += len(group.prompt)
+        self._tokens += sum(len(sample.columns) for sample in group.samples)
         return group
 
-    def _total(self) -> Json:
-        return self._usage | {
-            "total_tokens": sum(self._usage.values()),
-            "prompt_tokens_details": None,
-        }
+
+def _usage(prompt: int, completion: int) -> Json:
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion}
+    return counts | {"total_tokens": prompt + completion, "prompt_tokens_details": None}
 
 
 def _data(message: Json) -> AsyncGenerator[bytes]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StrictInt, field_validator, model_validator
 
 from rollserve.core import limits
-from rollserve.core.requests import Sampling
+from rollserve.core.requests import LOWEST_TEMPERATURE, Sampling
 from rollserve.core.schema import Ids, Input, Packed, bounded_json
 from rollserve.errors import BadRequestError, quote
 
@@ -48,6 +48,12 @@ class _Lenient(Input):
 class SamplingParams(_Lenient, Sampling):
     n: StrictInt = 1
 
+    @field_validator("temperature", mode="before")
+    @classmethod
+    def _raise_as_vllm_does(cls, given: Any) -> Any:
+        tiny = isinstance(given, float) and 0 < given < LOWEST_TEMPERATURE
+        return LOWEST_TEMPERATURE if tiny else given
+
     def sampling(self) -> dict[str, Any]:
         given = self.model_fields_set & Sampling.model_fields.keys()
         return self.model_dump(include=given, by_alias=True, exclude_unset=True)
@@ -55,6 +61,7 @@ class SamplingParams(_Lenient, Sampling):
 
 class StreamOptions(Input):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
     include_obfuscation: bool = False
 
 
@@ -92,9 +99,12 @@ class _Generation(_Common, SamplingParams):
                 grammar: dict[str, Any] = {"json_object": True}
             case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
                 grammar = {"json": schema}
+            case {"type": "structural_tag"}:
+                grammar = {"structural_tag": self.response_format}
             case _:
                 raise BadRequestError(
-                    "response_format must be text, json_object, or json_schema with its schema"
+                    "response_format must be text, json_object, structural_tag, or json_schema "
+                    "with its schema"
                 )
         return super().sampling() | {"structured_outputs": grammar}
 
@@ -111,6 +121,11 @@ class CompletionRequest(_Generation):
     logprobs: _Count | None = None  # type: ignore[assignment]
     echo: bool = False
     add_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _count_true_as_one(cls, given: Any) -> Any:
+        return int(given) if isinstance(given, bool) else given
 
     @model_validator(mode="wrap")
     @classmethod

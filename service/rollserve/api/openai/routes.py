@@ -1,6 +1,7 @@
 """The routes of OpenAI's API, and those that vLLM adds to it."""
 
 import re
+import secrets
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
@@ -145,6 +146,7 @@ async def _generate(call: Call, kind: Callable[..., Dialect], asked: _Generating
         fields = asked.model_dump(include=own) | {
             "policy": _policy(service, asked.model),
             "request_id": asked.request_id or call.headers.get("x-request-id"),
+            "part": secrets.randbits(31),  # Tracing gives parallel calls one id.
             "n": asked.n,
             "prompts": [prompt | {"session": session} for prompt in asked.prompts()],
             "sampling": asked.sampling(),

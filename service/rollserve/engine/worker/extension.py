@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 
 # This import is all that vLLM runs of ours before it loads the model.
 compat.keep_loaded_biases()
+compat.start_without_expert_adapters()
 
 
 def _failure(work: Callable[[], None]) -> str | None:
@@ -46,16 +47,16 @@ class WorkerExtension:
 
     model_runner: Any
 
-    def rollserve_attach(self, owner_pid: int) -> dict[str, dict[str, Any]]:
+    def rollserve_attach(self, owner_pid: int) -> dict[str, Any]:
         threading.Thread(target=_exit_with, args=[psutil.Process(owner_pid)], daemon=True).start()
         if self.model_runner.lora_config is None:
-            return {}
-        from rollserve.engine.worker.modules import adaptable_modules, unwrap_head
+            return {"modules": {}}
+        from rollserve.engine.worker.modules import describe_layers, mend_references, unwrap_head
 
         self._rollserve_manager = self.model_runner.lora_manager._adapter_manager
         unwrap_head(self._rollserve_manager)
-        modules = adaptable_modules(self._rollserve_manager)
-        return {name: module.model_dump() for name, module in modules.items()}
+        mend_references(self._rollserve_manager)
+        return describe_layers(self._rollserve_manager)
 
     def rollserve_kernels(self) -> list[str]:
         return getattr(self.model_runner, "kernels", [])

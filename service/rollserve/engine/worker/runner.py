@@ -10,7 +10,7 @@ from vllm.v1.worker import gpu_model_runner, gpu_worker
 
 from rollserve.engine.worker import attention
 from rollserve.engine.worker.lora import Adapters
-from rollserve.engine.worker.modules import unwrap_head
+from rollserve.engine.worker.modules import mend_references, unwrap_head
 from rollserve.engine.worker.sampler import OnePassSampler
 
 
@@ -49,8 +49,10 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
     def load_lora_model(self, *args: Any) -> Any:
         model, config = super().load_lora_model(*args), self.lora_config
         unusual = config.fully_sharded_loras or config.enable_tower_connector_lora
+        # Before the model is compiled, which would keep the old references.
+        unwrap_head(manager := self.lora_manager._adapter_manager)
+        mend_references(manager)
         if not unusual and config.lora_dtype == self.dtype:
-            unwrap_head(manager := self.lora_manager._adapter_manager)
             self._adapters = Adapters(manager, self.max_num_tokens, self.pin_memory)
         return model
 

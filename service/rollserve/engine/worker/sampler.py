@@ -20,7 +20,11 @@ class _Batch:
         self.settings = _send(rows, torch.float32, device)
         self.seeds = _send([each.extra_args[SEED_ARGUMENT] for each in params], torch.int64, device)
         self.edits_logits = not metadata.no_penalties or any(
-            each.min_tokens or each.logit_bias or each.allowed_token_ids for each in params
+            each.min_tokens
+            or each.logit_bias
+            or each.allowed_token_ids
+            or each.thinking_token_budget is not None
+            for each in params
         )
 
 

@@ -1,0 +1,79 @@
+"""What is known of each family of models, and what vLLM needs to be told about it."""
+
+import json
+import os
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from rollserve.engine import plugin
+from rollserve.weights.tensors import read_layout
+
+# `make test-models` writes this file, with the architectures that agreed with transformers.
+_VERIFIED = resources.files(__package__) / "verified.txt"
+
+
+def prepare(folder: Path) -> dict[str, Any]:
+    """Gives the engine arguments that a family cannot start without."""
+    kind = json.loads((folder / "config.json").read_bytes()).get("model_type", "")
+    os.environ[plugin.MODEL_TYPE_VARIABLE] = kind
+    plugin.prepare()
+    if kind == "qwen3_vl_moe":
+        return {"hf_overrides": _with_normalized_routing}
+    return {"hf_overrides": _with_global_head_size} if kind.startswith("gemma4") else {}
+
+
+def _with_normalized_routing(config: Any) -> Any:
+    """transformers always does that, and no longer writes the field that vLLM reads."""
+    config.get_text_config().norm_topk_prob = True
+    return config
+
+
+def _with_global_head_size(config: Any) -> Any:
+    """transformers keeps Gemma 4's second head size by layer, and vLLM 0.20 wants one field."""
+    text = config.get_text_config()
+    if getattr(text, "is_heterogeneous", False):
+        full = text.per_layer_config[text.layer_types.index("full_attention")]
+        sizes = full.head_dim, full.num_key_value_heads
+        text.per_layer_config = None
+        text.global_head_dim, text.num_global_key_value_heads = sizes
+    elif hasattr(text, "head_dim") and not hasattr(text, "global_head_dim"):
+        text.global_head_dim = text.head_dim
+    return config
+
+
+def layers_but_experts(folder: Path, mapper: Any) -> list[str] | None:
+    """For `lora_target_modules`: the last part of each layer's name in the checkpoint."""
+    names: list[str] = []
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            names += (
+                name for name, spec in read_layout(file).specs.items() if len(spec.shape) == 2
+            )
+    names += mapper.apply_list(names) if mapper else []
+    return sorted({name.split(".")[-2] for name in names if "." in name} - {"experts"}) or None
+
+
+def warnings(model: Any) -> list[str]:
+    """Why logprobs of this model, as vLLM has configured it, may differ from a trainer's."""
+    found, text = [], model.hf_text_config
+    if (name := model.architectures[0]) not in _VERIFIED.read_text().split():
+        found.append(
+            f"{name} is unverified: it is not among the families that were held against "
+            "transformers. Check it with `rollserve verify`."
+        )
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+    kind, key = rope.get("rope_type"), "original_max_position_embeddings"
+    short = rope.get(key) or getattr(text, key, None)
+    if kind == "longrope" and short and model.max_model_len > short:
+        found.append(
+            f"with a max_model_len above {short}, vLLM uses LongRoPE's long factors at every "
+            f"length and transformers only past {short}, so logprobs of shorter sequences differ. "
+            "Leave max_model_len unset to be exact."
+        )
+    if kind == "dynamic":
+        found.append(
+            "vLLM scales dynamic RoPE once and transformers by each sequence's length, so logprobs "
+            "differ."
+        )
+    return found

@@ -1,0 +1,115 @@
+"""Renders messages in OpenAI's form with the model's chat template, and sees that none is lost."""
+
+import inspect
+import json
+import uuid
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any
+
+from rollserve.core.requests import Prompt
+from rollserve.errors import BadRequestError, quote
+
+Message = dict[str, Any]
+
+# The arguments of apply_chat_template that only reach the template.
+_TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
+_FINISHED = {"add_generation_prompt": False, "continue_final_message": False}
+
+
+class Form(Enum):
+    """How a template wants its messages. Given another form, it fails or drops them."""
+
+    USUAL = auto()
+    CONTENT_AS_PARTS = auto()
+    ARGUMENTS_AS_TEXT = auto()
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, prompt: Prompt, form: Form) -> None:
+        if not tokenizer.chat_template:
+            raise BadRequestError("the model has no chat template; send text or token_ids")
+        self._apply, variables = tokenizer.apply_chat_template, prompt.chat_template_kwargs
+        reserved = inspect.signature(self._apply).parameters.keys() - _TEMPLATE_ARGUMENTS
+        for name in reserved & variables.keys():
+            raise BadRequestError(f"chat_template_kwargs cannot set {name}")
+        opens = not variables.get("continue_final_message")
+        self._variables = {"add_generation_prompt": opens, "tools": prompt.tools} | variables
+        self._form = form
+
+    def render(self, messages: list[Message], finished: bool = False) -> str:
+        variables = self._variables | (_FINISHED if finished else {})
+        messages = list(map(self._for_template, messages))
+        try:
+            return str(self._apply(messages, tokenize=False, **variables))
+        except Exception as error:  # A template is a program, and fails in any way it likes.
+            raise BadRequestError(f"the chat template failed: {quote(str(error))}") from None
+
+    def render_whole(self, messages: list[Message]) -> str:
+        probe, marks = marked(messages)
+        require_shown(marks, self.render(probe))
+        return self.render(messages)
+
+    def _for_template(self, message: Message) -> Message:
+        """Templates test for a key, not for null."""
+        plain = {key: value for key, value in message.items() if value not in (None, [])}
+        text = _text_of(message.get("content"))
+        plain["content"] = (
+            [{"type": "text", "text": text}] if self._form is Form.CONTENT_AS_PARTS else text
+        )
+        if "reasoning" in plain:
+            plain.setdefault("reasoning_content", plain["reasoning"])
+        if (
+            isinstance(calls := plain.get("tool_calls"), list)
+            and self._form is not Form.ARGUMENTS_AS_TEXT
+        ):
+            plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        return plain
+
+
+def marked(messages: list[Message]) -> tuple[list[Message], dict[str, str]]:
+    """The messages with marks for their texts, and each mark's role.
+
+    An assistant's keeps its text, which templates leave out on purpose, as beside a tool call.
+    """
+    probe, marks, stem = [], {}, uuid.uuid4().hex
+    for place, message in enumerate(messages):
+        if message["role"] != "assistant" and _text_of(message.get("content")).strip():
+            marks[mark := f"{stem}{place:08}"] = message["role"]
+            message = message | {"content": mark}
+        probe.append(message)
+    return probe, marks
+
+
+def require_shown(marks: dict[str, str], text: str) -> None:
+    if not marks:
+        return
+    stem = next(iter(marks))[:-8]
+    shown = {stem + rest[:8] for rest in text.split(stem)[1:]}
+    for mark, role in marks.items():
+        if mark not in shown:
+            raise BadRequestError(
+                f"the model's chat template would drop a message with the role {quote(role)}"
+            )
+
+
+def _text_of(content: Any) -> str:
+    """Given a list of parts or null, many templates would print its Python form into the prompt."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else [] if content is None else [content]:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise BadRequestError("a message's content must be text, or a list of text parts")
+    return "\n".join(texts)
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            with suppress(ValueError, RecursionError):
+                return call | {"function": function | {"arguments": json.loads(text or "{}")}}
+    return call

@@ -1,0 +1,57 @@
+"""Each family against transformers with PEFT. `make test-models` runs all, and writes the table."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.families import FAMILIES
+from tests.support.models import TOLERANCE
+from tests.support.parity import ON_GPU, measure
+
+ROOT = Path(__file__).parents[2]
+IN_CI = ("Gemma 3", "Gemma 4, keys as values", "Phi-3, 4", "Qwen2-MoE", "SmolVLM")
+NOT_RUN = "Not run"
+
+
+def write_row(name, cells):
+    """Rows from other runs stay, since a CPU and a GPU each run their own families."""
+    page = ROOT / "docs/models.md"
+    head, rule, rest = page.read_text().partition("|---|---|---|---|---|\n")
+    table, _, tail = rest.partition("\n\n")
+    rows = dict(re.findall(r"\| (.*?) \| (.*) \|", table)) | {name: " | ".join(cells)}
+    lines = (f"| {each} | {rows.get(each, f' | {NOT_RUN} | | ')} |\n" for each in FAMILIES)
+    page.write_text(head + rule + "".join(lines) + "\n" + tail)
+    verified = {re.match("`(.*?)`", each)[1] for each in rows.values() if each.startswith("`")}
+    (ROOT / "service/rollserve/engine/verified.txt").write_text("\n".join(sorted(verified)) + "\n")
+
+
+async def check(name, folder):
+    found = await measure(FAMILIES[name], folder)
+    assert {kind: gap for kind, gap in found.gaps.items() if not gap < 1} == {}
+    assert found.refused == sorted(FAMILIES[name].refused)
+    assert min(found.damaged) > 1
+    return found
+
+
+@pytest.mark.parametrize("name", IN_CI)
+async def test_a_family_in_the_table_is_exact_and_has_no_warning(name, tmp_path):
+    assert (await check(name, tmp_path)).warnings == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", [name for name, each in FAMILIES.items() if each.needs_gpu == ON_GPU]
+)
+async def test_a_family_is_exact_or_refuses_by_name(name, tmp_path):
+    try:
+        found = await check(name, tmp_path)
+    except Exception:
+        write_row(name, ["", "Failed", "", ""])
+        raise
+    worst = max(found.gaps.values())
+    gap = (
+        f"{2 * worst:.1f} times bfloat16's own, on a GPU" if ON_GPU else f"{worst * TOLERANCE:.0e}"
+    )
+    refused = ", ".join(f"`{each}`" for each in found.refused)
+    write_row(name, [f"`{found.architecture}`", gap, str(len(found.gaps) - 2), refused])

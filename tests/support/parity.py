@@ -1,0 +1,113 @@
+"""Holds one family's base model, and an adapter on each kind of layer alone, against PEFT."""
+
+import asyncio
+import copy
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from peft import get_peft_model_state_dict
+
+from rollserve.errors import BadRequestError
+from tests.support import models
+from tests.support.engine import bare_engine
+from tests.support.families import save_family
+
+ON_GPU = torch.cuda.is_available()
+# Longer than any sliding window or block.
+PROMPT = list(range(10, 50))
+_TOKENS = 24 if ON_GPU else 4
+
+
+@dataclass
+class Parity:
+    architecture: str
+    gaps: dict[str, float]
+    """By kind of layer, as a share of what is allowed."""
+    refused: list[str]
+    damaged: list[float]
+    """The same for one adapter that is left out, and with its rows permuted."""
+    warnings: list[str]
+
+
+def kinds(model):
+    found = defaultdict(list)
+    for name, module in model.named_modules():
+        if type(module) is torch.nn.Linear and name != "lm_head":
+            found[re.sub(r"\b\d+\b", "*", name)].append(name)
+    return found
+
+
+def _logprobs(model, tokens):
+    return models.pick(models.logits_for(model, PROMPT, tokens).float(), tokens)
+
+
+async def _gap(bare, model, adapter, base):
+    samples = await asyncio.gather(
+        *(bare.sample(PROMPT, adapter, seed, max_tokens=_TOKENS) for seed in range(1 + 3 * ON_GPU))
+    )
+
+    def under(other):
+        return torch.cat([_logprobs(other, each.token_ids.tolist()) for each in samples])
+
+    wanted = under(model)
+    gaps = (torch.cat([torch.tensor(each.logprobs) for each in samples]) - wanted).abs()
+    gap, allowed, moved = gaps.max(), models.TOLERANCE, (under(base) - wanted).abs()
+    if ON_GPU:
+        gap, allowed = (
+            gaps.mean(),
+            2 * (under(copy.deepcopy(model).bfloat16()) - wanted).abs().mean(),
+        )
+    assert adapter is None or moved.mean() > 2 * allowed, "the adapter is too weak to show a fault"
+    return float(gap / allowed)
+
+
+def _permuted(trained):
+    state = get_peft_model_state_dict(trained)
+    tensors = {name: each.roll(1, 0) if "lora_B" in name else each for name, each in state.items()}
+    return tensors, trained.peft_config["default"]
+
+
+def _forms(base, trained):
+    """A wrapper's adapter also comes with its tower's layers, or from its text class."""
+    yield (trained,)
+    if base.config.get_text_config() is not base.config:
+        embedding = base.get_input_embeddings()
+        prefix = next(name for name, each in base.named_modules() if each is embedding)
+        prefix = prefix.rpartition(".")[0]
+        state = get_peft_model_state_dict(trained)
+        renamed = {
+            name.replace(prefix, "model", 1): each for name, each in state.items() if prefix in name
+        }
+        yield renamed, trained.peft_config["default"]
+
+
+async def measure(family, folder):
+    base = save_family(family, folder)
+    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 4, "enforce_eager": True}
+    arguments |= {"gpu_memory_utilization": 0.03} if ON_GPU else {}
+    options = {"dtype": "bfloat16" if ON_GPU else "float32", "max_loras": 1}
+    async with bare_engine(folder, engine_args=arguments, **options) as bare:
+
+        async def gap(trained, *form):
+            adapter = await bare.push(*form)
+            found = await _gap(bare, trained, adapter, base)
+            await bare.engine.unload(adapter)
+            return found
+
+        gaps, refused, offered = {"the base": await _gap(bare, base, None, base)}, set(), []
+        for kind, names in kinds(base).items():
+            trained = models.with_adapter(base, 0, std=0.3, target_modules=names)
+            try:
+                if not kind.startswith(tuple(bare.engine.record.unused)):
+                    gaps[kind] = await gap(trained, trained)
+                offered += names
+            except BadRequestError:
+                refused.add(kind.rpartition(".")[2])
+        trained = models.with_adapter(base, 0, target_modules=offered)
+        gaps["all"] = max([await gap(trained, *form) for form in _forms(base, trained)])
+        damaged = [await _gap(bare, trained, None, base), await gap(trained, *_permuted(trained))]
+        return Parity(
+            type(base).__name__, gaps, sorted(refused), damaged, bare.engine.build.warnings
+        )
