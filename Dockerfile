@@ -1,17 +1,22 @@
 # A devel image, since Triton and FlashInfer compile kernels at run time.
-FROM nvidia/cuda:12.6.3-devel-ubuntu24.04
+# Blackwell cards need a later one, since this nvcc cannot compile for them.
+ARG BASE=nvidia/cuda:12.6.3-devel-ubuntu24.04
+FROM $BASE
 
 # KubeRay's probes run bash, wget and grep. Triton needs a C compiler and Python's headers.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        binutils ca-certificates gcc python3.12-dev python3.12-venv wget \
+        binutils ca-certificates gcc python3.12-dev python3.12-venv wget cuda-compat-12-9 \
     && rm -rf /var/lib/apt/lists/*
+# Some kernels are shipped as PTX 12.9. On an older driver, NVIDIA's runtime loads these libraries.
+RUN test /usr/local/cuda/compat -ef /usr/local/cuda-12.9/compat \
+    || { rm -rf /usr/local/cuda/compat && cp -a /usr/local/cuda-12.9/compat /usr/local/cuda/; }
 
 ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 RUN python3.12 -m venv $VIRTUAL_ENV && pip install --no-cache-dir uv==0.13.15
 
 # From the largest and most stable layer to the smallest. The default wheels of both torch and
-# vLLM need CUDA 13. Their CUDA 12.9 builds run on any driver that CUDA 12.6 does.
+# vLLM need CUDA 13, so these are their CUDA 12.9 builds.
 COPY requirements/image-torch.txt /tmp/
 RUN uv pip install --torch-backend cu129 --requirements /tmp/image-torch.txt
 RUN uv pip install --no-deps \
@@ -22,9 +27,11 @@ RUN uv pip install --no-deps --require-hashes --requirements /tmp/image.txt
 COPY image/refuse-cuda-13 /tmp/
 RUN /tmp/refuse-cuda-13 $VIRTUAL_ENV
 
-# Without that file in its home, Ray asks cloud metadata addresses where it runs.
+# Without that file in its home, Ray asks cloud metadata addresses where it runs. A platform that
+# assigns its own user puts that in group 0.
 RUN useradd --uid 10001 --user-group --create-home rollserve \
-    && echo '{}' > /home/rollserve/ray_bootstrap_config.yaml
+    && echo '{}' > /home/rollserve/ray_bootstrap_config.yaml \
+    && chown -R 10001:0 /home/rollserve && chmod -R g=u /home/rollserve
 
 COPY pyproject.toml README.md LICENSE /tmp/project/
 COPY service /tmp/project/service
@@ -33,7 +40,7 @@ RUN uv pip install --no-deps --no-build-isolation /tmp/project \
 
 USER 10001:10001
 WORKDIR /home/rollserve
-ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
+ENV HOME=/home/rollserve USER=rollserve RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
 EXPOSE 8000 9000
 ENTRYPOINT []
 CMD ["rollserve", "serve", "--host", "0.0.0.0"]

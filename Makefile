@@ -12,7 +12,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test test-clients test-gpu test-long test-matrix test-models chaos lint bench image manifests lock proto
+.PHONY: install demo test test-clients test-gpu test-long test-matrix test-models test-operator chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -50,6 +50,13 @@ test-clients: install
 test-long: install
 	$(BIN)/pytest -m long -s tests/integration/fleet tests/integration/test_*.py
 
+test-operator: install
+	@test -x "$(KUBERAY_OPERATOR)" || { echo "Set KUBERAY_OPERATOR to KubeRay's operator binary. \
+	This also needs root, KUBERAY_CRDS, iproute2, nftables and wget."; exit 1; }
+	$(BIN)/python -m tests.support.programs etcd redis-server
+	GRPC_DNS_RESOLVER=native unshare --net --mount --pid --fork --kill-child --mount-proc \
+		$(BIN)/pytest -m long -s -x tests/operator
+
 test-models: install
 	$(BIN)/pytest -m long tests/models
 
@@ -80,7 +87,7 @@ endif
 	$(BIN)/python -m benchmarks.chart docs/throughput.json docs/throughput.svg
 
 image:
-	docker build --tag $(IMAGE):$(TAG) .
+	docker build --platform linux/amd64 $(if $(BASE),--build-arg BASE=$(BASE)) --tag $(IMAGE):$(TAG) .
 
 manifests: install
 	$(BIN)/python helm/schema.py helm/rollserve/values.schema.json

@@ -18,6 +18,7 @@ _TEXT = {"minLength": 1}
 _NARROWER: dict[str, dict[str, Any]] = {
     "admin_key": _KEY,
     "api_key": _KEY,
+    "engine_log_file": _TEXT,
     "grpc_port": _PORT,
     "host": {"enum": ["0.0.0.0", "::"]},
     "log_file": _TEXT,

@@ -38,6 +38,19 @@ metadata:
     app.kubernetes.io/part-of: rollserve
 ---
 apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: "rollserve-autoscaler"
+  labels:
+    app.kubernetes.io/instance: rollserve
+    app.kubernetes.io/name: rollserve
+    app.kubernetes.io/part-of: rollserve
+data:
+  restart.sh: |
+    trap exit TERM
+    ray() { while true; do env -u BASH_ENV ray "$@" & wait $!; sleep 2; done; }
+---
+apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: "rollserve-store"
@@ -50,6 +63,20 @@ metadata:
 spec:
   accessModes: [ReadWriteOnce]
   resources: {requests: {storage: "50Gi"}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: "rollserve-serve-svc"
+  labels:
+    app.kubernetes.io/instance: rollserve
+    app.kubernetes.io/name: rollserve
+    app.kubernetes.io/part-of: rollserve
+spec:
+  type: ClusterIP
+  ports:
+    - {name: serve, port: 8000}
+    - {name: serve-grpc, port: 9000}
 ---
 apiVersion: ray.io/v1
 kind: RayService
@@ -92,6 +119,11 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 30
+      resources: {"limits":{"memory":"2Gi"},"requests":{"cpu":"500m","memory":"1Gi"}}
+      env:
+        - {name: RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S, value: "3600"}
+        - {name: BASH_ENV, value: /autoscaler/restart.sh}
+      volumeMounts: [{name: autoscaler, mountPath: /autoscaler}]
       securityContext:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
@@ -104,12 +136,13 @@ spec:
       template:
         metadata:
           labels:
-            app.kubernetes.io/part-of: rollserve
-            app.kubernetes.io/instance: "rollserve"
             app.kubernetes.io/component: head
+            app.kubernetes.io/instance: rollserve
+            app.kubernetes.io/part-of: rollserve
+            rollserve/generation: 5d5ba3017b8f16cf
           annotations:
-            rollserve/checksum: "8d86da8229951992"
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+            rollserve/checksum: 8d86da8229951992
         spec:
           enableServiceLinks: false
           securityContext:
@@ -120,19 +153,17 @@ spec:
             fsGroupChangePolicy: OnRootMismatch
             seccompProfile: {type: RuntimeDefault}
           serviceAccountName: rollserve-head
-          affinity:
-            podAffinity:
-              requiredDuringSchedulingIgnoredDuringExecution:
-                - topologyKey: kubernetes.io/hostname
-                  labelSelector: {matchLabels: {"app.kubernetes.io/component":"head","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve"}}
+          affinity: {"podAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"head","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve"}},"topologyKey":"kubernetes.io/hostname"}]}}
           containers:
             - name: ray
-              image: "rollserve:0.1.0-ray2.53.0-cu126"
+              image: "rollserve:0.2.0-ray2.53.0-cu126"
               imagePullPolicy: IfNotPresent
               securityContext:
                 allowPrivilegeEscalation: false
                 capabilities: {drop: [ALL]}
               resources: {"limits":{"memory":"16Gi"},"requests":{"cpu":"4","memory":"16Gi"}}
+              livenessProbe: {"exec":{"command":["bash","-c","wget --tries 1 -T 10 -q -O /dev/null http://localhost:52365/api/healthz \u0026\u0026 wget --tries 1 -T 10 -q -O /dev/null http://localhost:8265/api/gcs_healthz \u0026\u0026 wget --tries 1 -T 10 -q -O /dev/null http://localhost:44217/metrics || { echo Ray, its dashboard or its autoscaler does not answer; exit 1; }"]},"failureThreshold":18,"periodSeconds":5,"timeoutSeconds":35}
+              startupProbe: {"exec":{"command":["bash","-c","wget --tries 1 -T 10 -q -O /dev/null http://localhost:52365/api/healthz \u0026\u0026 wget --tries 1 -T 10 -q -O /dev/null http://localhost:8265/api/gcs_healthz \u0026\u0026 wget --tries 1 -T 10 -q -O /dev/null http://localhost:44217/metrics || { echo Ray, its dashboard or its autoscaler does not answer; exit 1; }"]},"failureThreshold":60,"periodSeconds":5,"timeoutSeconds":35}
               env:
                 - name: ROLLSERVE_ASYNC_SCHEDULING
                   value: "true"
@@ -144,6 +175,8 @@ spec:
                   value: "auto"
                 - name: ROLLSERVE_ENGINE_ARGS
                   value: "{}"
+                - name: ROLLSERVE_ENGINE_LOG_FILE
+                  value: "/proc/1/fd/2"
                 - name: ROLLSERVE_FULL_WEIGHTS
                   value: "false"
                 - name: ROLLSERVE_GRPC_PORT
@@ -189,6 +222,7 @@ spec:
                 - {name: HF_HOME, value: /models}
                 - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
                 - {name: TRITON_CACHE_DIR, value: /compiled/triton}
+                - {name: FLASHINFER_WORKSPACE_BASE, value: /compiled/flashinfer}
                 - {name: VLLM_NO_USAGE_STATS, value: "1"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
@@ -196,8 +230,9 @@ spec:
                 - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
                 - {name: MALLOC_TOP_PAD_, value: "67108864"}
                 - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
-                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.api.backlog.http_middleware}
+                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.fleet.proxy.http_middleware}
                 - {name: RAY_worker_niceness, value: "0"}
+                - {name: RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT, value: "120"}
                 - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
                 - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
@@ -211,6 +246,7 @@ spec:
                 - {name: models, mountPath: /models}
                 - {name: store, mountPath: /store}
           volumes:
+            - {name: autoscaler, configMap: {name: rollserve-autoscaler}}
             - name: models
               emptyDir: {}
             - name: store
@@ -221,17 +257,20 @@ spec:
         replicas: 0
         minReplicas: 0
         maxReplicas: 10000
+        scaleStrategy: {}
         rayStartParams:
+          num-cpus: "0"
           num-gpus: "1"
           resources: '"{\"replica\": 1}"'
         template:
           metadata:
             labels:
-              app.kubernetes.io/part-of: rollserve
-              app.kubernetes.io/instance: "rollserve"
               app.kubernetes.io/component: gpu
+              app.kubernetes.io/instance: rollserve
+              app.kubernetes.io/part-of: rollserve
+              rollserve/generation: 5d5ba3017b8f16cf
             annotations:
-              rollserve/checksum: "2a521c2492b9ed0f"
+              rollserve/checksum: 2a521c2492b9ed0f
           spec:
             enableServiceLinks: false
             securityContext:
@@ -243,21 +282,16 @@ spec:
               seccompProfile: {type: RuntimeDefault}
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: 630
+            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"5d5ba3017b8f16cf"}},"topologyKey":"kubernetes.io/hostname"}]}}
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
-            affinity:
-              podAntiAffinity:
-                requiredDuringSchedulingIgnoredDuringExecution:
-                  - topologyKey: kubernetes.io/hostname
-                    labelSelector: {matchLabels: {"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve"}}
-                    matchLabelKeys: [ray.io/cluster]
             containers:
               - name: ray
-                image: "rollserve:0.1.0-ray2.53.0-cu126"
+                image: "rollserve:0.2.0-ray2.53.0-cu126"
                 imagePullPolicy: IfNotPresent
                 securityContext:
                   allowPrivilegeEscalation: false
                   capabilities: {drop: [ALL]}
-                resources: {"limits":{"memory":"32Gi","nvidia.com/gpu":1},"requests":{"cpu":"4","memory":"32Gi"}}
+                resources: {"limits":{"memory":"32Gi","nvidia.com/gpu":"1"},"requests":{"cpu":"4","ephemeral-storage":"20Gi","memory":"32Gi"}}
                 env:
                   - name: ROLLSERVE_ASYNC_SCHEDULING
                     value: "true"
@@ -269,6 +303,8 @@ spec:
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
                     value: "{}"
+                  - name: ROLLSERVE_ENGINE_LOG_FILE
+                    value: "/proc/1/fd/2"
                   - name: ROLLSERVE_FULL_WEIGHTS
                     value: "false"
                   - name: ROLLSERVE_GRPC_PORT
@@ -314,6 +350,7 @@ spec:
                   - {name: HF_HOME, value: /models}
                   - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
                   - {name: TRITON_CACHE_DIR, value: /compiled/triton}
+                  - {name: FLASHINFER_WORKSPACE_BASE, value: /compiled/flashinfer}
                   - {name: VLLM_NO_USAGE_STATS, value: "1"}
                   - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                   - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
@@ -321,8 +358,9 @@ spec:
                   - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
                   - {name: MALLOC_TOP_PAD_, value: "67108864"}
                   - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
-                  - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.api.backlog.http_middleware}
+                  - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.fleet.proxy.http_middleware}
                   - {name: RAY_worker_niceness, value: "0"}
+                  - {name: RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT, value: "120"}
                   - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
                   - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
@@ -345,17 +383,20 @@ spec:
         replicas: 0
         minReplicas: 0
         maxReplicas: 10000
+        scaleStrategy: {}
         rayStartParams:
+          num-cpus: "0"
           num-gpus: "0"
           resources: '"{\"ingress\": 1}"'
         template:
           metadata:
             labels:
-              app.kubernetes.io/part-of: rollserve
-              app.kubernetes.io/instance: "rollserve"
               app.kubernetes.io/component: ingress
+              app.kubernetes.io/instance: rollserve
+              app.kubernetes.io/part-of: rollserve
+              rollserve/generation: 5d5ba3017b8f16cf
             annotations:
-              rollserve/checksum: "8d86da8229951992"
+              rollserve/checksum: 8d86da8229951992
           spec:
             enableServiceLinks: false
             securityContext:
@@ -369,7 +410,7 @@ spec:
             terminationGracePeriodSeconds: 630
             containers:
               - name: ray
-                image: "rollserve:0.1.0-ray2.53.0-cu126"
+                image: "rollserve:0.2.0-ray2.53.0-cu126"
                 imagePullPolicy: IfNotPresent
                 securityContext:
                   allowPrivilegeEscalation: false
@@ -386,6 +427,8 @@ spec:
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
                     value: "{}"
+                  - name: ROLLSERVE_ENGINE_LOG_FILE
+                    value: "/proc/1/fd/2"
                   - name: ROLLSERVE_FULL_WEIGHTS
                     value: "false"
                   - name: ROLLSERVE_GRPC_PORT
@@ -431,6 +474,7 @@ spec:
                   - {name: HF_HOME, value: /models}
                   - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
                   - {name: TRITON_CACHE_DIR, value: /compiled/triton}
+                  - {name: FLASHINFER_WORKSPACE_BASE, value: /compiled/flashinfer}
                   - {name: VLLM_NO_USAGE_STATS, value: "1"}
                   - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                   - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
@@ -438,8 +482,9 @@ spec:
                   - {name: MALLOC_MMAP_THRESHOLD_, value: "33554432"}
                   - {name: MALLOC_TOP_PAD_, value: "67108864"}
                   - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
-                  - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.api.backlog.http_middleware}
+                  - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.fleet.proxy.http_middleware}
                   - {name: RAY_worker_niceness, value: "0"}
+                  - {name: RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT, value: "120"}
                   - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
                   - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120"}
                   - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}

@@ -4,7 +4,7 @@
 # Those marked "in place" reach the running cluster. Changing most others makes KubeRay build a
 # second cluster and move traffic to it; see `upgrade`.
 
-# The base model: a Hugging Face name, or a folder that `volumes` mounts. Required.
+# The base model: a Hugging Face name, an s3:// URL, or a folder that `volumes` mounts. Required.
 model: ""
 # The model's name in replies and metrics. Default: its own, also if given as a folder.
 servedModelName: null
@@ -76,6 +76,8 @@ apiKey: null
 adminKey: null
 # Where the JSON log goes. This is the container's output, for `kubectl logs`.
 logFile: /proc/1/fd/1
+# Where vLLM's own output goes. This too is for `kubectl logs`.
+engineLogFile: /proc/1/fd/2
 
 # An s3:// URL that keeps policies. Default: the volume of `storeVolume`.
 store: null
@@ -89,11 +91,19 @@ image:
   # Its name, with the registry.
   repository: rollserve
   # Its tag. The chart needs Ray 2.53.0 in it.
-  tag: 0.1.0-ray2.53.0-cu126
+  tag: 0.2.0-ray2.53.0-cu126
+  # Such as sha256:…, to pin it. It is used in place of the tag.
+  digest: null
   # Always, IfNotPresent or Never.
   pullPolicy: IfNotPresent
   # Names of Secrets for the registry.
   pullSecrets: []
+
+# The user and group of every pod. Null leaves them to the platform, as is always done on OpenShift.
+runAsUser: 10001
+
+# Kueue's local queue, whose quota the pods then count against.
+queueName: null
 
 # Your own Secret, with the keys `api-key` and `admin-key`. Use it with Argo CD or `helm template`,
 # which cannot look up the made keys and would make new ones each time.
@@ -147,6 +157,22 @@ head:
   nodeSelector: {}
   # Taints that it accepts.
   tolerations: []
+  # Rules for where it runs, beside the chart's own.
+  affinity: {}
+  # Its priority class.
+  priorityClassName: null
+  # Further labels.
+  labels: {}
+  # Further annotations.
+  annotations: {}
+  # Containers that run first.
+  initContainers: []
+  # Containers that run beside Ray's.
+  sidecars: []
+  # Any of startupProbe, livenessProbe and readinessProbe, in place of the default.
+  probes: {}
+  # With 1, a PodDisruptionBudget keeps a drain from evicting it.
+  minAvailable: null
 
 # The CPU pods for further ingress replicas.
 ingressPods:
@@ -156,14 +182,32 @@ ingressPods:
   nodeSelector: {}
   # Taints that they accept.
   tolerations: []
+  # Rules for where they run, beside the chart's own.
+  affinity: {}
+  # Their priority class.
+  priorityClassName: null
+  # Further labels.
+  labels: {}
+  # Further annotations.
+  annotations: {}
+  # Containers that run first.
+  initContainers: []
+  # Containers that run beside Ray's.
+  sidecars: []
+  # Any of startupProbe, livenessProbe and readinessProbe, in place of the default.
+  probes: {}
+  # How many a PodDisruptionBudget keeps through a drain. Default: all but one. In place.
+  minAvailable: null
 
 # The GPU pods, each with one replica.
 worker:
   # The resource that stands for a GPU.
   gpuResource: nvidia.com/gpu
-  # Keep workers on separate nodes. Turn it off if a node has GPUs for several replicas.
+  # Keep workers on separate nodes. A node's GPUs beyond tensorParallelSize then stay idle: seven of
+  # eight with the defaults. Turn it off to fill each node with replicas.
   onePerNode: true
-  # All but the GPUs. Default: 4 cores and 32 GiB for each GPU.
+  # All but the GPUs. Default, for each GPU: 4 cores, 32 GiB, and 20 GiB of disk if each pod
+  # downloads the model.
   resources: {}
   # Where they may run.
   nodeSelector: {}
@@ -171,6 +215,24 @@ worker:
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   # For clusters where the NVIDIA runtime is not the default.
   runtimeClassName: null
+  # An account of your own, such as one that may read the model's bucket. Default: none.
+  serviceAccountName: null
+  # Rules for where they run, beside the chart's own.
+  affinity: {}
+  # Their priority class.
+  priorityClassName: null
+  # Further labels.
+  labels: {}
+  # Further annotations.
+  annotations: {}
+  # Containers that run first.
+  initContainers: []
+  # Containers that run beside Ray's.
+  sidecars: []
+  # Any of startupProbe, livenessProbe and readinessProbe, in place of the default.
+  probes: {}
+  # How many a PodDisruptionBudget keeps through a drain. Default: minReplicas less one. In place.
+  minAvailable: null
 
 # Further variables for every pod, as in a container's `env`.
 env: []
@@ -198,6 +260,12 @@ upgrade:
 ray:
   # Guard Ray's own ports with a token, which KubeRay makes.
   tokenAuth: true
+  # Ray's autoscaler, which runs beside the head.
+  autoscaler:
+    # How long a new pod may take to get a node and its image, before it is replaced.
+    podStartSeconds: 3600
+    # Its resources. It needs more memory as the fleet grows.
+    resources: {requests: {cpu: 500m, memory: 1Gi}, limits: {memory: 2Gi}}
   # With Redis, workers and their replicas outlive a restart of the head.
   redis:
     # Its host and port.
@@ -205,7 +273,7 @@ ray:
     # A Secret that has its password under the key `password`.
     passwordSecret: null
 
-# The Service that KubeRay makes for REST and gRPC, named RELEASE-serve-svc.
+# The Service for REST and gRPC, named RELEASE-serve-svc. In place.
 service:
   # ClusterIP, NodePort or LoadBalancer.
   type: ClusterIP
@@ -232,6 +300,15 @@ ingress:
     tlsSecret: null
     # Tell the controller that the back end speaks gRPC.
     annotations: {}
+
+# Routes for the Gateway API, each made if it has a host.
+gateway:
+  # The Gateways to attach to, as in a route's `parentRefs`.
+  parentRefs: []
+  # The host name for REST.
+  restHost: null
+  # The host name for gRPC.
+  grpcHost: null
 
 # Closes Ray's own ports to all but this release's pods and KubeRay's operator.
 networkPolicy:

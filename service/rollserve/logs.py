@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
@@ -46,6 +47,13 @@ def start(settings: Settings, part: str) -> None:
     _log.setLevel(logging.INFO)
     if failure is not None:
         warn("cannot open log_file", error=failure)
+
+
+def redirect_output(path: str) -> None:
+    """That of this process, and of those that it starts."""
+    with open(path, "a") as file:  # noqa: PTH123
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
 
 
 def tell(event: str, **fields: object) -> None:

@@ -39,7 +39,7 @@ class Settings(BaseSettings):
     )
 
     model: Annotated[str, Field(min_length=1)]
-    """The base model: a Hugging Face name or a folder."""
+    """The base model: a Hugging Face name, a folder or an s3:// URL."""
     served_model_name: str | None = None
     """The model's name in replies and metrics. Default: its own, also if given as a folder."""
     revision: str | None = None
@@ -108,6 +108,8 @@ class Settings(BaseSettings):
     """The key that opens everything. Default: as for the API key."""
     log_file: str | None = None
     """Where the JSON log goes. Default: a file under ~/.local/state/rollserve."""
+    engine_log_file: str | None = None
+    """Where vLLM's own output goes. Default: with Ray's."""
 
     store: str | None = None
     """The folder or s3:// URL that keeps policies. Default: under ~/.local/share/rollserve."""
@@ -122,6 +124,8 @@ class Settings(BaseSettings):
             return self.served_model_name
         if cached := _HUB_CACHE.search(self.model):
             return cached[1].replace("--", "/")
+        if "://" in self.model:
+            return self.model.rstrip("/").rpartition("/")[2]
         folder = Path(self.model).expanduser()
         return folder.absolute().name if folder.is_absolute() or folder.is_dir() else self.model
 

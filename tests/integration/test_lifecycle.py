@@ -59,7 +59,7 @@ def test_a_store_outlives_a_kill_and_gives_identical_results_off_the_tuned_path(
     with Service(
         model_folder, store, *sizes, host="::", command=installed / "rollserve"
     ) as service:
-        assert "Loading the model: 0 of 1 replicas ready" in service.wait_until_ready().output()
+        assert "0 of 1 replicas ready: loading and compiling" in service.wait_until_ready().output()
         urls = [f"127.0.0.1:{service.port}", f"grpc://{service.grpc_address}"]
         sent, config = [], model.peft_config["default"]
         for version, url in enumerate(urls, 1):

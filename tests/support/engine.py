@@ -50,7 +50,7 @@ class BareEngine:
 @asynccontextmanager
 async def bare_engine(folder, **options):
     settings, bare = Settings(model=str(folder), **options), BareEngine()
-    bare.engine = await Engine.start(settings, locate(settings, None), 0, bare.fetch)
+    bare.engine = await Engine.start(settings, locate(settings, None), 0, bare.fetch, print)
     try:
         yield bare
     finally:

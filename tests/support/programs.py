@@ -16,6 +16,10 @@ _CONDA = {
     "etcd": "etcd",
     "helm": "kubernetes-helm",
     "kube-apiserver": "kubernetes-server",
+    "kube-controller-manager": "kubernetes-server",
+    "kube-proxy": "kubernetes-server",
+    "kube-scheduler": "kubernetes-server",
+    "redis-server": "redis-server",
     "weed": "seaweedfs",
 }
 
@@ -34,7 +38,7 @@ def _install(name, prefix):
     if name in _CONDA and shutil.which("micromamba"):
         channel = ["--override-channels", "--channel", "conda-forge"]
         command = ["micromamba", "create", "-q", "-y", "-p", prefix, *channel]
-        subprocess.run([*command, *_CONDA.values()])  # One solve for all takes no longer.
+        subprocess.run([*command, *{*_CONDA.values()}])  # One solve for all takes no longer.
     elif name in _DEBIAN and shutil.which("apt-get"):
         # Unpacked, not installed, so it needs no root and starts no service.
         prefix.mkdir(parents=True, exist_ok=True)
@@ -53,3 +57,8 @@ def running(log, name, *arguments, **options):
     finally:
         process.kill()
         process.wait()
+
+
+if __name__ == "__main__":  # Fetches them for tests that have no network.
+    for wanted in sys.argv[1:]:
+        find(wanted)

@@ -55,6 +55,10 @@ class RayCluster:
     def environment(self, group):
         moved = {"ROLLSERVE_STORE": "store", "ROLLSERVE_LOG_FILE": "log", "HF_HOME": "models"}
         moved |= {"VLLM_CACHE_ROOT": "compiled", "TRITON_CACHE_DIR": "compiled"}
+        moved |= {
+            "ROLLSERVE_ENGINE_LOG_FILE": "engine-log",
+            "FLASHINFER_WORKSPACE_BASE": "compiled",
+        }
         return (
             self._private
             | chart.environment(self._rendered, group)
@@ -68,7 +72,7 @@ class RayCluster:
         flags = dict(chart.groups(chart.service_spec(self._rendered))[group]["rayStartParams"])
         flags |= {"object-store-memory": 2**29, "node-name": f"node-{len(self.nodes)}"}
         flags |= {"dashboard-agent-listen-port": 0, "min-worker-port": 0, "max-worker-port": 0}
-        command = f"python -c {shlex.quote(_RAY_ON_LOOPBACK)} start --block --num-cpus=0"
+        command = f"python -c {shlex.quote(_RAY_ON_LOOPBACK)} start --block"
         if group == "head":
             command += " --head"
             flags |= {"port": self._address.partition(":")[2], "dashboard-port": self._dashboard}

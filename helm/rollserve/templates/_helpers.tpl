@@ -22,7 +22,8 @@ annotations: {{- toYaml . | nindent 2 }}
 {{- end }}
 
 {{- define "rollserve.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (toString .Values.image.tag) | quote }}
+{{- $image := .Values.image -}}
+image: {{ printf "%s%s" $image.repository (empty $image.digest | ternary (printf ":%v" $image.tag) (printf "@%v" $image.digest)) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
@@ -39,9 +40,11 @@ http://{{ .Release.Name }}-serve-svc.{{ .Release.Namespace }}.svc:{{ int .Values
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
+  {{- if and .Values.runAsUser (not (.Capabilities.APIVersions.Has "security.openshift.io/v1")) }}
+  {{- range list "runAsUser" "runAsGroup" "fsGroup" }}
+  {{ . }}: {{ int $.Values.runAsUser }}
+  {{- end }}
+  {{- end }}
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
 {{- with .Values.image.pullSecrets }}
@@ -56,6 +59,29 @@ imagePullSecrets:
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/*
+KubeRay writes a new RayService back once, in its own form. If that differs from ours, it comes to
+own the worker groups, and Helm 4 may no longer change them. So quantities are written as it would.
+*/}}
+{{- define "rollserve.resources" -}}
+{{- $written := dict }}
+{{- range $kind, $amounts := . }}
+  {{- range $name, $amount := $amounts }}
+    {{- $text := toString $amount }}
+    {{- if regexMatch "^[0-9.]+$" $text }}
+      {{- $millis := round (mulf (float64 $text) 1000) 0 | int64 }}
+      {{- $text = mod $millis 1000 | eq 0 | ternary (toString (div $millis 1000)) (printf "%dm" $millis) }}
+    {{- end }}
+    {{- $_ := merge $written (dict $kind (dict $name $text)) }}
+  {{- end }}
+{{- end }}
+{{- toJson $written }}
+{{- end }}
+
+{{- define "rollserve.container" -}}
+{{ set (deepCopy .) "resources" (include "rollserve.resources" .resources | fromJson) | toJson }}
 {{- end }}
 
 {{/* What the schema cannot say, since it compares two values. */}}

@@ -12,7 +12,7 @@
 {{/* The settings that change in place are not here, but in serveConfigV2. */}}
 {{- define "rollserve.env" -}}
 {{- $v := .Values }}
-{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "keepVersions" "keepIdleSeconds" }}
+{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "engineLogFile" "keepVersions" "keepIdleSeconds" }}
 {{- if not $v.upgrade.spareGpus }}
 {{- $_ := set $settings "minReplicas" $v.minReplicas }}
 {{- end }}
@@ -33,6 +33,7 @@
 - {name: HF_HOME, value: /models}
 - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
 - {name: TRITON_CACHE_DIR, value: /compiled/triton}
+- {name: FLASHINFER_WORKSPACE_BASE, value: /compiled/flashinfer}
 - {name: VLLM_NO_USAGE_STATS, value: "1"}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "268435456"}
@@ -43,9 +44,10 @@
 - {name: MALLOC_TOP_PAD_, value: "67108864"}
 - {name: MALLOC_TRIM_THRESHOLD_, value: "134217728"}
 {{- /* This bounds what the proxy holds for readers that fall behind. */}}
-- {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.api.backlog.http_middleware}
+- {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rollserve.fleet.proxy.http_middleware}
 {{- /* On a busy node, Ray's defaults starve its workers and then give up on them. */}}
 - {name: RAY_worker_niceness, value: "0"}
+- {name: RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT, value: "120"}
 - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
 - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120"}
 {{- /* Without these two, a hung replica and its engine would keep their GPUs. */}}
@@ -66,23 +68,58 @@
   {{- end }}
 {{- end }}
 
-{{/* Takes the root, a role (head, ingress or gpu), that role's values, and its resources. */}}
+{{/*
+KubeRay's own probes see only the raylet and the GCS. Nothing restarts the dashboard, through which
+it deploys, or the autoscaler's container. Without either, these have the head replaced.
+*/}}
+{{- define "rollserve.headProbes" -}}
+{{- $ask := "wget --tries 1 -T 10 -q -O /dev/null http://localhost" }}
+{{- $check := printf "%s:52365/api/healthz && %s:8265/api/gcs_healthz && %s:44217/metrics" $ask $ask $ask }}
+{{- range $name, $failures := dict "startupProbe" 60 "livenessProbe" 18 }}
+{{ $name }}:
+  exec: {command: [bash, -c, {{ printf "%s || { echo Ray, its dashboard or its autoscaler does not answer; exit 1; }" $check | quote }}]}
+  periodSeconds: 5
+  timeoutSeconds: 35
+  failureThreshold: {{ $failures }}
+{{- end }}
+{{- end }}
+
+{{- define "rollserve.affinity" -}}
+{{- $v := .root.Values }}
+{{- $all := deepCopy (.own.affinity | default dict) }}
+{{- $fellows := include "rollserve.selector" .root | fromYaml | merge (dict "app.kubernetes.io/component" .role) }}
+{{- $kind := "" }}
+{{- if and (eq .role "head") (not $v.store) (eq $v.storeVolume.accessMode "ReadWriteOnce") }}
+  {{- /* The first head may go anywhere, since it matches its own rule. */}}
+  {{- $kind = "podAffinity" }}
+{{- else if and (eq .role "gpu") $v.worker.onePerNode }}
+  {{- /* An upgrade's workers may share a node with the old ones. */}}
+  {{- $kind = "podAntiAffinity" }}
+  {{- $_ := set $fellows "rollserve/generation" .generation }}
+{{- end }}
+{{- if $kind }}
+  {{- $rules := get $all $kind | default dict }}
+  {{- $key := "requiredDuringSchedulingIgnoredDuringExecution" }}
+  {{- $rule := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $fellows) }}
+  {{- $_ := set $all $kind (set $rules $key (append (get $rules $key | default list) $rule)) }}
+{{- end }}
+{{- toJson $all }}
+{{- end }}
+
+{{/* Takes the root, a role (head, ingress or gpu), that role's values, its resources and a label. */}}
 {{- define "rollserve.pod" -}}
 {{- $v := .root.Values }}
 {{- $release := .root.Release.Name }}
 {{- $head := eq .role "head" }}
 {{- $gpu := eq .role "gpu" }}
-{{- $mountsStore := and $head (not $v.store) -}}
+{{- $mountsStore := and $head (not $v.store) }}
+{{- $labels := dict "app.kubernetes.io/component" .role "rollserve/generation" .generation }}
+{{- /* KubeRay ignores a change to tolerations, and pods read a Secret only as they start. */}}
+{{- $checksum := list .own.tolerations $v.apiKey $v.adminKey $v.huggingFace.token | toJson | sha256sum | trunc 16 }}
+{{- $stays := $head | ternary (dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false") dict -}}
 metadata:
-  labels:
-    {{- include "rollserve.selector" .root | nindent 4 }}
-    app.kubernetes.io/component: {{ .role }}
-  annotations:
-    {{- /* KubeRay ignores a change to tolerations, and pods read a Secret only as they start. */}}
-    rollserve/checksum: {{ list .own.tolerations $v.apiKey $v.adminKey $v.huggingFace.token | toJson | sha256sum | trunc 16 | quote }}
-    {{- if $head }}
-    cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
-    {{- end }}
+  labels: {{- merge $labels (include "rollserve.selector" .root | fromYaml) (.own.labels | default dict) | toYaml | nindent 4 }}
+  annotations: {{- merge (dict "rollserve/checksum" $checksum) (.own.annotations | default dict) $stays | toYaml | nindent 4 }}
 spec:
   {{- include "rollserve.podBasics" .root | nindent 2 }}
   {{- if $head }}
@@ -91,34 +128,30 @@ spec:
   automountServiceAccountToken: false
   terminationGracePeriodSeconds: {{ add (int $v.longestRolloutSeconds) 30 }}
   {{- end }}
-  {{- with pick .own "nodeSelector" "tolerations" "runtimeClassName" }}
-  {{- range $key, $value := . }}
+  {{- $passed := pick .own "nodeSelector" "tolerations" "runtimeClassName" "priorityClassName" "serviceAccountName" }}
+  {{- range $key, $value := set $passed "affinity" (include "rollserve.affinity" . | fromJson) }}
   {{- if $value }}
   {{ $key }}: {{ toJson $value }}
   {{- end }}
   {{- end }}
-  {{- end }}
-  {{- $fellows := include "rollserve.selector" .root | fromYaml | merge (dict "app.kubernetes.io/component" .role) }}
-  {{- if and $mountsStore (eq $v.storeVolume.accessMode "ReadWriteOnce") }}
-  affinity:
-    {{- /* The first head may go anywhere, since it matches its own rule. */}}
-    podAffinity:
-      requiredDuringSchedulingIgnoredDuringExecution:
-        - topologyKey: kubernetes.io/hostname
-          labelSelector: {matchLabels: {{ toJson $fellows }}}
-  {{- else if and $gpu $v.worker.onePerNode }}
-  affinity:
-    podAntiAffinity:
-      requiredDuringSchedulingIgnoredDuringExecution:
-        - topologyKey: kubernetes.io/hostname
-          labelSelector: {matchLabels: {{ toJson $fellows }}}
-          matchLabelKeys: [ray.io/cluster]
+  {{- with .own.initContainers }}
+  initContainers:
+    {{- range . }}
+    - {{ include "rollserve.container" . }}
+    {{- end }}
   {{- end }}
   containers:
     - name: ray
       {{- include "rollserve.image" .root | nindent 6 }}
       {{- include "rollserve.containerSecurity" .root | nindent 6 }}
-      resources: {{ toJson .resources }}
+      resources: {{ include "rollserve.resources" .resources }}
+      {{- $probes := $head | ternary (include "rollserve.headProbes" . | fromYaml) dict }}
+      {{- range $name, $probe := .own.probes }}
+      {{- $_ := set $probes $name $probe }}
+      {{- end }}
+      {{- range $name, $probe := $probes }}
+      {{ $name }}: {{ toJson $probe }}
+      {{- end }}
       env: {{- include "rollserve.env" .root | trim | nindent 8 }}
       {{- with $v.envFrom }}
       envFrom: {{ toJson . }}
@@ -147,7 +180,13 @@ spec:
         {{- range $v.volumeMounts }}
         - {{ toJson . }}
         {{- end }}
+    {{- range .own.sidecars }}
+    - {{ include "rollserve.container" . }}
+    {{- end }}
   volumes:
+    {{- if $head }}
+    - {name: autoscaler, configMap: {name: {{ $release }}-autoscaler}}
+    {{- end }}
     {{- include "rollserve.cacheVolume" (dict "name" "models" "cache" $v.modelCache "release" $release) | nindent 4 }}
     {{- if $gpu }}
     {{- include "rollserve.cacheVolume" (dict "name" "compiled" "cache" $v.compileCache "release" $release) | nindent 4 }}

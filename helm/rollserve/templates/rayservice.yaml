@@ -2,13 +2,33 @@
 {{- $v := .Values }}
 {{- $gpus := int $v.tensorParallelSize }}
 {{- $memory := printf "%dGi" (mul 32 $gpus) }}
-{{- $worker := deepCopy ($v.worker.resources | default (dict "requests" (dict "cpu" (toString (mul 4 $gpus)) "memory" $memory) "limits" (dict "memory" $memory))) }}
+{{- $requests := dict "cpu" (mul 4 $gpus) "memory" $memory }}
+{{- if not (or $v.modelCache.size $v.modelCache.existingClaim (hasPrefix "/" $v.model)) }}
+{{- $_ := set $requests "ephemeral-storage" (printf "%dGi" (mul 20 $gpus)) }}
+{{- end }}
+{{- $worker := deepCopy ($v.worker.resources | default (dict "requests" $requests "limits" (dict "memory" $memory))) }}
 {{- $_ := set $worker "limits" (set ($worker.limits | default dict) $v.worker.gpuResource $gpus) }}
+{{- $pods := dict "head" (dict "own" $v.head "resources" $v.head.resources) "gpu" (dict "own" $v.worker "resources" $worker) "ingress" (dict "own" $v.ingressPods "resources" $v.ingressPods.resources) }}
+{{- /* A label that changes whenever KubeRay builds a new cluster, and only then. */}}
+{{- $generation := toJson (list $v.ray $v.head.serves) }}
+{{- range $role, $pod := $pods }}
+{{- $_ := set (set (set $pod "root" $) "role" $role) "generation" "none" }}
+{{- $generation = cat $generation (include "rollserve.pod" $pod) | sha256sum | trunc 16 }}
+{{- end }}
+{{- range $pods }}
+{{- $_ := set . "generation" $generation }}
+{{- end }}
+{{- $autoscaler := $v.ray.autoscaler | default dict }}
+{{- $metadata := dict "root" . "name" .Release.Name }}
+{{- with $v.queueName }}
+{{- $_ := set $metadata "labels" (dict "kueue.x-k8s.io/queue-name" .) }}
+{{- $_ := set $metadata "annotations" (dict "kueue.x-k8s.io/elastic-job" "true") }}
+{{- end }}
 {{- /* A cluster is ready once it has Serve's minimum. Without spare GPUs, the registry keeps ours. */}}
 {{- $fewest := $v.upgrade.spareGpus | ternary (int $v.minReplicas) 0 -}}
 apiVersion: ray.io/v1
 kind: RayService
-metadata: {{- include "rollserve.metadata" (dict "root" . "name" .Release.Name) | nindent 2 }}
+metadata: {{- include "rollserve.metadata" $metadata | nindent 2 }}
 spec:
   rayClusterDeletionDelaySeconds: {{ add (int $v.longestRolloutSeconds) 60 }}
   excludeHeadPodFromServeSvc: {{ not $v.head.serves }}
@@ -50,6 +70,11 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 30
+      resources: {{ include "rollserve.resources" $autoscaler.resources }}
+      env:
+        - {name: RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S, value: {{ $autoscaler.podStartSeconds | default 3600 | int | quote }}}
+        - {name: BASH_ENV, value: /autoscaler/restart.sh}
+      volumeMounts: [{name: autoscaler, mountPath: /autoscaler}]
       {{- include "rollserve.containerSecurity" . | nindent 6 }}
     {{- if $v.ray.tokenAuth }}
     authOptions: {mode: token}
@@ -68,25 +93,30 @@ spec:
         {{- if $v.head.serves }}
         resources: '"{\"ingress\": 1}"'
         {{- end }}
-      template: {{- include "rollserve.pod" (dict "root" . "role" "head" "own" $v.head "resources" $v.head.resources) | nindent 8 }}
+      template: {{- include "rollserve.pod" $pods.head | nindent 8 }}
     {{- /*
     KubeRay never passes a change in a group's bounds on to a running cluster. So these bounds are
     wide and fixed, and Serve's decide: each of its replicas needs a resource that one pod has.
+    Nothing reserves a CPU, and Ray would start an idle process for each.
     */}}
     workerGroupSpecs:
       - groupName: gpu
         replicas: 0
         minReplicas: 0
         maxReplicas: 10000
+        scaleStrategy: {}
         rayStartParams:
+          num-cpus: "0"
           num-gpus: {{ quote $gpus }}
           resources: '"{\"replica\": 1}"'
-        template: {{- include "rollserve.pod" (dict "root" . "role" "gpu" "own" $v.worker "resources" $worker) | nindent 10 }}
+        template: {{- include "rollserve.pod" $pods.gpu | nindent 10 }}
       - groupName: ingress
         replicas: 0
         minReplicas: 0
         maxReplicas: 10000
+        scaleStrategy: {}
         rayStartParams:
+          num-cpus: "0"
           num-gpus: "0"
           resources: '"{\"ingress\": 1}"'
-        template: {{- include "rollserve.pod" (dict "root" . "role" "ingress" "own" $v.ingressPods "resources" $v.ingressPods.resources) | nindent 10 }}
+        template: {{- include "rollserve.pod" $pods.ingress | nindent 10 }}

@@ -15,7 +15,7 @@ rules:
   {{- if eq $role "viewer" }}
   - {apiGroups: [ray.io], resources: [rayservices], resourceNames: [{{ quote $release }}], verbs: [get]}
   - {apiGroups: [""], resources: [pods, events], verbs: [list]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, pods/log], verbs: [get]}
   {{- else }}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "rollserve.keysSecret" $ | quote }}], verbs: [get]}
   - {apiGroups: [""], resources: [services], resourceNames: [{{ $release }}-serve-svc], verbs: [get]}

@@ -11,7 +11,6 @@ from contextlib import aclosing
 from typing import Any, ClassVar
 
 import grpc
-from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollserve.core import limits
@@ -75,7 +74,7 @@ class Backlog:
         Backlog._total_bytes += size
 
 
-class _BoundedHttp:
+class BoundedHttp:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -93,11 +92,6 @@ class _BoundedHttp:
                     await send(message)
         finally:
             backlog.close()
-
-
-def http_middleware() -> list[Middleware]:
-    """What RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names."""
-    return [Middleware(_BoundedHttp)]
 
 
 def bounded_stream(

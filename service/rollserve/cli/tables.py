@@ -59,7 +59,9 @@ def status(found: Status) -> RenderableType:
     rows = [
         [
             replica.id,
-            f"updating to {replica.updating_to}" if replica.updating_to else replica.state,
+            f"updating to {replica.updating_to}"
+            if replica.updating_to
+            else replica.phase or replica.state,
             replica.node,
             replica.pid,
             replica.running_samples,
@@ -136,7 +138,7 @@ def release(found: ReleaseStatus) -> RenderableType:
             pod.name,
             pod.role,
             pod.node or "",
-            "Ready" if pod.ready else pod.phase,
+            pod.starting or ("Ready" if pod.ready else pod.phase),
             pod.restarts,
             pod.problem or "",
         ]

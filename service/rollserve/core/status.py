@@ -20,6 +20,8 @@ class ReplicaStatus(Output):
     id: str
     state: str
     """`starting`, `ready` or `failed`."""
+    phase: str | None = None
+    """What it is doing to start."""
     node: str
     pid: int
     running_samples: int = 0

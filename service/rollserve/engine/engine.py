@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import Self
@@ -58,8 +58,15 @@ class Engine:
 
     @classmethod
     async def start(
-        cls, settings: Settings, checkpoint: Checkpoint, replica: int, fetch: Fetch
+        cls,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        replica: int,
+        fetch: Fetch,
+        enter: Callable[[str], None],
     ) -> Self:
+        """`enter` is told each phase."""
+        enter("configuring vLLM")
         compat.check_settings(settings)
         build = await asyncio.to_thread(_choose_path, settings)
         parser_classes = await asyncio.to_thread(find_parsers, settings)
@@ -67,7 +74,9 @@ class Engine:
             configure, settings, checkpoint.folder, replica, build.tuned
         )
         tensors = describe_weights(config, checkpoint.weights) if settings.full_weights else {}
+        enter("loading and compiling the model")
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
+        enter("checking the engine")
         layers, *_ = await llm.collective_rpc("rollserve_attach", args=(os.getpid(),))
         build.kernels, *_ = await llm.collective_rpc("rollserve_kernels")
         build.warnings = families.warnings(llm.model_config)

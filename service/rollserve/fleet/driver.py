@@ -78,7 +78,10 @@ async def _wait_until_ready(settings: Settings, tell: Tell) -> None:
             serving = application.status == "RUNNING" and ready >= wanted
             if serving and (await http.get(url)).is_success:
                 return
-            tell("progress", f"Loading the model: {ready} of {wanted} replicas ready")
+            phases = ", ".join(sorted({each.phase for each in replicas if each.phase}))
+            tell(
+                "progress", f"{ready} of {wanted} replicas ready: {phases or 'starting processes'}"
+            )
             await asyncio.sleep(_POLL_SECONDS)
 
 

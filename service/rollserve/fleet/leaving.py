@@ -5,7 +5,9 @@ As a program, this is the pod's preStop hook: `python -m rollserve.fleet.leaving
 
 import asyncio
 import os
+import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +21,7 @@ from rollserve import logs
 
 _POLL_SECONDS = 2.0
 _ASK_SECONDS = 30
+_HEADLESS_SECONDS = 10.0
 _LAST_REPLY_SECONDS = 1.0
 
 
@@ -42,9 +45,24 @@ def _is_draining(node: str) -> bool:
     return False
 
 
+def _exit_without_head(address: str) -> None:
+    """When the whole cluster is deleted, Ray's client would wait minutes for its head."""
+    (host, _, port), seen_at = address.rpartition(":"), time.monotonic()
+    while time.monotonic() - seen_at < _HEADLESS_SECONDS:
+        with (
+            suppress(OSError),
+            socket.create_connection((host.strip("[]"), int(port)), _POLL_SECONDS),
+        ):
+            seen_at = time.monotonic()
+        time.sleep(_POLL_SECONDS)
+    os._exit(0)
+
+
 def drain(seconds: str, name: str | None = None) -> None:
     """Returns once Ray has left this node, which it does when nothing runs there any more."""
-    head = GcsClient(address=os.environ["RAY_ADDRESS"])
+    address = os.environ["RAY_ADDRESS"]
+    threading.Thread(target=_exit_without_head, args=[address], daemon=True).start()
+    head = GcsClient(address=address)
     name = name or ray.util.get_node_ip_address()
     deadline = int((time.time() + float(seconds)) * 1000)
 

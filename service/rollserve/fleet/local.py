@@ -83,7 +83,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "RAY_worker_register_timeout_seconds": "300",
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
-        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "rollserve.api.backlog.http_middleware",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "rollserve.fleet.proxy.http_middleware",
         "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(limits.MULTIPART_BYTES),
         "RAY_USAGE_STATS_ENABLED": "0",

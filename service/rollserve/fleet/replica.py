@@ -65,6 +65,7 @@ class Replica:
             self._reporting.cancel()
             kind = "" if isinstance(error, RollserveError) else f"{type(error).__name__}: "
             self._status.state, self._status.error = "failed", f"{kind}{error}"
+            self._status.phase = None
             logs.warn("start failed", replica=self._status.id, error=self._status.error)
             await self._registry.report(self._status)
             raise
@@ -73,7 +74,7 @@ class Replica:
             if settings.full_weights
             else GroupRunner(backend, self._status.id)
         )
-        self._status.state, self._status.engine = "ready", backend.build
+        self._status.state, self._status.phase, self._status.engine = "ready", None, backend.build
         leaving = leave_with_node(runner.leave, lambda: runner.running_samples)
         obeying = logs.repeat(partial(self._obey, runner), 0)
         self._watching = list(map(spawn, [obeying, _exit_when_dead(backend), leaving]))
@@ -141,15 +142,24 @@ class Replica:
             runner.backend.stop()
 
     async def start_backend(self, settings: Settings, rank: int) -> Backend:
-        checkpoint = await asyncio.to_thread(locate, settings, await self._registry.identity())
         # Ray empties it for a replica on a CPU, and vLLM then expects a GPU to come, for Triton.
         if not os.environ.get("CUDA_VISIBLE_DEVICES"):
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        if settings.engine_log_file:
+            logs.redirect_output(settings.engine_log_file)
         # Only replicas pay for importing vLLM, and they go on reporting meanwhile.
-        await asyncio.to_thread(importlib.import_module, "rollserve.engine.engine")
+        importing = spawn(asyncio.to_thread(importlib.import_module, "rollserve.engine.engine"))
+        self._enter("fetching the model")
+        checkpoint = await asyncio.to_thread(locate, settings, await self._registry.identity())
+        self._enter("importing vLLM")
+        await importing
         from rollserve.engine.engine import Engine
 
-        return await Engine.start(settings, checkpoint, rank, self.fetch)
+        return await Engine.start(settings, checkpoint, rank, self.fetch, self._enter)
+
+    def _enter(self, phase: str) -> None:
+        self._status.phase = phase
+        logs.tell("starting", replica=self._status.id, phase=phase)
 
     async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
         config, handles = await self._registry.fetch(version)

@@ -11,6 +11,7 @@ from rollserve.errors import BadRequestError, UnavailableError, from_wire
 Object = dict[str, Any]
 
 _TIMEOUT_SECONDS = 20
+_LOG_LINES = 1000
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -42,14 +43,22 @@ class Api:
 
     def get(self, group: str, kind: str, name: str, namespace: str | None = None) -> Object | None:
         """`group` is such as `v1` or `ray.io/v1`, and `kind` the plural. None if there is none."""
-        return self._read(f"{_path(group, kind, namespace)}/{escape(name, safe='')}", {})
+        found = self._read(f"{_path(group, kind, namespace)}/{escape(name, safe='')}", {})
+        return dict(json.loads(found)) if found else None
 
     def items(
         self, group: str, kind: str, namespace: str | None = None, **query: str
     ) -> list[Object]:
-        return list((self._read(_path(group, kind, namespace), query) or {}).get("items", []))
+        found = self._read(_path(group, kind, namespace), query)
+        return list(json.loads(found)["items"]) if found else []
 
-    def _read(self, path: str, query: dict[str, str]) -> Object | None:
+    def log(self, pod: str, container: str, namespace: str) -> list[bytes]:
+        query = {"container": container, "tailLines": str(_LOG_LINES)}
+        return (
+            self._read(f"{_path('v1', 'pods', namespace)}/{pod}/log", query) or b""
+        ).splitlines()
+
+    def _read(self, path: str, query: dict[str, str]) -> bytes | None:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 
@@ -61,7 +70,7 @@ class Api:
                 serialize=False,
                 _request_timeout=_TIMEOUT_SECONDS,
             )
-            return dict(json.loads(reply.data))
+            return bytes(reply.data)
         except ApiException as error:
             if error.status == 404:
                 return None

@@ -544,7 +544,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_adapter_bytes: _Optional[int] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag", "updating_to", "engine")
+    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag", "updating_to", "engine", "phase")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -556,6 +556,7 @@ class ReplicaStatus(_message.Message):
     VERSION_LAG_FIELD_NUMBER: _ClassVar[int]
     UPDATING_TO_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     node: str
@@ -567,7 +568,8 @@ class ReplicaStatus(_message.Message):
     version_lag: int
     updating_to: str
     engine: EngineBuild
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ...) -> None: ...
+    phase: str
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ..., phase: _Optional[str] = ...) -> None: ...
 
 class EngineBuild(_message.Message):
     __slots__ = ("vllm", "tuned", "fallback", "kernels", "warnings")

@@ -9,6 +9,7 @@ import huggingface_hub as hub
 from rollserve.core.model import ModelIdentity
 from rollserve.errors import StartError
 from rollserve.settings import Settings
+from rollserve.weights.bucket_model import copy_model
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt"]
 _WEIGHT_FILES = ["model*.safetensors", "*.safetensors", "pytorch_model*.bin"]
@@ -28,7 +29,9 @@ def locate(settings: Settings, recorded: ModelIdentity | None) -> Checkpoint:
     """The model on this machine, downloaded if need be. It must be the one the store records."""
     folder, revision = locate_config(settings, recorded)
     for pattern in _WEIGHT_FILES:
-        if revision is not None:
+        if "://" in settings.model:
+            copy_model(settings.model, [pattern])
+        elif revision is not None:
             _download(settings.model, revision, [pattern])
         if weights := sorted(folder.glob(pattern)):
             break
@@ -40,10 +43,15 @@ def locate(settings: Settings, recorded: ModelIdentity | None) -> Checkpoint:
 
 def locate_config(settings: Settings, recorded: ModelIdentity | None) -> tuple[Path, str | None]:
     """A folder with the model's config and tokenizer, and the commit if it came from the hub."""
-    folder = Path(settings.model).expanduser()
+    in_bucket = "://" in settings.model
+    folder = (
+        copy_model(settings.model, _SMALL_FILES) if in_bucket else Path(settings.model).expanduser()
+    )
     if folder.is_dir():
         if not (folder / "config.json").is_file():
-            raise StartError(f"{folder} has no config.json, so it is not a Hugging Face model")
+            raise StartError(
+                f"{settings.model} has no config.json, so it is not a Hugging Face model"
+            )
         return folder.absolute(), None
     revision = settings.revision
     if revision is None and recorded is not None and recorded.name == settings.model:

@@ -41,7 +41,17 @@ def ignore_adapters(module):
     module.PunicaWrapperCPU.add_shrink = lambda *_, **__: None
 
 
+def script_engine(module):
+    async def start_backend(self, settings, rank):
+        from tests.support.scripted import ScriptedBackend
+
+        return ScriptedBackend(self.fetch, step_seconds=0.02)
+
+    module.Replica.start_backend = start_backend
+
+
 CHANGES = {
+    "scripted": {"rollserve.fleet.replica": script_engine},
     "speculating": {
         "vllm.utils.cpu_triton_utils": mend_kernels,
         "vllm.v1.worker.cpu_model_runner": mend_runner,

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rollserve.api.backlog import Backlog, DroppedError, http_middleware
+from rollserve.api.backlog import Backlog, BoundedHttp, DroppedError
 from rollserve.core import limits
 
 
@@ -18,9 +18,8 @@ async def test_the_reader_furthest_behind_is_dropped_and_the_others_get_all(monk
     async def keep_up(message):
         received.append(message)
 
-    ((kind, _, _),) = http_middleware()
-    stalled = asyncio.create_task(kind(app)("stalled", None, lambda _: resumed.wait()))
-    await kind(app)("healthy", None, keep_up)
+    stalled = asyncio.create_task(BoundedHttp(app)("stalled", None, lambda _: resumed.wait()))
+    await BoundedHttp(app)("healthy", None, keep_up)
     assert (len(received), Backlog._total_bytes) == (500, 0)
     assert sent["stalled"] < 100
     resumed.set()

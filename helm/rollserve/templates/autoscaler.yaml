@@ -1,0 +1,8 @@
+{{- /* KubeRay never restarts the autoscaler's container, so its shell restarts the process. */ -}}
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "rollserve.metadata" (dict "root" . "name" (printf "%s-autoscaler" .Release.Name)) | nindent 2 }}
+data:
+  restart.sh: |
+    trap exit TERM
+    ray() { while true; do env -u BASH_ENV ray "$@" & wait $!; sleep 2; done; }
