@@ -74,6 +74,8 @@ auth: true
 apiKey: null
 # The key that opens everything. Default: as for apiKey.
 adminKey: null
+# A file of named keys that `volumes` mounts. Or see `namedKeys`.
+keysFile: null
 # Where the JSON log goes. This is the container's output, for `kubectl logs`.
 logFile: /proc/1/fd/1
 # Where vLLM's own output goes. This too is for `kubectl logs`.
@@ -108,6 +110,11 @@ queueName: null
 # Your own Secret, with the keys `api-key` and `admin-key`. Use it with Argo CD or `helm template`,
 # which cannot look up the made keys and would make new ones each time.
 existingSecret: null
+
+# Keys for teams and agents, each with its own rights; see docs/settings.md.
+namedKeys:
+  # A Secret that has their file under the key `keys.yaml`. Changes to it take effect in place.
+  existingSecret: null
 
 # For gated and private models.
 huggingFace:

@@ -106,6 +106,8 @@ class Settings(BaseSettings):
     """The key that opens sampling. Default: one made and kept for the local CLI and SDK."""
     admin_key: SecretStr | None = None
     """The key that opens everything. Default: as for the API key."""
+    keys_file: str | None = None
+    """A YAML file of further keys, each with a name and rights. It is read again as it changes."""
     log_file: str | None = None
     """Where the JSON log goes. Default: a file under ~/.local/state/rollserve."""
     engine_log_file: str | None = None
@@ -175,4 +177,6 @@ class Settings(BaseSettings):
             raise ValueError("port and grpc_port must differ")
         if self.api_key is not None and self.api_key == self.admin_key:
             raise ValueError("api_key and admin_key must differ")
+        if self.keys_file and not self.auth:
+            raise ValueError("keys_file needs auth")
         return self

@@ -132,7 +132,9 @@ def test_scaling_changes_in_place_and_a_chart_version_changes_nothing(tmp_path):
     assert [*map(scaling.get, names.split()), found["Ingress"].num_replicas] == [*IN_PLACE.values()]
 
     bumped = shutil.copytree(CHART, tmp_path / "chart")
-    (bumped / "Chart.yaml").write_text((CHART / "Chart.yaml").read_text().replace("version: 0", "version: 9"))
+    (bumped / "Chart.yaml").write_text(
+        (CHART / "Chart.yaml").read_text().replace("version: 0", "version: 9")
+    )
     assert service_spec(render(bumped)) == before
 
 

@@ -63,7 +63,9 @@ def test_install_upgrade_and_uninstall(kubernetes, namespace, tmp_path, example)
         kubernetes.create(pod, namespace, dryRun="All")
 
     bumped = shutil.copytree(CHART, tmp_path / "chart")
-    (bumped / "Chart.yaml").write_text((CHART / "Chart.yaml").read_text().replace("version: 0", "version: 9"))
+    (bumped / "Chart.yaml").write_text(
+        (CHART / "Chart.yaml").read_text().replace("version: 0", "version: 9")
+    )
     helm("upgrade", "rollserve", bumped, *where, values=values)
     second = installed(kubernetes, namespace)
     assert second["metadata"]["labels"]["helm.sh/chart"].startswith("rollserve-9.")

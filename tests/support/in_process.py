@@ -10,7 +10,7 @@ from contextlib import aclosing, asynccontextmanager
 from rollserve.api.encoding import group_data, json_chunks, result_data
 from rollserve.api.service import Service
 from rollserve.client.rollout import build_batch
-from rollserve.core.caller import Caller
+from rollserve.core.caller import ADMIN, API
 from rollserve.core.messages import DesiredState
 from rollserve.core.policies import FULL_WEIGHTS, Push
 from rollserve.core.requests import RolloutRequest
@@ -64,10 +64,14 @@ class Door:
     """An ingress, with its replies as a client reads them."""
 
     def __init__(self, service):
-        self.service, self.abort = service, service.ingress.abort
+        self.service = service
+
+    async def abort(self, request_id, caller=ADMIN):
+        return await self.service.ingress.abort(request_id, caller)
 
     def open(self, asked, caller="api", live=False):
-        return Rollout(self.service.ingress, asked, Caller(caller, False), time.monotonic(), live)
+        named = API.model_copy(update={"name": caller}) if isinstance(caller, str) else caller
+        return Rollout(self.service.ingress, asked, named, time.monotonic(), live)
 
     async def run(self, asked, caller="api"):
         return await decoded(RolloutResult, result_data(*await self.open(asked, caller).result()))
@@ -108,7 +112,7 @@ class Cluster:
     def add_ingress(self):
         service = Service(self.settings, self, self)
         service.ingress.tokenizer._tokenizer = object()
-        self._tasks.append(asyncio.create_task(service.ingress.keep_up()))
+        self._tasks.append(asyncio.create_task(service.keep_up()))
         return Door(service)
 
     def add_replica(self, **options):
@@ -185,7 +189,9 @@ async def cluster(store, replicas=1, recorded=True, card=None, **settings):
     """`card` has changes to the model's limits."""
     tasks, record = [], FULL if settings.get("full_weights") else SCRIPTED
     record = record.model_copy(update={"card": record.card.model_copy(update=card)})
-    made = Cluster(tasks, Settings(model="tiny", store=str(store), auth=False, **settings), record)
+    made = Cluster(
+        tasks, Settings(model="tiny", store=str(store), **{"auth": False} | settings), record
+    )
     if recorded:
         await made.record_model(made.record)
     for _ in range(replicas):

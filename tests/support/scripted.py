@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 
 from rollserve.core.columns import Columns
-from rollserve.core.jobs import Chunk, Finish
+from rollserve.core.jobs import Chunk, Finish, Format
 from rollserve.core.model import ModelRecord, Tensor
 from rollserve.core.status import EngineBuild
 from rollserve.errors import ReplicaLostError
@@ -119,6 +119,9 @@ class ScriptedBackend:
     async def abort(self, request_ids): ...
 
     async def ping(self): ...
+
+    def describe_format(self, tools, variables):
+        return Format()
 
     def metrics(self):
         return []

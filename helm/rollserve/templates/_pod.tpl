@@ -12,7 +12,10 @@
 {{/* The settings that change in place are not here, but in serveConfigV2. */}}
 {{- define "rollserve.env" -}}
 {{- $v := .Values }}
-{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "logFile" "engineLogFile" "keepVersions" "keepIdleSeconds" }}
+{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "keysFile" "logFile" "engineLogFile" "keepVersions" "keepIdleSeconds" }}
+{{- if ($v.namedKeys).existingSecret }}
+{{- $_ := set $settings "keysFile" "/keys/keys.yaml" }}
+{{- end }}
 {{- if not $v.upgrade.spareGpus }}
 {{- $_ := set $settings "minReplicas" $v.minReplicas }}
 {{- end }}
@@ -113,6 +116,7 @@ it deploys, or the autoscaler's container. Without either, these have the head r
 {{- $head := eq .role "head" }}
 {{- $gpu := eq .role "gpu" }}
 {{- $mountsStore := and $head (not $v.store) }}
+{{- $keys := and (not $gpu) ($v.namedKeys).existingSecret }}
 {{- $labels := dict "app.kubernetes.io/component" .role "rollserve/generation" .generation }}
 {{- /* KubeRay ignores a change to tolerations, and pods read a Secret only as they start. */}}
 {{- $checksum := list .own.tolerations $v.apiKey $v.adminKey $v.huggingFace.token | toJson | sha256sum | trunc 16 }}
@@ -177,6 +181,9 @@ spec:
         {{- if $mountsStore }}
         - {name: store, mountPath: /store}
         {{- end }}
+        {{- if $keys }}
+        - {name: keys, mountPath: /keys}
+        {{- end }}
         {{- range $v.volumeMounts }}
         - {{ toJson . }}
         {{- end }}
@@ -195,6 +202,9 @@ spec:
     - name: store
       persistentVolumeClaim:
         claimName: {{ $v.storeVolume.existingClaim | default (printf "%s-store" $release) | quote }}
+    {{- end }}
+    {{- with $keys }}
+    - {name: keys, secret: {secretName: {{ quote . }}}}
     {{- end }}
     {{- range $v.volumes }}
     - {{ toJson . }}

@@ -100,15 +100,15 @@ async def _encode(kind: type[Message], data: Json) -> _Encoded:
 
 
 def _unary(
-    handle: Callable[[Any, Any], Awaitable[Output | None]],
+    handle: Callable[[Any, Any, Caller], Awaitable[Output | None]],
 ) -> Callable[[Any, bytes, Any], Awaitable[Message]]:
     described = METHODS[handle.__name__]
     asked, reply = GetMessageClass(described.input_type), GetMessageClass(described.output_type)
 
     async def method(self: "GrpcMethods", request: bytes, grpc_context: Any) -> Message:
         try:
-            self._authorize(handle.__name__, grpc_context)
-            output = await handle(self, read_message(asked, request))
+            caller = self._authorize(handle.__name__, grpc_context)
+            output = await handle(self, read_message(asked, request), caller)
             return to_message(reply, output.wire() if output else {})
         except Exception as error:
             _fail(grpc_context, error)
@@ -155,92 +155,100 @@ class GrpcMethods:
             yield _Encoded(b"")
 
     @_unary
-    async def Abort(self, request: pb.RolloutId) -> Output:
-        return await self.service.ingress.abort(request.request_id)
+    async def Abort(self, request: pb.RolloutId, caller: Caller) -> Output:
+        return await self.service.ingress.abort(request.request_id, caller)
 
     @_unary
-    async def ListRollouts(self, request: pb.Empty) -> Output:
-        return await self.service.registry.list_rollouts()
+    async def ListRollouts(self, request: pb.Empty, caller: Caller) -> Output:
+        return await self.service.registry(caller).list_rollouts()
 
     @_unary
-    async def ListUploads(self, request: pb.Empty) -> Output:
-        return await self.service.registry.list_uploads()
+    async def ListUploads(self, request: pb.Empty, caller: Caller) -> Output:
+        return await self.service.registry(caller).list_uploads()
 
     @_unary
-    async def Push(self, request: pb.PushRequest) -> Output:
+    async def Push(self, request: pb.PushRequest, caller: Caller) -> Output:
         given = from_message(request)
         weights = given.pop("weights")
-        return await self.service.registry.push(parse(Push, given), weights)
+        return await self.service.registry(caller).push(parse(Push, given), weights)
 
     @_unary
-    async def BeginUpload(self, request: pb.UploadRequest) -> Output:
-        return await self.service.registry.begin_upload(parse(UploadRequest, from_message(request)))
+    async def BeginUpload(self, request: pb.UploadRequest, caller: Caller) -> Output:
+        return await self.service.registry(caller).begin_upload(
+            parse(UploadRequest, from_message(request))
+        )
 
     @_unary
-    async def PutPart(self, request: pb.Part) -> None:
-        await self.service.registry.put_part(request.upload_id, request.index, request.data)
+    async def PutPart(self, request: pb.Part, caller: Caller) -> None:
+        await self.service.registry(caller).put_part(request.upload_id, request.index, request.data)
 
     @_unary
-    async def CommitUpload(self, request: pb.UploadId) -> Output:
-        return await self.service.registry.commit_upload(request.upload_id)
+    async def CommitUpload(self, request: pb.UploadId, caller: Caller) -> Output:
+        return await self.service.registry(caller).commit_upload(request.upload_id)
 
     @_unary
-    async def CancelUpload(self, request: pb.UploadId) -> None:
-        await self.service.registry.cancel_upload(request.upload_id)
+    async def CancelUpload(self, request: pb.UploadId, caller: Caller) -> None:
+        await self.service.registry(caller).cancel_upload(request.upload_id)
 
     @_unary
-    async def ListPolicies(self, request: pb.Empty) -> Output:
-        return await self.service.registry.list_policies()
+    async def ListPolicies(self, request: pb.Empty, caller: Caller) -> Output:
+        return await self.service.registry(caller).list_policies()
 
     @_unary
-    async def GetPolicy(self, request: pb.PolicyName) -> Output:
-        return await self.service.registry.policy(request.name)
+    async def GetPolicy(self, request: pb.PolicyName, caller: Caller) -> Output:
+        return await self.service.registry(caller).policy(request.name)
 
     @_unary
-    async def DeletePolicy(self, request: pb.PolicyName) -> Output:
-        return await self.service.registry.delete_policy(request.name)
+    async def DeletePolicy(self, request: pb.PolicyName, caller: Caller) -> Output:
+        return await self.service.registry(caller).delete_policy(request.name)
 
     @_unary
-    async def Rollback(self, request: pb.RollbackRequest) -> Output:
+    async def Rollback(self, request: pb.RollbackRequest, caller: Caller) -> Output:
         given = from_message(request)
-        return await self.service.registry.rollback(given.pop("name"), parse(Rollback, given))
+        return await self.service.registry(caller).rollback(
+            given.pop("name"), parse(Rollback, given)
+        )
 
     @_unary
-    async def PauseFleet(self, request: pb.PauseRequest) -> Output:
-        return await self.service.registry.pause(parse(holds.PauseRequest, from_message(request)))
+    async def PauseFleet(self, request: pb.PauseRequest, caller: Caller) -> Output:
+        return await self.service.registry(caller).pause(
+            parse(holds.PauseRequest, from_message(request))
+        )
 
     @_unary
-    async def ResumeFleet(self, request: pb.Empty) -> Output:
-        return await self.service.registry.pause(None)
+    async def ResumeFleet(self, request: pb.Empty, caller: Caller) -> Output:
+        return await self.service.registry(caller).pause(None)
 
     @_unary
-    async def AddPin(self, request: pb.PinRequest) -> Output:
-        return await self.service.registry.pin(parse(holds.PinRequest, from_message(request)))
+    async def AddPin(self, request: pb.PinRequest, caller: Caller) -> Output:
+        return await self.service.registry(caller).pin(
+            parse(holds.PinRequest, from_message(request))
+        )
 
     @_unary
-    async def ListPins(self, request: pb.Empty) -> Output:
-        return await self.service.registry.list_pins()
+    async def ListPins(self, request: pb.Empty, caller: Caller) -> Output:
+        return await self.service.registry(caller).list_pins()
 
     @_unary
-    async def DeletePin(self, request: pb.PinId) -> Output:
-        return await self.service.registry.unpin(request.pin_id)
+    async def DeletePin(self, request: pb.PinId, caller: Caller) -> Output:
+        return await self.service.registry(caller).unpin(request.pin_id)
 
     @_unary
-    async def AddReservation(self, request: pb.ReservationRequest) -> Output:
+    async def AddReservation(self, request: pb.ReservationRequest, caller: Caller) -> Output:
         asked = parse(holds.ReservationRequest, from_message(request))
-        return await self.service.registry.reserve(asked)
+        return await self.service.registry(caller).reserve(asked)
 
     @_unary
-    async def ListReservations(self, request: pb.Empty) -> Output:
-        return await self.service.registry.list_reservations()
+    async def ListReservations(self, request: pb.Empty, caller: Caller) -> Output:
+        return await self.service.registry(caller).list_reservations()
 
     @_unary
-    async def DeleteReservation(self, request: pb.ReservationId) -> Output:
-        return await self.service.registry.unreserve(request.reservation_id)
+    async def DeleteReservation(self, request: pb.ReservationId, caller: Caller) -> Output:
+        return await self.service.registry(caller).unreserve(request.reservation_id)
 
     @_unary
-    async def GetStatus(self, request: pb.Empty) -> Output:
-        return await self.service.registry.status()
+    async def GetStatus(self, request: pb.Empty, caller: Caller) -> Output:
+        return await self.service.registry(caller).status()
 
     async def Check(self, request: Any, grpc_context: Any) -> Any:
         if request.service not in _HEALTH_NAMES:

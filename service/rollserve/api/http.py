@@ -104,7 +104,7 @@ class Call(Request):
 
     def __init__(self, request: Request, caller: Caller, limit: int, body_model: Any) -> None:
         self.service: Service = request.app.state.service
-        self.caller = caller
+        self.caller, self.registry = caller, self.service.registry(caller)
         self._received_at = time.monotonic()
         self._body_model = body_model
         received = 0
@@ -150,7 +150,7 @@ class GuardedRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             try:
                 auth: Auth = request.app.state.service.auth
-                caller = auth.check(request.headers.get("authorization"), admin)
+                caller = auth.check(self.authorization(request), admin)
                 return await handle(Call(request, caller, limit, body_model))
             except Exception as error:
                 refusal = self.refuse(error)
@@ -161,6 +161,10 @@ class GuardedRoute(APIRoute):
         return guarded
 
     refuse = staticmethod(error_reply)
+
+    @staticmethod
+    def authorization(request: Request) -> str | None:
+        return request.headers.get("authorization")
 
 
 def guarded_router(route_class: type[GuardedRoute] = GuardedRoute) -> APIRouter:

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 
-from rollserve.api import metrics
+from rollserve.api import anthropic, metrics
 from rollserve.api.encoding import group_data, json_chunks, result_data
 from rollserve.api.http import (
     HEARTBEAT,
@@ -21,6 +21,7 @@ from rollserve.api.http import (
     lazy_reply,
     reply,
 )
+from rollserve.api.openai import responses
 from rollserve.api.openai import routes as openai_routes
 from rollserve.api.service import Service
 from rollserve.core import holds, limits
@@ -96,13 +97,13 @@ def _event(name: bytes, data: object) -> bytes:
 @_guarded.get("/admin/rollouts", response_model=RolloutList)
 async def list_rollouts(call: Call) -> Response:
     """The rollouts that are running or waiting in the whole fleet, oldest first."""
-    return reply(await call.service.registry.list_rollouts())
+    return reply(await call.registry.list_rollouts())
 
 
 @_guarded.delete("/v1/rollouts/{request_id}", response_model=Aborted)
 async def abort(request_id: str, call: Call) -> Response:
     """Aborts a running rollout. Its caller gets the partial samples."""
-    return reply(await call.service.ingress.abort(request_id))
+    return reply(await call.service.ingress.abort(request_id, call.caller))
 
 
 @_guarded.post(
@@ -127,7 +128,7 @@ async def push(
         fields = await _read_form(form)
     weights = fields.pop("weights")
     given |= {field: parse_json(text, field) for field, text in fields.items()}
-    return reply(await call.service.registry.push(parse(Push, given), weights))
+    return reply(await call.registry.push(parse(Push, given), weights))
 
 
 async def _read_form(form: FormData) -> dict[str, bytes]:
@@ -146,13 +147,13 @@ async def _read_form(form: FormData) -> dict[str, bytes]:
 @_guarded.post("/admin/uploads", response_model=Upload)
 async def begin_upload(request: UploadRequest, call: Call) -> Response:
     """Begins a push whose weights follow in parts."""
-    return reply(await call.service.registry.begin_upload(request))
+    return reply(await call.registry.begin_upload(request))
 
 
 @_guarded.get("/admin/uploads", response_model=UploadList)
 async def list_uploads(call: Call) -> Response:
     """The pushes that have begun and not ended."""
-    return reply(await call.service.registry.list_uploads())
+    return reply(await call.registry.list_uploads())
 
 
 @_guarded.put(
@@ -162,88 +163,88 @@ async def list_uploads(call: Call) -> Response:
 )
 async def put_part(upload_id: str, index: int, call: Call) -> None:
     """Takes one part. They count from 0, and may come in any order or twice."""
-    await call.service.registry.put_part(upload_id, index, await call.body())
+    await call.registry.put_part(upload_id, index, await call.body())
 
 
 @_guarded.post("/admin/uploads/{upload_id}/commit", response_model=Published)
 async def commit_upload(upload_id: str, call: Call) -> Response:
     """Checks and publishes the uploaded weights."""
-    return reply(await call.service.registry.commit_upload(upload_id))
+    return reply(await call.registry.commit_upload(upload_id))
 
 
 @_guarded.delete("/admin/uploads/{upload_id}", status_code=204)
 async def cancel_upload(upload_id: str, call: Call) -> None:
-    await call.service.registry.cancel_upload(upload_id)
+    await call.registry.cancel_upload(upload_id)
 
 
 @_guarded.post("/admin/policies/{name:anything}/rollback", response_model=Published)
 async def rollback(name: str, request: Rollback, call: Call) -> Response:
     """Publishes an earlier version's weights as the policy's next version."""
-    return reply(await call.service.registry.rollback(name, request))
+    return reply(await call.registry.rollback(name, request))
 
 
 @_guarded.get("/admin/policies", response_model=PolicyList)
 async def list_policies(call: Call) -> Response:
-    return reply(await call.service.registry.list_policies())
+    return reply(await call.registry.list_policies())
 
 
 @_guarded.get("/admin/policies/{name:anything}", response_model=PolicyInfo)
 async def get_policy(name: str, call: Call) -> Response:
-    return reply(await call.service.registry.policy(name))
+    return reply(await call.registry.policy(name))
 
 
 @_guarded.delete("/admin/policies/{name:anything}", response_model=PolicyInfo)
 async def delete_policy(name: str, call: Call) -> Response:
     """Removes a policy. Running rollouts finish, and a later push continues its numbering."""
-    return reply(await call.service.registry.delete_policy(name))
+    return reply(await call.registry.delete_policy(name))
 
 
 @_guarded.post("/admin/pause", response_model=holds.Pause)
 async def pause(call: Call, request: holds.PauseRequest | None = None) -> Response:
     """Holds new rollouts in the whole fleet. Waits up to 50 s for running ones to come to rest."""
-    return reply(await call.service.registry.pause(request or holds.PauseRequest()))
+    return reply(await call.registry.pause(request or holds.PauseRequest()))
 
 
 @_guarded.post("/admin/resume", response_model=holds.Pause)
 async def resume(call: Call) -> Response:
-    return reply(await call.service.registry.pause(None))
+    return reply(await call.registry.pause(None))
 
 
 @_guarded.post("/admin/pins", response_model=holds.Pin)
 async def pin(request: holds.PinRequest, call: Call) -> Response:
     """Keeps retention off a version for a time."""
-    return reply(await call.service.registry.pin(request))
+    return reply(await call.registry.pin(request))
 
 
 @_guarded.get("/admin/pins", response_model=holds.PinList)
 async def list_pins(call: Call) -> Response:
-    return reply(await call.service.registry.list_pins())
+    return reply(await call.registry.list_pins())
 
 
 @_guarded.delete("/admin/pins/{pin_id}", response_model=holds.Pin)
 async def unpin(pin_id: str, call: Call) -> Response:
-    return reply(await call.service.registry.unpin(pin_id))
+    return reply(await call.registry.unpin(pin_id))
 
 
 @_guarded.post("/admin/reservations", response_model=holds.Reservation)
 async def reserve(request: holds.ReservationRequest, call: Call) -> Response:
     """Keeps replicas up for a time, with or without load. Reservations add up."""
-    return reply(await call.service.registry.reserve(request))
+    return reply(await call.registry.reserve(request))
 
 
 @_guarded.get("/admin/reservations", response_model=holds.ReservationList)
 async def list_reservations(call: Call) -> Response:
-    return reply(await call.service.registry.list_reservations())
+    return reply(await call.registry.list_reservations())
 
 
 @_guarded.delete("/admin/reservations/{reservation_id}", response_model=holds.Reservation)
 async def unreserve(reservation_id: str, call: Call) -> Response:
-    return reply(await call.service.registry.unreserve(reservation_id))
+    return reply(await call.registry.unreserve(reservation_id))
 
 
 @_guarded.get("/admin/status", response_model=Status)
 async def get_status(call: Call) -> Response:
-    return reply(await call.service.registry.status())
+    return reply(await call.registry.status())
 
 
 @_open.get("/healthz")
@@ -265,7 +266,7 @@ async def readyz(request: Request) -> dict[str, str]:
 async def get_metrics(request: Request) -> Response:
     """The whole fleet's metrics, for Prometheus."""
     return Response(
-        metrics.render(*await request.app.state.service.registry.metrics()),
+        metrics.render(*await request.app.state.service.metrics()),
         media_type=CONTENT_TYPE_LATEST,
     )
 
@@ -274,7 +275,8 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="rollserve", version="1", redoc_url=None, redirect_slashes=False)
     app.state.service = service
     app.include_router(_guarded)
-    app.include_router(openai_routes.router)
+    for dialect in (openai_routes, responses, anthropic):
+        app.include_router(dialect.router)
     app.include_router(_open)
     for kind in (HTTPException, RollserveError):
         app.add_exception_handler(kind, lambda _, error: error_reply(error))

@@ -40,6 +40,7 @@ def serve(*, settings: Annotated[Settings, Parameter(name="*")]) -> None:
         raise StartError(
             "serving needs the server extra and the gpu or cpu one; see Install in the README"
         )
+    from rollserve.api.auth import Auth
     from rollserve.fleet.local import LocalCluster, check_ports
     from rollserve.store.layout import Store, location
     from rollserve.weights import checkpoint
@@ -56,6 +57,7 @@ def serve(*, settings: Annotated[Settings, Parameter(name="*")]) -> None:
     # Replicas then load the very commit that was just downloaded.
     settings.revision, settings.store = found.identity.revision, location(settings)
     key_source = _provide_keys(settings)
+    Auth(settings)  # A fault in the file of keys shows before Ray starts.
 
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     log = state / "rollserve" / f"serve-{settings.port}.log"

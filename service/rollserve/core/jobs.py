@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rollserve.core.columns import Columns
 from rollserve.core.holds import PauseMode
@@ -60,6 +60,12 @@ class Flow(NamedTuple):
     policy: str = ""
     version: int = 0
     request_id: str = ""
+    share: float = 1.0
+    """The caller's weight among callers."""
+
+    @property
+    def levels(self) -> tuple[Any, ...]:
+        return self[:-1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +88,8 @@ class Terms:
     """Each sample gets a token before it yields, or pushes quicker than a prefill starve it."""
     cache_salt: str | None = None
     flow: Flow = field(default_factory=Flow)
+    live: bool = False
+    """Someone reads it as it comes, so tokens are not gathered into chunks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +112,22 @@ class ParseJob:
     chat_template_kwargs: dict[str, Any]
 
 
+@dataclass(frozen=True, slots=True)
+class Format:
+    """How the service's parsers divide a sample's text, as far as a stream can know beforehand."""
+
+    bare: Literal["reasoning", "content"] | None = "content"
+    """What text is that does not start with `opens`. None if that shows only at its end."""
+    opens: str = ""
+    closes: str = ""
+    """The marks around reasoning."""
+    calls: tuple[str, ...] | None = ()
+    """What a tool call starts with. None if any content may turn out to be one."""
+    stripped: frozenset[str] = frozenset()
+    """Of `reasoning` and `content`, those that lose the white space around them."""
+    needs_special_tokens: bool = False
+
+
 @dataclass(slots=True)
 class Chunk:
     """One sample's next tokens."""
@@ -112,6 +136,8 @@ class Chunk:
     columns: Columns
     ending: Ending | None = None
     prompt_scores: Columns | None = None
+    cached_tokens: int = 0
+    """Of the prompt."""
 
 
 class ChunkBatch(NamedTuple):

@@ -12,7 +12,12 @@ from rollserve.errors import RollserveError
 
 class LeaseId(NamedTuple):
     request_id: str
+    """As `Caller.own` gives it."""
     part: int = 0
+
+
+def as_given(request_id: str) -> str:
+    return request_id.partition("/")[0]
 
 
 class Origin(NamedTuple):
@@ -22,6 +27,8 @@ class Origin(NamedTuple):
     policy: str | None
     priority: int
     started_at: float
+    max_open_samples: int | None = None
+    """Its key's."""
 
 
 class LeaseRequest(NamedTuple):

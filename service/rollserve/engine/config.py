@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import StructuredOutputsConfig, VllmConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader.utils import get_model_cls
@@ -78,7 +78,10 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
         arguments["language_model_only"] = True
     if (folder / "tokenizer.json").exists():  # As in the ingress, whatever else the folder has.
         arguments["tokenizer_mode"] = "hf"
-    return arguments | settings.engine_args
+    arguments |= settings.engine_args
+    if isinstance(nested := arguments.get("structured_outputs_config"), dict):
+        arguments["structured_outputs_config"] = StructuredOutputsConfig(**nested)
+    return arguments
 
 
 def cpu_binding(cores: list[int], replica: int, replicas: int, ranks: int) -> str:

@@ -48,7 +48,7 @@ class Engine:
     ) -> None:
         self.record = record
         self.build = build
-        self.parse = parsers.parse
+        self.parse, self.describe_format = parsers.parse, parsers.describe_format
         self.load, self.unload, self.replace = loader.load, loader.unload, reloader.replace
         self._llm = llm
         self._reloader = reloader

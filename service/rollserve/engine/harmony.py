@@ -4,7 +4,16 @@ import re
 import uuid
 from typing import Any
 
+from rollserve.core.jobs import Format
+
 PARSERS = {"GptOssReasoningParser", "OpenAIToolParser"}
+FORMAT = Format(
+    bare=None,
+    opens="<|channel|>analysis<|message|>",
+    closes="<|end|><|start|>assistant<|channel|>final<|message|>",
+    calls=("<|",),
+    needs_special_tokens=True,
+)
 
 _MESSAGE = re.compile(r"(.*?)(?:<\|message\|>(.*?))?(?:<\|(?:end|call|return)\|>|\Z)", re.DOTALL)
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")

@@ -2,17 +2,21 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from rollserve.core.jobs import Finish, ParseJob
+from rollserve.core.jobs import Finish, Format, ParseJob
 from rollserve.core.text import sample_text
 from rollserve.engine import compat, harmony
 from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
+
+# What tool parsers call the mark that a call starts with.
+_CALL_STARTS = ("bot_string", "tool_call_prefix", "tool_call_start_token", "tool_calls_start_token")
 
 _log = logging.getLogger(__name__)
 
@@ -42,22 +46,60 @@ class Parsers:
         if self._harmony:
             texts = (self._text(job, *each, skip_special=False) for each in job.samples)
             return [harmony.read_message(text, bool(job.tools)) for text in texts]
+        request, reasoning, tools = self._prepare(
+            job.tools, job.chat_template_kwargs, job.sampling.skip_special_tokens
+        )
+        texts = (self._text(job, *each, request.skip_special_tokens) for each in job.samples)
+        return [self._message(text, request, reasoning, tools) for text in texts]
+
+    def describe_format(self, given: list[Any] | None, variables: dict[str, Any]) -> Format:
+        """Found by trying the parser that whole replies go through, so that streams agree."""
+        if self._harmony:
+            return harmony.FORMAT
+        request, reasoning, tools = self._prepare(given, variables, True)
+        starts = (getattr(tools, name, None) for name in _CALL_STARTS)
+        calls = (
+            tuple(each for each in starts if each and isinstance(each, str)) or None
+            if tools
+            else ()
+        )
+        plain = Format(calls=calls, needs_special_tokens=not request.skip_special_tokens)
+
+        def read(text: str) -> tuple[str, str]:
+            message = self._message(text, request, reasoning, None)
+            return message.get("reasoning") or "", message["content"] or ""
+
+        opens, closes = (
+            getattr(reasoning, f"reasoning_{end}_str", None) for end in ("start", "end")
+        )
+        if not (opens and closes):
+            inert = type(getattr(reasoning, "_parser", None)).__name__ == "IdentityReasoningParser"
+            return replace(plain, bare=None) if reasoning and not inert else plain
+        if (whole := read(f"{opens} a {closes} b "))[0].strip() != "a" or read(f"{opens}a")[1]:
+            return replace(plain, bare=None)
+        kinds: dict[Any, Any] = {("a", ""): "reasoning", ("", "a"): "content"}
+        bare = kinds.get(read("a"))
+        if bare == "content" and read(f"a{closes}b")[0]:
+            bare = None
+        stripped = (
+            kind for kind, text in zip(kinds.values(), whole, strict=True) if text[:1] != " "
+        )
+        return replace(plain, bare=bare, opens=opens, closes=closes, stripped=frozenset(stripped))
+
+    def _prepare(
+        self, given: list[Any] | None, variables: dict[str, Any], skip_special: bool
+    ) -> tuple[Any, Any, Any]:
         try:
-            request = compat.chat_request(
-                messages=[], tools=job.tools, chat_template_kwargs=job.chat_template_kwargs
-            )
+            request = compat.chat_request(messages=[], tools=given, chat_template_kwargs=variables)
         except ValueError as error:
             raise BadRequestError(f"tools are not in OpenAI's form: {quote(str(error))}") from None
-        request.skip_special_tokens = job.sampling.skip_special_tokens
-        reasoning = self.reasoner(job.chat_template_kwargs)
-        tools = (
-            job.tools and self._tools and compat.tool_parser(self._tools, self._tokenizer, request)
-        )
+        request.skip_special_tokens = skip_special
+        reasoning = self.reasoner(variables)
+        tools = given and self._tools and compat.tool_parser(self._tools, self._tokenizer, request)
         for parser in filter(None, (reasoning, tools)):
             if hasattr(parser, "adjust_request"):  # A format may be marked by special tokens.
                 request = parser.adjust_request(request)
-        texts = (self._text(job, *each, request.skip_special_tokens) for each in job.samples)
-        return [self._message(text, request, reasoning, tools) for text in texts]
+        return request, reasoning, tools
 
     def _text(
         self, job: ParseJob, tokens: Sequence[int], finish: Finish, skip_special: bool

@@ -33,6 +33,8 @@ def sampling_params(
     sampling = job.sampling
     max_tokens = min(job.max_tokens, max_model_len - len(job.prompt)) - len(sample.generated)
     extra = {CHUNK_TOKENS_ARGUMENT: _CHUNK_TOKENS_WITH_STOP_STRINGS} if sampling.stop else {}
+    if job.terms.live:
+        extra[CHUNK_TOKENS_ARGUMENT] = 1
     if our_sampler:
         extra[SEED_ARGUMENT] = secrets.randbits(63) if sample.seed is None else sample.seed
     return compat.sampling_params(
@@ -78,7 +80,7 @@ def read_chunk(output: Any, job: GroupJob, sample: SampleJob) -> Chunk:
     if completion.finish_reason not in (None, "stop", "length"):
         raise RollserveError(f"the engine ended a sample with {completion.finish_reason!r}")
     columns = _read_columns(completion.token_ids, completion.logprobs, job.sampling.logprobs)
-    chunk = Chunk(sample.index, columns)
+    chunk = Chunk(sample.index, columns, cached_tokens=output.num_cached_tokens or 0)
     if reason := completion.finish_reason:
         chunk.ending = Finish(reason, columns.token_ids[-1] if reason == "stop" else None)
     if output.prompt_logprobs:

@@ -29,7 +29,7 @@ class Ingress(GrpcMethods):
         logs.start(settings, "ingress")
         self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas))
         _constructed.append(self.service)
-        spawn(self.service.ingress.keep_up())
+        spawn(self.service.keep_up())
         spawn(leave_with_node(lambda: None, lambda: self.service.ingress.busy))
         collect_rarely()
         logs.tell("ready")

@@ -14,7 +14,7 @@ import ray
 from ray import serve
 
 from rollserve import logs
-from rollserve.core.jobs import ChunkBatch, GroupJob, GroupReply, ParseJob
+from rollserve.core.jobs import ChunkBatch, Format, GroupJob, GroupReply, ParseJob
 from rollserve.core.limits import MIB
 from rollserve.core.messages import DesiredState
 from rollserve.core.pacing import INLINE_SIZE, offload
@@ -125,6 +125,10 @@ class Replica:
         assert self._runner is not None
         tokens = sum(len(ids) for ids, _ in job.samples)
         return await offload(INLINE_SIZE + 1 + tokens, self._runner.backend.parse, job)
+
+    async def describe_format(self, _replica: None, *asked: Any) -> Format:
+        assert self._runner is not None
+        return await offload(INLINE_SIZE + 1, self._runner.backend.describe_format, *asked)
 
     async def check_health(self) -> None:
         """Serve replaces a replica that does not answer this, whichever part of it hangs."""

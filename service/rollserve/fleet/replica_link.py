@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 from ray.serve.handle import DeploymentHandle
 
-from rollserve.core.jobs import ChunkBatch, GroupJob, GroupReply, ParseJob
+from rollserve.core.jobs import ChunkBatch, Format, GroupJob, GroupReply, ParseJob
 from rollserve.core.tasks import spawn
 from rollserve.errors import ReplicaLostError
 from rollserve.fleet.links import own_errors
@@ -107,6 +107,7 @@ class ReplicaLink:
 
     def __init__(self, replicas: DeploymentHandle) -> None:
         self._parse = replicas.options(method_name="parse")
+        self._describe_format = replicas.options(method_name="describe_format")
         self._generate = replicas.options(stream=True, method_name="generate")
         self._cancel = replicas.options(method_name="cancel")
         self._unsent: dict[str, deque[_Group]] = {}
@@ -134,6 +135,11 @@ class ReplicaLink:
     async def parse(self, job: ParseJob) -> list[dict[str, Any]]:
         with own_errors(ReplicaLostError("the replica died")):
             return list(await self._parse.remote(None, job))
+
+    async def describe_format(self, tools: list[Any] | None, variables: dict[str, Any]) -> Format:
+        with own_errors(ReplicaLostError("the replica died")):
+            found: Format = await self._describe_format.remote(None, tools, variables)
+            return found
 
     async def _send(self, replica: str) -> None:
         while unsent := self._unsent[replica]:

@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, aclosing, contextmanager
 from functools import partial
 
 from rollserve import logs
+from rollserve.core.caller import Caller
 from rollserve.core.jobs import Chunk, ChunkBatch, Flow, HandBack, Terms
 from rollserve.core.pacing import breathe
 from rollserve.core.policies import BASE
@@ -31,6 +32,8 @@ from rollserve.ingress.scheduler import OutdatedError, Ticket
 _RETRY_SECONDS = 1.5
 # By then the ingress has heard which replicas hold which weights.
 _MOVED_SECONDS = 0.2
+# A stream of more is a batch, which nobody reads as it comes.
+_LIVE_SAMPLES = 4
 _UNSENT_GROUPS = 64
 _UNREAD_GROUPS = 1_024
 _CANCELLED_AT_ONCE = 16
@@ -41,6 +44,7 @@ class Dispatcher:
         self,
         ingress: Ingress,
         request: RolloutRequest,
+        caller: Caller,
         lease: RolloutLease,
         received_at: float,
         on_chunk: Callable[[GroupProgress, Chunk], None] | None,
@@ -51,6 +55,9 @@ class Dispatcher:
         self._ingress = ingress
         self._request = request
         self._lease = lease
+        self._share, self._salt = caller.share, caller.salt(request.cache_salt)
+        self._live = on_chunk is not None and request.samples <= _LIVE_SAMPLES
+        self._owner = (request.policy or "").partition("@")[0], caller.name
         self._received_at = received_at
         self._on_chunk = on_chunk
         self._cleared_pause = 0
@@ -123,6 +130,8 @@ class Dispatcher:
             if group.error is None and isinstance(self.interruption, RollserveError):
                 group.error = self.interruption
             group.abort(str(self.interruption))
+        if group.error is None:
+            self._ingress.metrics.note_group(self._owner, group)
         self._ended.put_nowait(group)
 
     async def _run(self, group: GroupProgress) -> None:
@@ -174,6 +183,7 @@ class Dispatcher:
             ticket = self._ticket(group)
             with self._waiting(ticket.route.load.samples):
                 await stack.enter_async_context(ingress.scheduler.place(ticket))
+            ingress.metrics.note_waited(self._owner, time.monotonic() - ticket.queued_at)
             if version != self._lease.version:
                 return None  # The rollout has switched meanwhile, so it queues for that version.
             pause = ingress.registry.state.pause
@@ -181,9 +191,17 @@ class Dispatcher:
             # A replica may hand back for a pause that has not been heard of here.
             stopped_by = pause.number + (cause is None)
             if cause is None:
-                salt, yields = self._request.cache_salt, self._lease.yields
+                salt, yields = self._salt, self._lease.yields
                 job = group.next_job(
-                    Terms(version, pause.number, yields, generates_first, salt, ticket.flow)
+                    Terms(
+                        version,
+                        pause.number,
+                        yields,
+                        generates_first,
+                        salt,
+                        ticket.flow,
+                        self._live,
+                    )
                 )
                 self._unsent.discard(group)
                 self._feed()
@@ -228,8 +246,10 @@ class Dispatcher:
         if self._ingress.registry.state.ingresses > 1:
             alone = request.samples == 1
             home, is_guess = find_home(request.prompts[group.index], group.prompt, alone)
-        route = Route(group.prompt, (version, request.cache_salt), home, group.load, is_guess)
-        flow = Flow(origin.priority, origin.caller, *version, self._lease.id.request_id)
+        route = Route(group.prompt, (version, self._salt), home, group.load, is_guess)
+        flow = Flow(
+            origin.priority, origin.caller, *version, self._lease.id.request_id, self._share
+        )
         return Ticket(flow, route, group.max_tokens, self._lease.yields)
 
     @contextmanager

@@ -21,20 +21,22 @@ _TOKENS_TO_COME = 512
 
 @dataclass(slots=True, eq=False)
 class _Node:
-    served: int = 0
+    weight: float = 1.0
+    served: float = 0
+    """Tokens, over the weight."""
     samples: int = 0
     """Those on replicas."""
-    order: int = 0
-    level: int = 0
+    order: float = 0
+    level: float = 0
     """How much the child that was last sent had been served."""
     children: dict[Any, "_Node"] = field(default_factory=dict)
     waiting: dict[Any, Any] = field(default_factory=dict)
     """The children that have items, or in a leaf the items."""
 
-    def add(self, tokens: int, samples: int) -> None:
-        self.served += tokens
+    def add(self, tokens: float, samples: int) -> None:
+        self.served += tokens / self.weight
         self.samples += samples
-        self.order = self.served + _TOKENS_TO_COME * self.samples
+        self.order = self.served + _TOKENS_TO_COME * self.samples / self.weight
 
 
 _order, _served = attrgetter("order"), attrgetter("served")
@@ -48,7 +50,7 @@ class FairQueue(Generic[T]):
         for parent, key, node in self._path(flow):
             if key not in parent.waiting:
                 level = min(map(_served, parent.waiting.values()), default=parent.level)
-                node.add(max(0, level - node.served), 0)
+                node.add(max(0, level - node.served) * node.weight, 0)
                 parent.waiting[key] = node
         node.waiting[item] = None
 
@@ -83,18 +85,19 @@ class FairQueue(Generic[T]):
             return True
         share = float(capacity)
         for parent, _, node in self._path(flow)[1:]:
-            share /= len(parent.children)
+            share *= node.weight / sum(each.weight for each in parent.children.values())
             if len(parent.children) > 1 and node.samples + samples <= share:
                 return True
         return False
 
     def _path(self, flow: Flow) -> list[tuple[_Node, Any, _Node]]:
         path, parent = [], self._root
-        for key in flow:
+        for key in flow.levels:
             if (node := parent.children.get(key)) is None:
                 node = parent.children[key] = _Node()
             path.append((parent, key, node))
             parent = node
+        path[1][2].weight = flow.share
         return path
 
     @staticmethod

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 from rollserve import logs
 from rollserve.core import limits
-from rollserve.core.jobs import ChunkBatch, GroupJob, ParseJob
-from rollserve.core.messages import IngressReport, LeaseId
+from rollserve.core.caller import Caller
+from rollserve.core.jobs import ChunkBatch, Format, GroupJob, ParseJob
+from rollserve.core.messages import IngressReport, LeaseId, as_given
 from rollserve.core.model import ModelCard
 from rollserve.core.pacing import breathe
 from rollserve.core.policies import check_identifier
@@ -18,7 +19,9 @@ from rollserve.errors import (
     ConflictError,
     NotFoundError,
     OverloadedError,
+    ReplicaLostError,
     RollserveError,
+    UnauthorizedError,
     UnavailableError,
 )
 from rollserve.ingress.lease import RolloutLease
@@ -30,6 +33,7 @@ from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
 
 _GLANCE_SECONDS = 0.5
+_FORMATS = 32
 # Replicas hand samples back sooner than this, with every token that they generated.
 _PAUSE_GRACE_SECONDS = 5.0
 
@@ -43,6 +47,10 @@ class Fleet(Protocol):
 
     async def parse(self, job: ParseJob) -> list[dict[str, Any]]:
         """On any replica, since the parsers are vLLM's."""
+
+    async def describe_format(
+        self, tools: list[Any] | None, variables: dict[str, Any]
+    ) -> Format: ...
 
 
 class OpenRollout(Protocol):
@@ -74,6 +82,7 @@ class Ingress:
         self._actor = registry
         self._open: dict[str, dict[int, OpenRollout]] = {}
         self._count = 0
+        self._formats: dict[str, Format] = {}
         self._served_at = self._unpaused_at = time.monotonic()
 
     @property
@@ -96,7 +105,7 @@ class Ingress:
     def add(self, rollout: OpenRollout) -> None:
         request_id, part = rollout.lease.id
         if part in self._open.get(request_id, ()):
-            raise ConflictError(f"the rollout {request_id!r} is still running")
+            raise ConflictError(f"the rollout {as_given(request_id)!r} is still running")
         if self._count >= limits.ROLLOUTS_PER_INGRESS:
             raise OverloadedError(f"this ingress has {self._count} rollouts open")
         self._open.setdefault(request_id, {})[part] = rollout
@@ -108,12 +117,28 @@ class Ingress:
         if not self._open[lease.request_id]:
             del self._open[lease.request_id]
 
-    async def abort(self, request_id: str) -> Aborted:
+    async def abort(self, request_id: str, caller: Caller) -> Aborted:
         """Other ingresses may have the rollout, or further parts of it."""
-        found = self._abort_here(check_identifier(request_id))
+        found = self._abort_here(own := caller.own(check_identifier(request_id)))
         with suppress(*(NotFoundError, UnavailableError) if found else ()):
-            await self._actor.abort_rollout(request_id)
+            await self._actor.abort_rollout(own, caller.role == "admin")
         return Aborted(request_id=request_id)
+
+    def revoke(self, callers: set[str]) -> None:
+        for rollout in self._rollouts() if callers else ():
+            if rollout.lease.origin.caller in callers:
+                rollout.interrupt(UnauthorizedError("the key has been revoked"))
+
+    async def stream_format(self, tools: list[Any] | None, variables: dict[str, Any]) -> Format:
+        """The parsers are vLLM's, so a replica tells how their format looks."""
+        key = repr((bool(tools), variables))
+        if key not in self._formats:
+            try:
+                found = await self.fleet.describe_format(tools, variables)
+            except ReplicaLostError:
+                return Format(bare=None)
+            self._formats = dict(list(self._formats.items())[-_FORMATS:]) | {key: found}
+        return self._formats[key]
 
     async def keep_up(self) -> None:
         """Renews this ingress's leases, and acts on what the registry knows. Never returns."""

@@ -33,6 +33,7 @@ class GroupProgress:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     prompt: ModelInput = field(default_factory=ModelInput)
     max_tokens: int = 0
+    cached_tokens: int = 0
     continuation_start: int | None = None
     samples: list[SampleProgress] = field(default_factory=list)
     """Empty until it is first sent, so that a waiting group costs only its prompt."""
@@ -76,6 +77,8 @@ class GroupProgress:
     def add(self, chunk: Chunk, version: int) -> None:
         sample = self.samples[chunk.index]
         start = len(sample.columns)
+        if not (start or chunk.index):
+            self.cached_tokens = chunk.cached_tokens
         sample.columns.extend(chunk.columns)
         if sample.versions and sample.versions[-1].version == version:
             sample.versions[-1].end = len(sample.columns)

@@ -15,7 +15,7 @@ from rollserve import logs
 from rollserve.core.caller import Caller
 from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk
-from rollserve.core.messages import LeaseId, Origin
+from rollserve.core.messages import LeaseId, Origin, as_given
 from rollserve.core.pacing import breathe
 from rollserve.core.requests import Prompt, RolloutRequest
 from rollserve.core.results import RolloutStart
@@ -61,11 +61,13 @@ class Rollout:
         live: bool = False,
     ) -> None:
         """`received_at` is on the monotonic clock. With `live`, there are deltas."""
+        caller.check_uses(request.policy)
         self.received_at = received_at
+        priority = caller.priority(request.priority)
         self.lease = RolloutLease(
             ingress.registry,
-            LeaseId(request.request_id or uuid.uuid4().hex, request.part),
-            Origin(caller.name, request.policy, request.priority, time.time()),
+            LeaseId(caller.own(request.request_id or uuid.uuid4().hex), request.part),
+            Origin(caller.name, request.policy, priority, time.time(), caller.max_open_samples),
             request.samples,
             yields=request.on_update != "finish" and request.policy is not None,
         )
@@ -73,7 +75,7 @@ class Rollout:
         self._request = request
         self._events: asyncio.Queue[Event | asyncio.Task[None]] = asyncio.Queue()
         self._dispatcher = Dispatcher(
-            ingress, request, self.lease, received_at, self._give_delta if live else None
+            ingress, request, caller, self.lease, received_at, self._give_delta if live else None
         )
         self._admitting: asyncio.Task[None] | None = None
         self._wait: asyncio.Timeout | None = None
@@ -150,7 +152,7 @@ class Rollout:
         await self._unless_interrupted(self._sit_out_pause)
         version = self.lease.version
         start = RolloutStart(
-            request_id=self.lease.id.request_id,
+            request_id=as_given(self.lease.id.request_id),
             policy=version.policy if version else None,
             metadata=self._metadata(),
         )
@@ -259,7 +261,7 @@ class Rollout:
         self._ingress.metrics.note_ended(outcome, seconds)
         logs.tell(
             "rollout",
-            request_id=self.lease.id.request_id,
+            request_id=as_given(self.lease.id.request_id),
             caller=self.lease.origin.caller,
             policy=str(self.lease.version) if self.lease.version else self._request.policy,
             outcome=outcome,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollserve.core import limits
-from rollserve.core.messages import Claim, LeaseId
+from rollserve.core.messages import Claim, LeaseId, as_given
 from rollserve.core.policies import VersionId
 from rollserve.core.status import RolloutInfo, RolloutList
 from rollserve.errors import (
@@ -46,6 +46,8 @@ class Leases:
         self._leases: dict[str, dict[int, tuple[str, Claim]]] = {}
         """By request id and part, the ingress and its claim."""
         self._holders: defaultdict[str, _Holder] = defaultdict(_Holder)
+        self._open: Counter[str] = Counter()
+        """Samples, by caller."""
         self._users: Counter[VersionId] = Counter()
         self._needs: Counter[tuple[VersionId, bool]] = Counter()
         self._opened_at = clock()
@@ -55,8 +57,10 @@ class Leases:
     def __len__(self) -> int:
         return len(self._leases)
 
-    def __contains__(self, request_id: str) -> bool:
-        return request_id in self._leases
+    def named(self, request_id: str, anyones: bool) -> list[str]:
+        if anyones:
+            return [each for each in self._leases if as_given(each) == as_given(request_id)]
+        return [request_id] * (request_id in self._leases)
 
     def grant(self, ingress: str, lease: LeaseId, claim: Claim) -> None:
         """Begins a lease, or adds a version to a running one."""
@@ -64,19 +68,14 @@ class Leases:
         if (found := self._find(lease)) is not None:
             owner, held = found
             if owner != ingress:
-                raise ConflictError(f"the rollout {lease.request_id!r} is still running")
+                raise ConflictError(f"the rollout {as_given(lease.request_id)!r} is still running")
             claim = claim._replace(versions=held.versions | claim.versions)
-        elif claim.samples > self._max_samples:
-            raise TooLargeError(
-                f"the request has {claim.samples} samples, and this service's max_queued_samples "
-                f"is {self._max_samples}"
-            )
-        elif self.samples + claim.samples > self._max_samples:
-            draining = self._clock() - self._moved_at < _DRAINING_SECONDS
-            raise (QueueDrainingError if draining else OverloadedError)(
-                f"{self.samples} samples are running or waiting, and this service's "
-                f"max_queued_samples is {self._max_samples}"
-            )
+        else:
+            self._check_room(claim, self.samples, self._max_samples, "service's max_queued_samples")
+            if (most := claim.origin.max_open_samples) is not None:
+                self._check_room(
+                    claim, self._open[claim.origin.caller], most, "key's max_open_samples"
+                )
         self._set(ingress, lease, claim)
 
     def end(self, ingress: str, lease: LeaseId) -> None:
@@ -102,11 +101,12 @@ class Leases:
                 self.renew(ingress, {}, complete=True)
                 del self._holders[ingress]
 
-    def abort(self, request_id: str) -> None:
-        if request_id not in self._leases:
-            raise NotFoundError(f"no rollout {request_id!r} is running")
-        for ingress, _ in self._leases[request_id].values():
-            self._holders[ingress].aborts.add(request_id)
+    def abort(self, request_id: str, anyones: bool = False) -> None:
+        if not (found := self.named(request_id, anyones)):
+            raise NotFoundError(f"no rollout {as_given(request_id)!r} is running")
+        for each in found:
+            for ingress, _ in self._leases[each].values():
+                self._holders[ingress].aborts.add(each)
 
     def take_aborts(self, ingress: str) -> set[str]:
         holder = self._holders[ingress]
@@ -154,13 +154,24 @@ class Leases:
             claims = [claim for _, claim in parts.values()]
             listed.append(
                 RolloutInfo(
-                    request_id=request_id,
+                    request_id=as_given(request_id),
                     **claims[0].origin._asdict(),
                     versions=sorted({each.version for claim in claims for each in claim.versions}),
                     open_samples=sum(claim.samples for claim in claims),
                 )
             )
         return RolloutList(rollouts=listed)
+
+    def _check_room(self, claim: Claim, used: int, most: int, name: str) -> None:
+        if claim.samples > most:
+            raise TooLargeError(
+                f"the request has {claim.samples} samples, and this {name} is {most}"
+            )
+        if used + claim.samples > most:
+            draining = self._clock() - self._moved_at < _DRAINING_SECONDS
+            raise (QueueDrainingError if draining else OverloadedError)(
+                f"{used} samples are running or waiting, and this {name} is {most}"
+            )
 
     def _find(self, lease: LeaseId) -> tuple[str, Claim] | None:
         return self._leases.get(lease.request_id, {}).get(lease.part)
@@ -187,6 +198,7 @@ class Leases:
 
     def _count(self, claim: Claim, sign: int) -> None:
         self.samples += sign * claim.samples
+        _add(self._open, claim.origin.caller, sign * claim.samples)
         for version in claim.versions:
             _add(self._users, version, sign)
             self.touch(version)

@@ -37,6 +37,10 @@ class FleetMetrics:
         """Takes all that a process has counted since its start."""
         source = self._sources[source_id]
         source.heard_at, source.gauges = self._clock(), []
+        before = source.counted
+        source.counted = {
+            key: value for key, value in before.items() if "caller" not in dict(key[1])
+        }
         for family in families:
             if family.type == "gauge":
                 source.gauges.append(family)
@@ -45,13 +49,18 @@ class FleetMetrics:
             for sample in family.samples:
                 if not sample.name.endswith("_created"):
                     series = sample.name, tuple(sample.labels.items())
-                    totals[series] += max(0, sample.value - source.counted.get(series, 0))
-                    source.counted[series] = max(sample.value, source.counted.get(series, 0))
+                    totals[series] += max(0, sample.value - before.get(series, 0))
+                    source.counted[series] = max(sample.value, before.get(series, 0))
 
     def drop_stale(self) -> None:
         for source_id, source in list(self._sources.items()):
             if self._clock() - source.heard_at > _MEMORY_SECONDS:
                 del self._sources[source_id]
+        # Policies and keys come and go, so their series last only while some ingress has them.
+        for _, totals in self._totals.values():
+            for series in [each for each in totals if "caller" in dict(each[1])]:
+                if not any(series in source.counted for source in self._sources.values()):
+                    del totals[series]
 
     def families(self, replicas: Collection[str]) -> list[Metric]:
         merged: dict[str, Metric] = {}

@@ -239,10 +239,10 @@ class Registry:
             await self._next_change()
         return self._fleet_state(), aborts | self._leases.take_aborts(ingress)
 
-    async def abort_rollout(self, request_id: str) -> None:
-        while request_id not in self._leases and not self._members.complete:  # noqa: ASYNC110
+    async def abort_rollout(self, request_id: str, anyones: bool) -> None:
+        while not (self._members.complete or self._leases.named(request_id, anyones)):  # noqa: ASYNC110
             await asyncio.sleep(_GLANCE_SECONDS)
-        self._leases.abort(request_id)
+        self._leases.abort(request_id, anyones)
         self._changed.send()
 
     # Replicas

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from prometheus_client.core import Metric
 
-from rollserve.core.jobs import Chunk, GroupJob, ParseJob, SampleJob
+from rollserve.core.jobs import Chunk, Format, GroupJob, ParseJob, SampleJob
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import VersionId
 from rollserve.core.status import EngineBuild
@@ -36,6 +36,8 @@ class Backend(Protocol):
     async def abort(self, request_ids: Collection[str]) -> None: ...
 
     def parse(self, job: ParseJob) -> list[dict[str, Any]]: ...
+
+    def describe_format(self, tools: list[Any] | None, variables: dict[str, Any]) -> Format: ...
 
     async def ping(self) -> None:
         """Returns once the engine's loop has turned."""

@@ -37,6 +37,8 @@ from rollserve.replica.slots import Slots
 
 # A message to the ingress costs about as much as a hundred tokens do.
 _SEND_SECONDS = 0.25
+# Live groups send this often, until together they would send more than Serve can pass on.
+_LIVE_SECONDS, _LIVE_MESSAGES_PER_SECOND = 0.02, 800
 
 
 class RunningGroup:
@@ -85,6 +87,7 @@ class GroupRunner:
         self._newest: list[VersionId] = []
         self._pause = PauseNotice()
         self._leaving = False
+        self._live_groups = 0
         self._switch_to: dict[str, int] = {}
         self._meters = CollectorRegistry()
         self._tokens = Counter(
@@ -133,11 +136,13 @@ class GroupRunner:
         if self._leaving:
             group.stop(HandBack.DRAINED)
         self._check(group)
-        awaits_version = False
+        awaits_version, began = False, time.monotonic()
+        self._live_groups += job.terms.live
         try:
-            while not (await asyncio.wait([running], timeout=_SEND_SECONDS))[0]:
-                if group.outbox or awaits_version != bool(group.waiting):
-                    awaits_version = bool(group.waiting)
+            while not (await asyncio.wait([running], timeout=self._send_seconds(job)))[0]:
+                waits = bool(group.waiting) and time.monotonic() - began >= _SEND_SECONDS
+                if group.outbox or awaits_version != waits:
+                    awaits_version = waits
                     yield ChunkBatch(self.replica, group.take(), awaits_version)
             failure = None if running.cancelled() else running.exception()
             last = group.take()
@@ -148,7 +153,12 @@ class GroupRunner:
             if failure is not None:
                 raise failure
         finally:
+            self._live_groups -= job.terms.live
             running.cancel()
+
+    def _send_seconds(self, job: GroupJob) -> float:
+        live = max(_LIVE_SECONDS, self._live_groups / _LIVE_MESSAGES_PER_SECOND)
+        return min(live, _SEND_SECONDS) if job.terms.live else _SEND_SECONDS
 
     def _follow(self, desired: DesiredState) -> None:
         """Loads new versions ahead of need. Samples yield to one only once it is loaded."""

@@ -31,7 +31,7 @@ class QueueOrder:
     def open(self, job: GroupJob) -> list[int]:
         """vLLM's priority for each of the job's samples."""
         flow, ways = job.terms.flow, 1
-        for end in range(2, len(flow) + 1):
+        for end in range(2, len(flow.levels) + 1):
             self._branches[flow[: end - 1]] += not self._groups[flow[:end]]
             self._groups[flow[:end]] += 1
             ways *= self._branches[flow[: end - 1]]
@@ -39,7 +39,7 @@ class QueueOrder:
         place, ranks = max(self._clock, self._last.get(flow, 0)), []
         for start in range(0, len(job.samples), _NEIGHBOURS):
             count = min(_NEIGHBOURS, len(job.samples) - start)
-            place = min(place + count * tokens * ways, 2**_PLACE_BITS - 1)
+            place = min(place + int(count * tokens * ways / flow.share), 2**_PLACE_BITS - 1)
             ranks += [(flow.priority << _PLACE_BITS) + place] * count
         self._last[flow] = place
         return ranks
@@ -49,10 +49,10 @@ class QueueOrder:
 
     def close(self, job: GroupJob) -> None:
         flow = job.terms.flow
-        for end in range(2, len(flow) + 1):
+        for end in range(2, len(flow.levels) + 1):
             if not _count_down(self._groups, flow[:end]):
                 _count_down(self._branches, flow[: end - 1])
-        if flow not in self._groups:
+        if flow.levels not in self._groups:
             del self._last[flow]
         if not self._last:
             self._clock = 0

@@ -88,3 +88,19 @@ def test_items_of_a_flow_keep_their_order_and_nothing_is_left_behind(steps):
     for each in running:
         queue.charge(each, 0, -1)
     assert (waiting, queue._root.children, list(queue.heads())) == ({}, {}, [])
+
+
+def test_callers_are_served_in_proportion_to_their_shares():
+    queue, flows = (
+        FairQueue(),
+        {name: Flow(0, name, share=share) for name, share in (("a", 3), ("b", 1))},
+    )
+    for name, flow in flows.items():
+        for number in range(400):
+            queue.push(flow, (name, number))
+    sent = []
+    for _ in range(400):
+        sent.append((item := next(queue.heads()))[0])
+        queue.remove(flows[item[0]], item)
+        queue.charge(flows[item[0]], 100, 0)
+    assert sent.count("a") == pytest.approx(300, abs=2)

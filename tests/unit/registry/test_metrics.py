@@ -1,6 +1,7 @@
 from prometheus_client import CollectorRegistry
 from prometheus_client import Counter as Meter
 
+from rollserve.ingress.metrics import RolloutMetrics
 from rollserve.registry.metrics import FleetMetrics
 
 
@@ -12,3 +13,19 @@ def test_the_fleets_counts_outlast_a_replica_and_count_a_repeated_report_once():
         tally.add(source, meters.collect())
     ((sample,),) = (family.samples for family in tally.families(replicas=["b"]))
     assert (sample.name, sample.value) == ("tokens_total", 14)
+
+
+def test_labels_for_policies_and_keys_are_bounded_and_give_way_to_new_ones(monkeypatch):
+    fleet, ingress = FleetMetrics(lambda: 0), RolloutMetrics()
+
+    def policies(start):
+        for number in range(start, start + 500):
+            ingress.note_waited((str(number), "key"), 1)
+        fleet.add("ingress", ingress.registry.collect())
+        fleet.drop_stale()
+        (waits,) = (each for each in fleet.families([]) if each.name == "rollserve_wait_seconds")
+        return {each.labels["policy"]: each.value for each in waits.samples if "count" in each.name}
+
+    assert policies(0) == {str(number): 1 for number in range(64)} | {"(other)": 436}
+    monkeypatch.setattr("rollserve.ingress.metrics._IDLE_SECONDS", 0)
+    assert policies(500).keys() == {*map(str, range(936, 1000)), "(other)"}

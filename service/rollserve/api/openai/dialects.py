@@ -5,7 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollserve.api import encoding
 from rollserve.api.encoding import Json
@@ -13,6 +13,9 @@ from rollserve.api.openai import logprobs
 from rollserve.api.openai.logprobs import as_id
 from rollserve.api.openai.requests import ChatRequest, CompletionRequest, GenerateRequest
 from rollserve.core.columns import Columns
+from rollserve.core.jobs import Format
+from rollserve.ingress.ingress import Ingress
+from rollserve.ingress.message_stream import Said
 from rollserve.ingress.progress import GroupProgress, SampleProgress
 from rollserve.ingress.tokenizer import Tokenizer
 from rollserve.settings import Settings
@@ -25,7 +28,7 @@ class Piece:
     index: int
     group: GroupProgress
     run: Columns
-    text: str
+    said: Said
     offset: int
     """The length of the text before it."""
     start: int
@@ -50,6 +53,12 @@ class Dialect(ABC):
     @abstractmethod
     def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
         """All but the choices and the usage. A stream's first message is given the group."""
+
+    async def format(self, ingress: Ingress) -> Format:
+        return Format()
+
+    def said(self, sample: SampleProgress) -> Said:
+        return Said(content=sample.text or "")
 
     def _head(self, kind: str, request_id: str) -> Json:
         model = self.request.model or self._settings.model_name
@@ -87,7 +96,7 @@ class Completion(Dialect):
         return self._head("text_completion", request_id)
 
     def choice(self, piece: Piece) -> Json:
-        request, group, runs, text = self.request, piece.group, [piece.run], piece.text
+        request, group, runs, text = self.request, piece.group, [piece.run], piece.said.content
         choice = self._ending(piece)
         if request.echo:
             if request.max_tokens == 0:
@@ -118,8 +127,18 @@ class Chat(Dialect):
 
     def __init__(self, request: ChatRequest, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(settings, tokenizer)
-        calls = bool(request.tools) and request.tool_choice != "none"
-        self.request, self.live = request, not (calls or settings.reasoning_parser)
+        self.request = request
+
+    async def format(self, ingress: Ingress) -> Format:
+        request, found = self.request, Format()
+        if request.parses_tools or self._settings.reasoning_parser:
+            tools = request.tools if request.parses_tools else None
+            found = await ingress.stream_format(tools, request.template_variables())
+        return found if request.tool_choice in ("none", "auto") else replace(found, calls=None)
+
+    def said(self, sample: SampleProgress) -> Said:
+        message = self.message(sample)
+        return Said(message["reasoning"] or "", message["content"] or "")
 
     def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
         stream, ids = self.request.stream, self.request.return_token_ids
@@ -138,16 +157,20 @@ class Chat(Dialect):
             "logprobs": logprobs.for_chat(piece.run, name, text) if request.logprobs else None,
             "token_ids": encoding.token_ids(piece.run) if request.return_token_ids else None,
         }
-        if (request.stream and self.live) or piece.sample is None:
-            role = {} if piece.start else {"role": "assistant"}
-            return choice | {"delta": role | {"content": piece.text}}
-        message = self._message(piece.sample)
+        delta: Json = ({} if piece.start else {"role": "assistant"}) | {
+            "content": piece.said.content
+        }
+        if piece.said.reasoning and request.include_reasoning:
+            delta["reasoning"] = piece.said.reasoning
+        if piece.sample is None:
+            return choice | {"delta": delta}
+        message = self.message(piece.sample)
         # As with OpenAI, a call that was asked for by name ends with `stop`.
         if message["tool_calls"] and choice["finish_reason"] == "stop" and not request.forced:
             choice["finish_reason"] = "tool_calls"
         if request.stream:
             calls = [call | {"index": index} for index, call in enumerate(message["tool_calls"])]
-            return choice | {"delta": message | {"tool_calls": calls or None}}
+            return choice | {"delta": delta | ({"tool_calls": calls} if calls else {})}
         if request.return_token_ids:  # Sent back as it is, the message keeps the next turn exact.
             message["prompt_token_ids"] = encoding.prompt_ids(piece.group)
             message["generation_token_ids"] = encoding.token_ids(piece.sample.columns)
@@ -155,7 +178,7 @@ class Chat(Dialect):
         unused = dict.fromkeys(["refusal", "annotations", "audio", "function_call"])
         return choice | {"message": message | unused}
 
-    def _message(self, sample: SampleProgress) -> Json:
+    def message(self, sample: SampleProgress) -> Json:
         request = self.request
         message: Json = {"reasoning": None, "tool_calls": [], **(sample.message or {})}
         content = message["content"] or ""

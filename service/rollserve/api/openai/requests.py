@@ -10,7 +10,7 @@ from rollserve.core.schema import Ids, Input, Packed, bounded_json
 from rollserve.errors import BadRequestError, quote
 
 _Ids = Annotated[Ids, Packed()]
-_Object = Annotated[dict[str, Any], bounded_json()]
+Object = Annotated[dict[str, Any], bounded_json()]
 _Count = Annotated[StrictInt, Field(ge=0, le=limits.TOP_LOGPROBS)]
 
 # These change no token, or only matter with an option that is refused.
@@ -85,7 +85,7 @@ class _Common(_Lenient):
 
 
 class _Generation(_Common, SamplingParams):
-    response_format: _Object | None = None
+    response_format: Object | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -152,38 +152,40 @@ class CompletionRequest(_Generation):
 
 
 class _Chat(_Lenient):
-    tools: list[_Object] | None = None
-    chat_template_kwargs: _Object = {}
+    tools: list[Object] | None = None
+    chat_template_kwargs: Object = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    documents: list[_Object] | None = None
+    documents: list[Object] | None = None
     reasoning_effort: str | None = None
     add_special_tokens: bool | None = None
     required_prefix_token_ids: _Ids | None = None
 
-    def chat_prompt(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
+    def template_variables(self) -> dict[str, Any]:
         variables = {
             "add_generation_prompt",
             "continue_final_message",
             "documents",
             "reasoning_effort",
         }
+        return self.model_dump(include=variables, exclude_none=True) | self.chat_template_kwargs
+
+    def chat_prompt(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
         return {
             "messages": messages,
             "tools": self.tools or None,
-            "chat_template_kwargs": self.model_dump(include=variables, exclude_none=True)
-            | self.chat_template_kwargs,
+            "chat_template_kwargs": self.template_variables(),
             "add_special_tokens": self.add_special_tokens,
             "required_prefix_token_ids": self.required_prefix_token_ids or None,
         }
 
 
 class ChatRequest(_Generation, _Chat):
-    messages: list[_Object]
+    messages: list[Object]
     max_completion_tokens: StrictInt | None = None
     logprobs: bool = False
     top_logprobs: _Count = 0
-    tool_choice: Literal["none", "auto", "required"] | _Object = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Object = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
@@ -251,6 +253,20 @@ class ChatRequest(_Generation, _Chat):
         return array if self.parallel_tool_calls else array | {"maxItems": 1}
 
 
+class Extensions(_Common):
+    """What the Responses and Messages APIs take as a chat does."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: StrictInt | None = None
+    seed: StrictInt | None = None
+    logit_bias: Object | None = None
+    structured_outputs: Object | None = None
+    chat_template_kwargs: Object = {}
+    return_token_ids: bool = False
+    required_prefix_token_ids: _Ids | None = None
+
+
 class GenerateRequest(_Common):
     token_ids: _Ids
     sampling_params: SamplingParams = SamplingParams()
@@ -269,7 +285,7 @@ class GenerateRequest(_Common):
 class TokenizeRequest(_Chat):
     model: str | None = None
     prompt: str | None = None
-    messages: list[_Object] | None = None
+    messages: list[Object] | None = None
     return_token_strs: bool = False
 
 

@@ -1,7 +1,6 @@
 """The routes of OpenAI's API, and those that vLLM adds to it."""
 
 import re
-import secrets
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
@@ -20,7 +19,7 @@ from rollserve.api.http import (
     understood,
 )
 from rollserve.api.openai.dialects import Chat, Completion, Dialect, Generate
-from rollserve.api.openai.replies import Reply
+from rollserve.api.openai.replies import Generating, Reply
 from rollserve.api.openai.requests import (
     ChatRequest,
     CompletionRequest,
@@ -28,23 +27,18 @@ from rollserve.api.openai.requests import (
     GenerateRequest,
     TokenizeRequest,
 )
-from rollserve.api.service import Service
 from rollserve.core import limits
 from rollserve.core.columns import Columns
 from rollserve.core.pacing import offload
-from rollserve.core.policies import check_reference
-from rollserve.core.requests import Prompt, RolloutRequest
+from rollserve.core.requests import Prompt
 from rollserve.core.schema import parse
 from rollserve.errors import (
-    BadRequestError,
     ContextLengthError,
     NotFoundError,
     TooLargeError,
     quote,
 )
 from rollserve.ingress.admission import check_ids
-
-_Generating = CompletionRequest | ChatRequest | GenerateRequest
 
 # NeMo Gym takes any 400 with these words for a prompt that is too long.
 _OVERFLOW_WORDS = re.compile(r"(max)_(tokens)|(context) (length)", re.IGNORECASE)
@@ -62,13 +56,13 @@ def _describe(error: BaseException) -> tuple[bytes, int]:
     ), status
 
 
-class _Route(GuardedRoute):
+class OpenAIRoute(GuardedRoute):
     @staticmethod
     def refuse(error: BaseException) -> Response:
         return json_reply(*_describe(error))
 
 
-router = guarded_router(_Route)
+router = guarded_router(OpenAIRoute)
 
 
 @router.post("/v1/completions")
@@ -80,10 +74,6 @@ async def completions(request: CompletionRequest, call: Call) -> Response:
 @router.post("/v1/chat/completions")
 async def chat_completions(request: ChatRequest, call: Call) -> Response:
     """OpenAI's chat completions, with vLLM's extensions."""
-    if request.parses_tools and call.service.settings.tool_call_parser is None:
-        raise BadRequestError(
-            "tools need the service's tool_call_parser setting, or a tool_choice other than auto"
-        )
     return await _generate(call, Chat, request)
 
 
@@ -96,12 +86,12 @@ async def generate(request: GenerateRequest, call: Call) -> Response:
 @router.get("/v1/models")
 async def list_models(call: Call) -> Response:
     """The base model first, and then each policy."""
-    return json_reply(to_json({"object": "list", "data": await _models(call.service)}))
+    return json_reply(to_json({"object": "list", "data": await _models(call)}))
 
 
 @router.get("/v1/models/{model:anything}")
 async def get_model(model: str, call: Call) -> Response:
-    for found in await _models(call.service):
+    for found in await _models(call):
         if found["id"] == model:
             return json_reply(to_json(found))
     raise NotFoundError(f"there is no model {quote(model)}")
@@ -138,39 +128,15 @@ async def detokenize(request: DetokenizeRequest, call: Call) -> Response:
     return json_reply(to_json({"prompt": text}))
 
 
-async def _generate(call: Call, kind: Callable[..., Dialect], asked: _Generating) -> Response:
-    service, session = call.service, call.headers.get("x-session-id")
-
-    def translate() -> Reply:
-        own = {"cache_salt", "on_update", "timeout_seconds", "priority"}
-        fields = asked.model_dump(include=own) | {
-            "policy": _policy(service, asked.model),
-            "request_id": asked.request_id or call.headers.get("x-request-id"),
-            "part": secrets.randbits(31),  # Tracing gives parallel calls one id.
-            "n": asked.n,
-            "prompts": [prompt | {"session": session} for prompt in asked.prompts()],
-            "sampling": asked.sampling(),
-        }
-        dialect = kind(asked, service.settings, service.ingress.tokenizer)
-        return Reply(call, dialect, parse(RolloutRequest, fields))
-
-    reply = await offload(len(await call.body()), translate)
+async def _generate(call: Call, kind: Callable[..., Dialect], asked: Generating) -> Response:
+    reply = await offload(len(await call.body()), Reply, call, kind, asked)
     if not asked.stream:
         return await lazy_reply(await reply.whole())
     return await event_stream(reply.stream(), lambda error: b"data: %b\n\n" % _describe(error)[0])
 
 
-def _policy(service: Service, model: str | None) -> str | None:
-    if model in (None, service.settings.model, service.settings.model_name):
-        return None
-    try:
-        return check_reference(str(model))
-    except BadRequestError:
-        raise NotFoundError(f"there is no model {quote(model)}; see /v1/models") from None
-
-
-async def _models(service: Service) -> list[dict[str, Any]]:
-    base, card = service.settings.model_name, await service.ingress.card()
+async def _models(call: Call) -> list[dict[str, Any]]:
+    base, card = call.service.settings.model_name, await call.service.ingress.card()
     common = {
         "object": "model",
         "owned_by": "rollserve",
@@ -181,5 +147,5 @@ async def _models(service: Service) -> list[dict[str, Any]]:
         common
         | {"id": policy.name, "parent": base, "version": policy.version}
         | {"created": int(max((info.created_at for info in policy.versions), default=0))}
-        for policy in (await service.registry.list_policies()).policies
+        for policy in (await call.registry.list_policies()).policies
     ]
