@@ -56,7 +56,7 @@ def test_every_setting_is_a_value_with_the_services_default(monkeypatch):
     assert list(VALUES)[: len(Settings.model_fields)] == list(map(to_camel, Settings.model_fields))
     plain, found = Settings(model="org/model"), pod_settings(monkeypatch)
     different = {name for name, value in found if value != getattr(plain, name)}
-    assert different == {"host", "api_key", "admin_key", "log_file", "store"}
+    assert different == {"host", "api_key", "admin_key", "log_file", "engine_log_file", "store"}
     reaching = {name.removeprefix("ROLLSERVE_").lower() for name in os.environ}
     missing = {to_camel(name) for name in Settings.model_fields.keys() - reaching}
     assert missing == {*IN_PLACE, *(name for name, value in VALUES.items() if value is None)} - {
@@ -64,6 +64,7 @@ def test_every_setting_is_a_value_with_the_services_default(monkeypatch):
         "adminKey",
         "store",
         "existingSecret",
+        "queueName",
     }
 
 
@@ -163,7 +164,7 @@ def test_rays_autoscaler_finds_one_pod_for_each_replica(example):
     assert capacity("Ingress") == {"headgroup": {"head" not in values}, "gpu": {0}, "ingress": {1}}
     assert kinds["gpu"]["max_workers"] >= values["maxReplicas"]
     limits = groups(spec)["gpu"]["template"]["spec"]["containers"][0]["resources"]["limits"]
-    assert limits["nvidia.com/gpu"] == values.get("tensorParallelSize", 1)
+    assert limits["nvidia.com/gpu"] == str(values.get("tensorParallelSize", 1))
 
 
 def test_a_new_cluster_starts_a_replica_unless_there_is_no_spare_gpu():

@@ -48,7 +48,9 @@ class Kubelet:
         self.pods, self.pull_seconds, self.stopped = {}, [], False
         self._addresses = itertools.count(10)
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n")
-        shell(f"mount --bind {self.folder}/hosts /etc/hosts; mount --bind /dev/null /etc/resolv.conf")
+        shell(
+            f"mount --bind {self.folder}/hosts /etc/hosts; mount --bind /dev/null /etc/resolv.conf"
+        )
         background(self._run)
 
     def _run(self):

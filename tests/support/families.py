@@ -87,7 +87,9 @@ FAMILIES = {
     "Qwen3.5": Family("qwen3_5", _LINEAR | _PARTIAL, _QWEN_TOWER, needs_gpu=True),
     "Qwen3.5-MoE": Family("qwen3_5_moe", _LINEAR | _PARTIAL, _QWEN_TOWER, needs_gpu=True),
     "Llama 2, 3": Family("llama"),
-    "Llama 4": Family("llama4", {"intermediate_size_mlp": 192, "num_experts_per_tok": 1}, _LLAMA_TOWER),
+    "Llama 4": Family(
+        "llama4", {"intermediate_size_mlp": 192, "num_experts_per_tok": 1}, _LLAMA_TOWER
+    ),
     "Gemma": Family("gemma"),
     "Gemma 2": Family("gemma2", _ALTERNATING),
     "Gemma 3, text": Family("gemma3_text", _ALTERNATING),
@@ -165,6 +167,8 @@ def save_family(family, folder):
     state = model.state_dict()
     if family.model_type == "qwen3_vl_moe":  # As published. transformers reads both, and vLLM one.
         state |= {name: each.mT.contiguous() for name, each in state.items() if ".experts." in name}
-    model.save_pretrained(folder, state_dict=state, save_original_format=family.model_type != "qwen3_vl_moe")
+    model.save_pretrained(
+        folder, state_dict=state, save_original_format=family.model_type != "qwen3_vl_moe"
+    )
     make_tokenizer().save_pretrained(folder)
     return model

@@ -27,9 +27,11 @@ from rollserve.errors import (
     UnavailableError,
 )
 from rollserve.registry import leases
+from rollserve.settings import Settings
 from rollserve.store import catalog
 from rollserve.store.bucket import Bucket
 from rollserve.store.layout import Store
+from rollserve.weights.checkpoint import locate
 from tests.support import programs
 from tests.support.adapters import CARD, CONFIG, RECORD, weights
 from tests.support.in_process import cluster, request, start, until
@@ -100,6 +102,20 @@ def padded(size):
     length, plain = int.from_bytes(weights()[:8], "little"), weights()
     header = plain[8 : 8 + length] + b" " * (size - len(plain))
     return len(header).to_bytes(8, "little") + header + plain[8 + length :]
+
+
+def test_a_base_model_comes_from_a_bucket(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path))
+    settings = Settings(model=f"{s3}/models/tiny")
+    with pytest.raises(StartError, match="has no config"):
+        locate(settings, None)
+    files = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": weights()}
+    for name, data in (files | {"pytorch_model.bin": b"unused"}).items():
+        Bucket(settings.model).create(name, data)
+    found = locate(settings, None)
+    copied = {path.name: path.read_bytes() for path in found.folder.iterdir()}
+    assert {name: data for name, data in copied.items() if data} == files
+    assert locate(Settings(model=str(found.folder)), found.identity).weights == found.weights
 
 
 async def test_two_clusters_never_give_a_number_two_meanings(store):
