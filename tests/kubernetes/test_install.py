@@ -197,9 +197,19 @@ def test_a_trainer_connects_by_name(kubernetes, namespace, kube, monkeypatch):
     ]
 
     monkeypatch.setenv("KUBECONFIG", kubernetes.config("trainer"))
-    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "rollserve-serve-svc"}}
-    service["spec"] = {"type": "LoadBalancer", "ports": [{"port": 8000}]}
-    kubernetes.create(service, namespace, {"loadBalancer": {"ingress": [{"ip": "2001:db8::1"}]}})
+    helm(
+        "upgrade",
+        "rollserve",
+        CHART,
+        "-n",
+        namespace,
+        "--kubeconfig",
+        kubernetes.config("admin"),
+        values=values | {"service": {"type": "LoadBalancer"}},
+    )
+    service = kubernetes.items("v1", "Service", namespace)["rollserve-serve-svc"]
+    service |= {"apiVersion": "v1", "kind": "Service"}
+    kubernetes.set_status(service, {"loadBalancer": {"ingress": [{"ip": "2001:db8::1"}]}})
     found = find_endpoint(f"kube://{namespace}/rollserve", None, None)
     assert (found.url, found.admin_key) == ("http://[2001:db8::1]:8000", keys["admin-key"])
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")

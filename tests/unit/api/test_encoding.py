@@ -48,7 +48,7 @@ async def as_json(value):
 @given(st.integers(1, 150), st.lists(st.integers(0, 40), min_size=1, max_size=3), st.integers(0, 2))
 def test_a_result_reads_the_same_over_both_protocols(prompt, lengths, top):
     sampling = Sampling(logprobs=top, prompt_logprobs=top)
-    group = GroupProgress(0, len(lengths), sampling, 0, ModelInput.of(range(prompt)), 99)
+    group = GroupProgress(0, len(lengths), sampling, 0, prompt=ModelInput.of(range(prompt)))
     group.next_job(Terms())
     (scores := columns(prompt, top)).logprobs[0] = math.nan
     for index, length in enumerate(lengths):

@@ -146,7 +146,7 @@ def test_grpc_on_a_loopback_host_refuses_other_machines(host, peer, allowed):
     methods.service = SimpleNamespace(
         settings=Settings(model="m", host=host),
         auth=SimpleNamespace(check=lambda *_: None),
-        registry=SimpleNamespace(cancel_upload=lambda _: asyncio.sleep(0)),
+        registry=lambda _: SimpleNamespace(cancel_upload=lambda _: asyncio.sleep(0)),
     )
     context = SimpleNamespace(
         peer=lambda: peer,
