@@ -1,15 +1,19 @@
 """Exact rollouts and LoRA pushes for reinforcement learning.
 
-The names exported here are the whole public Python interface. Every submodule is private.
+The names exported here are the whole public Python interface. Every submodule is private, but for
+`rollserve.integrations.trl`.
 """
 
 from rollserve.client.asynchronous import AsyncClient
-from rollserve.client.conversation import AsyncConversation, Conversation, Trajectory
+from rollserve.client.conversation import AsyncConversation, Conversation
+from rollserve.client.packing import Packed, pack
+from rollserve.client.pool import RolloutPool
 from rollserve.client.rollout import Groups
 from rollserve.client.synchronous import Client
+from rollserve.client.trajectory import Trajectory
 from rollserve.core.holds import Pin, Reservation
 from rollserve.core.policies import PolicyInfo, UploadInfo, VersionInfo
-from rollserve.core.results import Group, Sample, TopLogprobs, VersionSpan
+from rollserve.core.results import Group, Sample, Score, TopLogprobs, VersionSpan
 from rollserve.core.status import ReplicaStatus, RolloutInfo, Status
 from rollserve.errors import (
     BadRequestError,
@@ -25,6 +29,7 @@ from rollserve.errors import (
     UnavailableError,
 )
 
+__version__ = "0.2.0"
 __all__ = [
     "AsyncClient",
     "AsyncConversation",
@@ -39,13 +44,16 @@ __all__ = [
     "Groups",
     "NotFoundError",
     "OverloadedError",
+    "Packed",
     "Pin",
     "PolicyInfo",
     "ReplicaStatus",
     "Reservation",
     "RolloutInfo",
+    "RolloutPool",
     "RollserveError",
     "Sample",
+    "Score",
     "Status",
     "TooLargeError",
     "TopLogprobs",
@@ -55,4 +63,5 @@ __all__ = [
     "UploadInfo",
     "VersionInfo",
     "VersionSpan",
+    "pack",
 ]

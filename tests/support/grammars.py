@@ -4,6 +4,7 @@ import json
 import re
 
 import jsonschema
+import regex  # It knows the same Unicode digits as llguidance, and `re` older ones.
 
 _WORDS = ["a", "b", "id", "é", "two words", 'q"', "properties", "$ref", ""]
 _ATOMS = ["a", "b", "[a-f]", r"\d", r"\.", "é", "(x|yz)", "[^a]", "-"]
@@ -85,7 +86,7 @@ def random_grammar(chance):
     match chance.randrange(10):
         case 0:
             pattern = _regex(chance)
-            return {"regex": pattern}, lambda text: re.fullmatch(pattern, text)
+            return {"regex": pattern}, lambda text: regex.fullmatch(pattern, text)
         case 1:
             words = chance.sample(_WORDS, 3)
             return {"choice": words}, words.__contains__

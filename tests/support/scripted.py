@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import math
 import random
 import zlib
 from contextlib import asynccontextmanager
@@ -104,6 +105,9 @@ class ScriptedBackend:
         left = job.max_tokens - len(sample.generated)
         self.dead |= prefix[0] == POISON
         async with self._seats.take(rank):
+            if job.sampling.only_scores:
+                scores = Columns.of(token_ids=prefix, logprobs=[math.nan, *[-1] * len(prefix[1:])])
+                yield Chunk(sample.index, Columns(), Finish("length"), scores)
             while left:
                 count = min(left, random.randint(1, 4))
                 await asyncio.sleep(self.step_seconds * count)

@@ -24,7 +24,9 @@ from rollserve.settings import Settings
 
 def sdk():
     for name in rollserve.__all__:
-        kind = getattr(rollserve, name)
+        if inspect.isfunction(kind := getattr(rollserve, name)):
+            yield from signature(f"sdk {name}", kind)
+            continue
         for base in kind.__mro__:
             if base.__name__ in rollserve.__all__ or base.__module__ == "builtins":
                 yield f"sdk {name} is a {base.__name__}"

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from rollserve.core.columns import Columns
 from rollserve.core.pacing import breathe
-from rollserve.core.results import ErrorInfo, RolloutStart
+from rollserve.core.results import ErrorInfo, RolloutStart, unscored
 from rollserve.ingress.progress import GroupProgress, SampleProgress
 from rollserve.proto.convert import to_message
 
@@ -67,14 +67,38 @@ def group_data(group: GroupProgress) -> Json:
     """In the shape of `Group`."""
     if group.error is not None:
         error = ErrorInfo.of(group.error).wire()
-        return {"index": group.index, "prompt_token_ids": [], "samples": [], "error": error}
+        return _present(
+            index=group.index, id=group.id, prompt_token_ids=[], samples=[], error=error
+        )
     scores, sampling = group.prompt_scores, group.sampling
     return _present(
         index=group.index,
+        id=group.id,
         prompt_token_ids=prompt_ids(group),
         samples=(_sample_data(sample, bool(sampling.logprobs)) for sample in group.samples),
         prompt_logprobs=logprobs(scores) if scores else None,
         prompt_top_logprobs=_tops(scores) if scores and sampling.prompt_logprobs else None,
+        continuation_start=group.continuation_start,
+    )
+
+
+def scores_data(start: RolloutStart, groups: list[GroupProgress]) -> Json:
+    """In the shape of `ScoreResult`."""
+    version = min(map(int, start.metadata), default=0)
+    return start.wire() | {"scores": (_score_data(group, version) for group in groups)}
+
+
+def _score_data(group: GroupProgress, version: int) -> Json:
+    common = _present(index=group.index, id=group.id, version=version)
+    if group.error is not None:
+        return common | {"error": ErrorInfo.of(group.error).wire()}
+    if (scores := group.prompt_scores) is None:
+        finish = group.samples[0].finish
+        return common | {"error": unscored(finish and finish.stop_reason).wire()}
+    return common | _present(
+        token_ids=token_ids(scores),
+        logprobs=logprobs(scores),
+        top_logprobs=_tops(scores) if group.sampling.prompt_logprobs else None,
         continuation_start=group.continuation_start,
     )
 

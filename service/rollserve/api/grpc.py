@@ -18,14 +18,14 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rollserve.api.backlog import bounded_stream
-from rollserve.api.encoding import Json, group_data, proto_pieces, result_data
+from rollserve.api.encoding import Json, group_data, proto_pieces, result_data, scores_data
 from rollserve.api.parsing import parse_body
 from rollserve.api.service import Service
 from rollserve.core import addresses, holds, limits
 from rollserve.core.caller import Caller
 from rollserve.core.pacing import offload
-from rollserve.core.policies import Push, Rollback, UploadRequest
-from rollserve.core.requests import RolloutRequest
+from rollserve.core.policies import Push, Rollback, UploadRequest, WeightsPart
+from rollserve.core.requests import RolloutRequest, ScoreRequest
 from rollserve.core.results import RolloutStart
 from rollserve.core.schema import Output, parse
 from rollserve.errors import (
@@ -48,6 +48,7 @@ from rollserve.proto.convert import (
     is_admin,
     read_message,
     read_rollout,
+    read_scoring,
     to_message,
 )
 
@@ -154,6 +155,14 @@ class GrpcMethods:
             _fail(grpc_context, error)
             yield _Encoded(b"")
 
+    async def Score(self, request: bytes, grpc_context: Any) -> _Encoded:
+        try:
+            opened = await self._open("Score", request, grpc_context)
+            return await _encode(pb.ScoreResult, scores_data(*await opened.result()))
+        except Exception as error:
+            _fail(grpc_context, error)
+            return _Encoded(b"")
+
     @_unary
     async def Abort(self, request: pb.RolloutId, caller: Caller) -> Output:
         return await self.service.ingress.abort(request.request_id, caller)
@@ -197,6 +206,17 @@ class GrpcMethods:
     @_unary
     async def GetPolicy(self, request: pb.PolicyName, caller: Caller) -> Output:
         return await self.service.registry(caller).policy(request.name)
+
+    @_unary
+    async def GetVersion(self, request: pb.VersionName, caller: Caller) -> Output:
+        return await self.service.registry(caller).version(request.name, request.version)
+
+    @_unary
+    async def GetWeights(self, request: pb.WeightsRequest, caller: Caller) -> Output:
+        registry = self.service.registry(caller)
+        return WeightsPart(
+            data=await registry.read_part(request.name, request.version, request.part)
+        )
 
     @_unary
     async def DeletePolicy(self, request: pb.PolicyName, caller: Caller) -> Output:
@@ -271,7 +291,11 @@ class GrpcMethods:
         caller, received_at = self._authorize(method, context), time.monotonic()
         if len(body) > limits.REQUEST_BYTES:
             raise TooLargeError(f"the request is over {limits.REQUEST_BYTES // limits.MIB} MiB")
-        request = await parse_body(RolloutRequest, read_rollout, body)
+        if method == "Score":
+            scoring = await parse_body(ScoreRequest, read_scoring, body)
+            request = await offload(len(body), scoring.as_rollout, RolloutRequest)
+        else:
+            request = await parse_body(RolloutRequest, read_rollout, body)
         return rollout.Rollout(self.service.ingress, request, caller, received_at)
 
     def _authorize(self, method: str, context: Any) -> Caller:

@@ -207,4 +207,8 @@ async def event_stream(
             except Exception as error:
                 yield on_error(error)
 
-    return _Stream(await anext(rest := guarded()), rest, "text/event-stream")
+    return await stream_reply(guarded(), "text/event-stream")
+
+
+async def stream_reply(chunks: AsyncGenerator[bytes], media_type: str) -> Response:
+    return _Stream(await anext(chunks), chunks, media_type)

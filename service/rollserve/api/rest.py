@@ -1,5 +1,7 @@
 """The REST routes."""
 
+import asyncio
+import hashlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any
@@ -11,7 +13,7 @@ from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 
 from rollserve.api import anthropic, metrics
-from rollserve.api.encoding import group_data, json_chunks, result_data
+from rollserve.api.encoding import group_data, json_chunks, result_data, scores_data
 from rollserve.api.http import (
     HEARTBEAT,
     Call,
@@ -20,11 +22,13 @@ from rollserve.api.http import (
     guarded_router,
     lazy_reply,
     reply,
+    stream_reply,
 )
 from rollserve.api.openai import responses
 from rollserve.api.openai import routes as openai_routes
 from rollserve.api.service import Service
 from rollserve.core import holds, limits
+from rollserve.core.pacing import offload
 from rollserve.core.policies import (
     PolicyInfo,
     PolicyList,
@@ -34,10 +38,18 @@ from rollserve.core.policies import (
     Upload,
     UploadList,
     UploadRequest,
+    VersionDetail,
     check_name,
 )
-from rollserve.core.requests import RolloutRequest
-from rollserve.core.results import Aborted, ErrorInfo, ErrorReply, RolloutResult, RolloutStart
+from rollserve.core.requests import RolloutRequest, ScoreRequest
+from rollserve.core.results import (
+    Aborted,
+    ErrorInfo,
+    ErrorReply,
+    RolloutResult,
+    RolloutStart,
+    ScoreResult,
+)
 from rollserve.core.schema import parse, parse_json
 from rollserve.core.status import RolloutList, Status
 from rollserve.errors import BadRequestError, RollserveError, UnavailableError, quote
@@ -45,6 +57,7 @@ from rollserve.ingress.progress import GroupProgress
 from rollserve.ingress.rollout import Rollout, Switched
 from rollserve.logs import for_caller
 
+_BYTES = "application/octet-stream"
 _BINARY = {"type": "string", "format": "binary"}
 _PUSH_FIELDS = {
     "config": {"type": "string", "description": 'PEFT\'s config, or {"full_weights": true}.'},
@@ -92,6 +105,13 @@ def _error_event(error: Exception) -> bytes:
 
 def _event(name: bytes, data: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name, to_json(data))
+
+
+@_guarded.post("/v1/scores", response_model=ScoreResult)
+async def score(request: ScoreRequest, call: Call) -> Response:
+    """Gives each token's logprob in whole sequences, and generates nothing."""
+    asked = await offload(len(await call.body()), request.as_rollout, RolloutRequest)
+    return await lazy_reply(scores_data(*await call.rollout(asked).result()))
 
 
 @_guarded.get("/admin/rollouts", response_model=RolloutList)
@@ -159,7 +179,7 @@ async def list_uploads(call: Call) -> Response:
 @_guarded.put(
     "/admin/uploads/{upload_id}/parts/{index}",
     status_code=204,
-    openapi_extra=_body("application/octet-stream", _BINARY),
+    openapi_extra=_body(_BYTES, _BINARY),
 )
 async def put_part(upload_id: str, index: int, call: Call) -> None:
     """Takes one part. They count from 0, and may come in any order or twice."""
@@ -186,6 +206,33 @@ async def rollback(name: str, request: Rollback, call: Call) -> Response:
 @_guarded.get("/admin/policies", response_model=PolicyList)
 async def list_policies(call: Call) -> Response:
     return reply(await call.registry.list_policies())
+
+
+@_guarded.get("/admin/policies/{name:anything}/versions/{version}/weights", response_class=Response)
+async def get_weights(name: str, version: int, call: Call, part: int | None = None) -> Response:
+    """A version's safetensors file, or one part of it."""
+    if part is not None:
+        return Response(await call.registry.read_part(name, version, part), media_type=_BYTES)
+    found = await call.registry.version(name, version)
+    whole = await stream_reply(_checked_parts(call, name, found), _BYTES)
+    whole.headers["Content-Length"] = str(found.size)
+    return whole
+
+
+async def _checked_parts(call: Call, name: str, found: VersionDetail) -> AsyncGenerator[bytes]:
+    """A corrupt file is cut short."""
+    digest = hashlib.sha256()
+    for index in range(found.parts):
+        data = await call.registry.read_part(name, found.version, index)
+        await asyncio.to_thread(digest.update, data)
+        if index + 1 == found.parts and f"sha256:{digest.hexdigest()}" != found.digest:
+            raise RollserveError(f"the weights of {name}@{found.version} are corrupt")
+        yield data
+
+
+@_guarded.get("/admin/policies/{name:anything}/versions/{version}", response_model=VersionDetail)
+async def get_version(name: str, version: int, call: Call) -> Response:
+    return reply(await call.registry.version(name, version))
 
 
 @_guarded.get("/admin/policies/{name:anything}", response_model=PolicyInfo)

@@ -53,6 +53,14 @@ class LimitedRegistry:
         self._caller.check_uses(name)
         return await self._registry.policy(name)
 
+    async def version(self, name: str, number: int) -> policies.VersionDetail:
+        self._caller.check_pushes(name)
+        return await self._registry.version(name, number)
+
+    async def read_part(self, name: str, number: int, index: int) -> bytes:
+        self._caller.check_pushes(name)
+        return await self._registry.read_part(name, number, index)
+
     async def delete_policy(self, name: str) -> policies.PolicyInfo:
         self._caller.check_pushes(name)
         return await self._registry.delete_policy(name)

@@ -78,6 +78,18 @@ def push(
     common.show({"policy": name, "version": version}, f"Published {name}@{version}")
 
 
+def pull(policy: str, folder: Path, /, *, common: Common = DEFAULTS) -> None:
+    """Write a version as a folder that PEFT or transformers loads.
+
+    Args:
+        policy: NAME@VERSION, or NAME for the newest.
+        folder: Files of the same names in it are replaced.
+    """
+    with common.client() as client:
+        found = client.pull(policy, folder)
+    common.show(found.wire(), f"Wrote version {found.version} to {folder}")
+
+
 def generate(
     *prompts: str,
     policy: str | None = None,
@@ -165,7 +177,7 @@ def resume(*, common: Common = DEFAULTS) -> None:
 
 
 def rollback(name: str, version: int, /, *, common: Common = DEFAULTS) -> None:
-    """Publish an earlier version's weights as a policy's next version."""
+    """Publish an earlier version's weights as a policy's next version. 0 is the base model."""
     with common.client() as client:
         published = client.rollback(name, version)
     message = f"Published {name}@{published}, with the weights of version {version}"

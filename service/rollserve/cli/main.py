@@ -4,10 +4,10 @@ import logging
 import signal
 import sys
 import warnings
-from importlib import metadata
 
 import cyclopts
 
+from rollserve import __version__
 from rollserve.cli import commands, kube
 from rollserve.cli.evaluate import run_eval
 from rollserve.cli.relay import relay
@@ -15,18 +15,10 @@ from rollserve.cli.serve import serve
 from rollserve.cli.verify import verify
 from rollserve.errors import RollserveError
 
-
-def _version() -> str:
-    try:
-        return metadata.version("rollserve")
-    except metadata.PackageNotFoundError:
-        return "unknown"
-
-
 app = cyclopts.App(
     name="rollserve",
     help="Exact rollouts and LoRA pushes for reinforcement learning.",
-    version=_version,
+    version=__version__,
 )
 app.command(serve, config=cyclopts.config.Env("ROLLSERVE_", command=False))
 app.command(kube.app)
@@ -36,6 +28,7 @@ app.command(relay)
 app.command(verify)
 for command in (
     commands.push,
+    commands.pull,
     commands.generate,
     commands.status,
     commands.policies,

@@ -1,17 +1,28 @@
 """The SDK for asyncio."""
 
 import asyncio
+import os
 import warnings
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 from rollserve.client import push
 from rollserve.client.batch import BatchRun
 from rollserve.client.endpoint import Endpoint, find_endpoint
+from rollserve.client.pull import pull
 from rollserve.client.push import Progress
 from rollserve.client.retry import RetryBudget
-from rollserve.client.rollout import Groups, PromptLike, RolloutOptions, build_batch
+from rollserve.client.rollout import (
+    Groups,
+    PromptLike,
+    RolloutOptions,
+    ScoreOptions,
+    build_batch,
+    build_scoring,
+    read_score,
+)
 from rollserve.client.transport import Transport
 from rollserve.client.weights import open_weights
 from rollserve.core.holds import (
@@ -33,10 +44,12 @@ from rollserve.core.policies import (
     Rollback,
     UploadInfo,
     UploadList,
+    VersionInfo,
     check_identifier,
     check_name,
 )
-from rollserve.core.results import Group, RolloutEvent
+from rollserve.core.requests import Batch
+from rollserve.core.results import Group, RolloutEvent, Score
 from rollserve.core.schema import Input, parse
 from rollserve.core.status import RolloutInfo, RolloutList, Status
 from rollserve.errors import NotFoundError
@@ -71,8 +84,19 @@ class AsyncClient:
         admin_key: str | None = None,
         retry_seconds: float = RETRY_SECONDS,
     ) -> None:
-        self._transport = _connect(find_endpoint(url, api_key, admin_key))
+        self._endpoint = find_endpoint(url, api_key, admin_key)
+        self._transport = _connect(self._endpoint)
         self._retry_seconds = retry_seconds
+        self._running: dict[BatchRun, str | None] = {}
+        """With its request id."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy connects by itself. It has the keys."""
+        given = {name: getattr(self._endpoint, name) for name in ("url", "api_key", "admin_key")}
+        return given | {"retry_seconds": self._retry_seconds}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        AsyncClient.__init__(self, **state)
 
     async def __aenter__(self) -> Self:
         return self
@@ -108,32 +132,37 @@ class AsyncClient:
             warnings.warn(f"pushing {policy}: {warning}", stacklevel=2)
         return published.version
 
+    async def pull(self, policy: str, folder: str | os.PathLike[str]) -> VersionInfo:
+        return await pull(self._call, policy, Path(folder))
+
     async def rollout(
         self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]
     ) -> Groups:
-        groups = Groups()
-        groups.metadata = {}
-        async with aclosing(self._events(prompts, options)) as events:
-            async for event in events:
-                if event.group is not None:
-                    groups.append(event.group)
-                elif event.start is not None:
-                    groups.request_id = event.start.request_id
-                metadata = event.start.metadata if event.start else event.metadata or {}
-                groups.metadata |= {int(version): data for version, data in metadata.items()}
-        groups.sort(key=lambda group: group.index)
-        return groups
+        return await self._gather(build_batch(prompts, options))
 
     async def stream(
         self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]
     ) -> AsyncGenerator[Group]:
-        async with aclosing(self._events(prompts, options)) as events:
+        async with aclosing(self._events(build_batch(prompts, options))) as events:
             async for event in events:
                 if event.group is not None:
                     yield event.group
 
+    async def score(
+        self, sequences: Iterable[PromptLike], **options: Unpack[ScoreOptions]
+    ) -> list[Score]:
+        groups = await self._gather(build_scoring(sequences, options))
+        return [read_score(group, min(groups.metadata, default=0)) for group in groups]
+
     async def abort(self, request_id: str) -> bool:
-        return await self._remove("Abort", request_id=check_identifier(request_id))
+        found = await self._remove("Abort", request_id=check_identifier(request_id))
+        if found or not (own := [run for run, its in self._running.items() if its == request_id]):
+            return found
+        # Its request may be on its way, or may have arrived just now.
+        for run in own:
+            run.abort()
+        await self._remove("Abort", request_id=request_id)
+        return True
 
     async def rollouts(self) -> list[RolloutInfo]:
         return RolloutList(**await self._call("ListRollouts")).rollouts
@@ -195,11 +224,29 @@ class AsyncClient:
     async def status(self) -> Status:
         return Status(**await self._call("GetStatus"))
 
-    def _events(
-        self, prompts: Iterable[PromptLike], options: RolloutOptions
-    ) -> AsyncGenerator[RolloutEvent]:
-        batch = build_batch(prompts, options)
-        return BatchRun(self._transport, batch, RetryBudget(self._retry_seconds)).events()
+    async def _gather(self, batch: Batch) -> Groups:
+        groups = Groups()
+        groups.metadata = {}
+        async with aclosing(self._events(batch)) as events:
+            async for event in events:
+                if event.group is not None:
+                    groups.append(event.group)
+                elif event.start is not None:
+                    groups.request_id = event.start.request_id
+                metadata = event.start.metadata if event.start else event.metadata or {}
+                groups.metadata |= {int(version): data for version, data in metadata.items()}
+        groups.sort(key=lambda group: group.index)
+        return groups
+
+    async def _events(self, batch: Batch) -> AsyncGenerator[RolloutEvent]:
+        run = BatchRun(self._transport, batch, RetryBudget(self._retry_seconds))
+        self._running[run] = batch.request_id
+        try:
+            async with aclosing(run.events()) as events:
+                async for event in events:
+                    yield event
+        finally:
+            del self._running[run]
 
     async def _remove(self, rpc: str, **request: Any) -> bool:
         try:

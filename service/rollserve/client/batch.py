@@ -64,6 +64,10 @@ class BatchRun:
         """What has aborted a part, and so the prompts that are not yet sent."""
         self._events: asyncio.Queue[RolloutEvent | Exception | None] = asyncio.Queue(1)
 
+    def abort(self) -> None:
+        """For what has not reached the service yet."""
+        self._abort_cause = self._abort_cause or "aborted"
+
     async def events(self) -> AsyncGenerator[RolloutEvent]:
         """One start, each group once, and the metadata of any further version."""
         senders = [asyncio.create_task(self._send_parts()) for _ in range(_PARTS_IN_FLIGHT)]
@@ -202,7 +206,7 @@ class BatchRun:
         if self._start is None:
             self._start = start
             await self._events.put(RolloutEvent(start=start))
-            return True
+            return self._abort_cause is None
         newer = start.metadata.keys() != self._start.metadata.keys()
         if newer and self._split and self._batch.on_update == "abort":
             self._abort_cause = "update"
@@ -229,16 +233,15 @@ class BatchRun:
         for place in list(missing):
             del missing[place]
             prompt = self._batch.prompts[place]
-            group = Group(index=place, prompt_token_ids=list(prompt.token_ids or ()))
+            group = Group(index=place, id=prompt.id, prompt_token_ids=list(prompt.token_ids or ()))
             for _ in range(prompt.n or self._batch.n):
                 group.samples.append(Sample(finish_reason="abort", stop_reason=cause))
             await self._events.put(RolloutEvent(group=group))
 
     async def _fail(self, missing: dict[int, None], error: RollserveError) -> None:
         for place in missing:
-            await self._events.put(
-                RolloutEvent(group=Group(index=place, error=ErrorInfo.of(error)))
-            )
+            group = Group(index=place, id=self._batch.prompts[place].id, error=ErrorInfo.of(error))
+            await self._events.put(RolloutEvent(group=group))
 
     def _seconds_left(self) -> float | None:
         if self._batch.timeout_seconds is None:

@@ -33,6 +33,8 @@ _ROUTES = {
     "CancelUpload": ("DELETE", "/admin/uploads/{upload_id}"),
     "ListPolicies": ("GET", "/admin/policies"),
     "GetPolicy": ("GET", "/admin/policies/{name}"),
+    "GetVersion": ("GET", "/admin/policies/{name}/versions/{version}"),
+    "GetWeights": ("GET", "/admin/policies/{name}/versions/{version}/weights?part={part}"),
     "DeletePolicy": ("DELETE", "/admin/policies/{name}"),
     "Rollback": ("POST", "/admin/policies/{name}/rollback"),
     "PauseFleet": ("POST", "/admin/pause"),
@@ -97,6 +99,8 @@ class RestTransport:
                 method, path.format(**request), headers=headers, **body
             )
         await _raise_for_error(response)
+        if name == "GetWeights":
+            return {"data": response.content}
         try:
             return dict(response.json()) if response.content else {}
         except ValueError:

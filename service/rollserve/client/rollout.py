@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from rollserve.core.requests import Batch
-from rollserve.core.results import Group
+from rollserve.core.requests import Batch, Scoring, as_prompt
+from rollserve.core.results import Group, Score, unscored
 from rollserve.core.schema import parse
 from rollserve.errors import BadRequestError
 
@@ -22,6 +22,7 @@ class RolloutOptions(TypedDict, total=False):
     timeout_seconds: float | None
     cache_salt: str | None
     priority: int
+    hold_seconds: float
 
     max_tokens: int | None
     min_tokens: int
@@ -58,12 +59,52 @@ class Groups(list[Group]):
     """By version, the metadata that it was pushed with."""
 
 
+class ScoreOptions(TypedDict, total=False):
+    policy: str | None
+    temperature: float
+    logprobs: int
+    request_id: str | None
+    timeout_seconds: float | None
+    priority: int
+
+
 def build_batch(prompts: Iterable[PromptLike], options: Mapping[str, Any]) -> Batch:
+    fields = plain_fields(options)
+    own = {name: fields.pop(name) for name in _REQUEST_OPTIONS & fields.keys()}
+    return parse(Batch, own | {"prompts": _prompts(prompts), "sampling": fields})
+
+
+def build_scoring(sequences: Iterable[PromptLike], options: Mapping[str, Any]) -> Batch:
+    fields = plain_fields(options) | {"sequences": _prompts(sequences)}
+    return parse(Scoring, fields).as_rollout(Batch)
+
+
+def read_score(group: Group, version: int) -> Score:
+    aborted = group.error is None and group.prompt_logprobs is None
+    return Score.model_construct(
+        index=group.index,
+        id=group.id,
+        token_ids=group.prompt_token_ids,
+        logprobs=group.prompt_logprobs or [],
+        top_logprobs=group.prompt_top_logprobs,
+        continuation_start=group.continuation_start,
+        version=version,
+        error=unscored(group.samples[0].stop_reason) if aborted else group.error,
+    )
+
+
+def plain_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in fields.items()}
+
+
+def prompt_fields(prompt: PromptLike) -> Any:
+    return plain_fields(prompt) if isinstance(prompt, Mapping) else as_prompt(_plain(prompt))
+
+
+def _prompts(prompts: Iterable[PromptLike]) -> list[Any]:
     if isinstance(prompts, str | Mapping):
         raise BadRequestError("prompts is a list of prompts; put a single one in a list")
-    plain = {name: _plain(value) for name, value in options.items()}
-    own = {name: plain.pop(name) for name in _REQUEST_OPTIONS & plain.keys()}
-    return parse(Batch, own | {"prompts": list(map(_prompt, prompts)), "sampling": plain})
+    return list(map(prompt_fields, prompts))
 
 
 def _plain(value: Any) -> Any:
@@ -71,14 +112,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple) and not {int} >= set(map(type, value)):
         return [item.tolist() if hasattr(item, "tolist") else item for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _prompt(prompt: Any) -> Any:
-    if isinstance(prompt, Mapping):
-        return {name: _plain(value) for name, value in prompt.items()}
-    match prompt := _plain(prompt):
-        case str():
-            return {"text": prompt}
-        case [Mapping(), *_]:
-            return {"messages": prompt}
-    return {"token_ids": prompt}

@@ -1,16 +1,17 @@
 """The SDK for ordinary code: the asynchronous one, on an event loop of its own."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
 from rollserve.client.push import Progress
-from rollserve.client.rollout import Groups, PromptLike, RolloutOptions
+from rollserve.client.rollout import Groups, PromptLike, RolloutOptions, ScoreOptions
 from rollserve.core.holds import PauseMode, Pin, Reservation
-from rollserve.core.policies import PolicyInfo, UploadInfo
-from rollserve.core.results import Group
+from rollserve.core.policies import PolicyInfo, UploadInfo, VersionInfo
+from rollserve.core.results import Group, Score
 from rollserve.core.status import RolloutInfo, Status
 from rollserve.errors import RollserveError
 
@@ -41,6 +42,12 @@ class Client:
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._serve_loop, name="rollserve", daemon=True)
         self._thread.start()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._client.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Client.__init__(self, **state)
 
     def __enter__(self) -> Self:
         return self
@@ -85,6 +92,10 @@ class Client:
         )
         return self._run(pushing)
 
+    def pull(self, policy: str, folder: str | os.PathLike[str]) -> VersionInfo:
+        """Writes `name@7`, or the newest of `name`, as a folder that PEFT or transformers loads."""
+        return self._run(self._client.pull(policy, folder))
+
     def rollout(self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]) -> Groups:
         """One group for each prompt. A prompt that fails has an `error`; if all do, it raises."""
         return self._run(self._client.rollout(prompts, **options))
@@ -111,6 +122,12 @@ class Client:
             if self._thread.is_alive():
                 self._run(finish())
 
+    def score(
+        self, sequences: Iterable[PromptLike], **options: Unpack[ScoreOptions]
+    ) -> list[Score]:
+        """Each token's logprob, for each sequence. One that fails has an `error`."""
+        return self._run(self._client.score(sequences, **options))
+
     def abort(self, request_id: str) -> bool:
         """Ends a rollout, whose caller gets its partial samples. False if none was running."""
         return self._run(self._client.abort(request_id))
@@ -134,7 +151,7 @@ class Client:
         self._run(self._client.delete_policy(name))
 
     def rollback(self, name: str, version: int, *, expected_version: int | None = None) -> int:
-        """Publishes an earlier version's weights again. Returns the new version."""
+        """Publishes an earlier version again, or with 0 the base model. Returns the new version."""
         return self._run(self._client.rollback(name, version, expected_version=expected_version))
 
     def pause(self, mode: PauseMode = "wait", *, seconds: float = 600) -> None:

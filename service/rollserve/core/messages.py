@@ -29,6 +29,7 @@ class Origin(NamedTuple):
     started_at: float
     max_open_samples: int | None = None
     """Its key's."""
+    hold_seconds: float = 0
 
 
 class LeaseRequest(NamedTuple):

@@ -87,6 +87,8 @@ class ModelRecord(Output):
     unused: list[str] = []
     """How the names of layers begin that text never reaches, such as a vision tower's."""
     frozen: dict[str, FrozenTensor] = {}
+    files: dict[str, str] = {}
+    """What full weights need beside them for transformers to load them."""
 
     def first_names(self) -> dict[str, str]:
         """By target, the name that vLLM itself takes to it."""

@@ -92,8 +92,8 @@ class UploadRequest(Push):
 
 
 class Rollback(Input):
-    version: Annotated[StrictInt, Field(ge=1, lt=2**31)]
-    """The version whose weights, config and metadata are published again."""
+    version: Annotated[StrictInt, Field(ge=0, lt=2**31)]
+    """The version whose weights, config and metadata are published again. 0 is the base model."""
     expected_version: _Expected = None
     idempotency_key: _IdempotencyKey
 
@@ -133,6 +133,18 @@ class VersionInfo(Output):
     metadata: dict[str, Any]
     rollback_of: int | None = None
     """The earlier version that this one repeats."""
+
+
+class VersionDetail(VersionInfo):
+    config: dict[str, Any]
+    parts: int
+    """How many parts its weights are read in."""
+    files: dict[str, str] = {}
+    """For full weights, the base model's config files by name."""
+
+
+class WeightsPart(Output):
+    data: bytes
 
 
 class PolicyInfo(Output):

@@ -1,22 +1,26 @@
 """What a caller asks for."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, Field, StrictInt, field_validator, model_validator
 
 from rollserve.core import limits
 from rollserve.core.policies import check_identifier, check_reference
-from rollserve.core.schema import Ids, Input, Packed, bounded_json, check_json
+from rollserve.core.schema import Ids, Input, Packed, bounded_json, check_json, parse
+from rollserve.errors import BadRequestError
 
 # vLLM raises a lower temperature to this one, and would sample from another distribution.
 LOWEST_TEMPERATURE = 0.01
 
+_B = TypeVar("_B", bound="Batch")
 _Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
 _TokenIds = Annotated[Ids, Packed()]
 _Place = Annotated[_Int32, Field(ge=0)]
 _SampleCount = Annotated[StrictInt, Field(ge=1, le=limits.SAMPLES_PER_PROMPT)]
 _TopCount = Annotated[StrictInt, Field(ge=0, le=limits.TOP_LOGPROBS)]
+_ScoredCount = Annotated[StrictInt, Field(ge=0, le=limits.SCORED_TOP_LOGPROBS)]
 _TokenKey = Annotated[int, Field(ge=0, lt=2**31)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -51,8 +55,8 @@ class StructuredOutputs(Input):
 class Sampling(Input):
     """How to sample tokens, under vLLM's names. An omitted field is neutral."""
 
-    max_tokens: Annotated[_Int32, Field(ge=1)] | None = None
-    """Defaults to the room left in the context, and is cut to it."""
+    max_tokens: Annotated[_Int32, Field(ge=0)] | None = None
+    """Defaults to the room left in the context, and is cut to it. 0 only scores the prompt."""
     min_tokens: Annotated[_Int32, Field(ge=0)] = 0
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -73,12 +77,16 @@ class Sampling(Input):
     """Reasoning is ended for the model after this many tokens. It needs a reasoning parser."""
     logprobs: _TopCount = 0
     """How many of the likeliest tokens to report at each position, beside the sampled one."""
-    prompt_logprobs: _TopCount | None = None
+    prompt_logprobs: _ScoredCount | None = None
     """Report the prompt's logprobs, with this many of the likeliest tokens."""
     detokenize: bool | None = None
     """Return text. Defaults to true for text and chat prompts."""
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+
+    @property
+    def only_scores(self) -> bool:
+        return self.max_tokens == 0
 
     @property
     def can_continue(self) -> bool:
@@ -105,6 +113,8 @@ class Sampling(Input):
 class Prompt(Input):
     """One of `token_ids`, `text` and `messages`."""
 
+    id: Annotated[str, Field(max_length=256)] | StrictInt | None = None
+    """Your own name for it, which its group carries."""
     token_ids: _TokenIds | None = None
     text: str | None = None
     messages: Annotated[_Objects, Field(min_length=1)] | None = None
@@ -116,6 +126,8 @@ class Prompt(Input):
     """Stands for the messages up to and including the last assistant's, in place of their text."""
     parse: Literal["all", "reasoning"] | None = None
     """Give each sample a `message`, with reasoning and tool calls, or only the former, apart."""
+    turn_start: _Place | None = None
+    """With `token_ids`: where in them an unfinished turn began. `message` then covers all of it."""
     add_special_tokens: bool | None = None
     """Have the tokenizer add such tokens as BOS. The default is true for text only."""
     continuation: str | _TokenIds | None = None
@@ -133,30 +145,37 @@ class Prompt(Input):
         if len(self.model_fields_set & {"token_ids", "text", "messages"}) != 1:
             raise ValueError("give exactly one of token_ids, text and messages")
         for field in ("tools", "chat_template_kwargs", "required_prefix_token_ids", "parse"):
-            if self.messages is None and getattr(self, field):
+            if self.messages is None and self.turn_start is None and getattr(self, field):
                 raise ValueError(f"{field} goes with messages")
+        if self.turn_start is not None and (not self.token_ids or self.required_prefix_token_ids):
+            raise ValueError("turn_start goes with token_ids")
         if any(not isinstance(message.get("role"), str) for message in self.messages or []):
             raise ValueError("every message needs a role")
         return self
 
 
-class Batch(Input):
+class _Asking(Input):
+    policy: Annotated[str, AfterValidator(check_reference)] | None = None
+    """`name` for the newest version, `name@7` for one version, or absent for the base model."""
+    timeout_seconds: Annotated[float, Field(gt=0, le=limits.HOLD_SECONDS)] | None = None
+    """After this long, waiting included, the rollout is aborted and returns what it has."""
+    request_id: Annotated[str, AfterValidator(check_identifier)] | None = None
+    priority: Annotated[StrictInt, Field(ge=-limits.PRIORITY, le=limits.PRIORITY)] = 0
+    """Lower goes first. Callers and policies with the same share the fleet."""
+
+
+class Batch(_Asking):
     """A rollout of any size, as the SDK takes it."""
 
     prompts: Annotated[list[Prompt], Field(min_length=1)]
-    policy: Annotated[str, AfterValidator(check_reference)] | None = None
-    """`name` for the newest version, `name@7` for one version, or absent for the base model."""
     n: _SampleCount = 1
     sampling: Sampling = Sampling()
     on_update: Literal["finish", "switch", "abort"] = "finish"
     """What a running rollout does when its policy gets a new version."""
-    timeout_seconds: Annotated[float, Field(gt=0, le=limits.HOLD_SECONDS)] | None = None
-    """After this long, waiting included, the rollout is aborted and returns what it has."""
     cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     """Prompts share cached tokens only under the same salt. Versions never share them."""
-    request_id: Annotated[str, AfterValidator(check_identifier)] | None = None
-    priority: Annotated[StrictInt, Field(ge=-limits.PRIORITY, le=limits.PRIORITY)] = 0
-    """Lower goes first. Callers and policies with the same share the fleet."""
+    hold_seconds: Annotated[float, Field(ge=0, le=limits.ROLLOUT_HOLD_SECONDS)] = 0
+    """Keeps retention off its version for this long after it ends, for a later turn."""
 
     @cached_property
     def samples(self) -> int:
@@ -191,3 +210,46 @@ class RolloutRequest(Batch):
         if self.samples > limits.SAMPLES:
             raise ValueError(f"a request can ask for at most {limits.SAMPLES} samples")
         super().model_post_init(context)
+
+
+class Scoring(_Asking):
+    """Sequences to score, any number of them, as the SDK takes it."""
+
+    sequences: Annotated[list[Prompt], Field(min_length=1)]
+    """Each is token ids, text, or a prompt."""
+    temperature: Annotated[float, Field(ge=LOWEST_TEMPERATURE, le=100)] = 1.0
+    logprobs: _ScoredCount = 0
+    """How many of the likeliest tokens to report at each position."""
+
+    @field_validator("sequences", mode="before")
+    @classmethod
+    def _accept_short_forms(cls, given: Any) -> Any:
+        return list(map(as_prompt, given)) if isinstance(given, list) else given
+
+    def as_rollout(self, kind: type[_B]) -> _B:
+        fields = self.model_dump(include={*_Asking.model_fields}, exclude_unset=True)
+        sampling = {"temperature": self.temperature, "prompt_logprobs": self.logprobs}
+        fields["sampling"] = sampling | {"max_tokens": 0, "detokenize": False}
+        return parse(kind, fields | {"prompts": list(map(_to_score, self.sequences))})
+
+
+class ScoreRequest(Scoring):
+    sequences: Annotated[list[Prompt], Field(min_length=1, max_length=limits.PROMPTS)]
+
+
+def as_prompt(given: Any) -> Any:
+    match given:
+        case str():
+            return {"text": given}
+        case [Mapping(), *_]:
+            return {"messages": given}
+    return given if isinstance(given, Mapping | Prompt) else {"token_ids": given}
+
+
+def _to_score(prompt: Prompt) -> Prompt:
+    if prompt.sampling is not None or prompt.n is not None:
+        raise BadRequestError("a sequence to score has no sampling or n of its own")
+    if not prompt.messages or prompt.messages[-1]["role"] != "assistant" or prompt.continuation:
+        return prompt
+    variables = {"add_generation_prompt": False} | prompt.chat_template_kwargs
+    return prompt.model_copy(update={"chat_template_kwargs": variables})

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from rollserve.core.schema import Output
-from rollserve.errors import RollserveError, from_wire
+from rollserve.errors import RollserveError, UnavailableError, from_wire
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -57,6 +57,8 @@ class Group(Output):
     """One prompt's samples, or its error."""
 
     index: int
+    id: str | int | None = None
+    """Its prompt's."""
     prompt_token_ids: list[int] = []
     samples: list[Sample] = []
     prompt_logprobs: list[float | None] | None = None
@@ -65,6 +67,24 @@ class Group(Output):
     continuation_start: int | None = None
     """Where the prompt's continuation starts among its ids."""
     error: ErrorInfo | None = None
+
+
+class Score(Output):
+    """One sequence's logprobs, or its error."""
+
+    index: int
+    id: str | int | None = None
+    token_ids: list[int] = []
+    logprobs: list[float | None] = []
+    """One for each token, at the request's temperature. The first is null."""
+    top_logprobs: list[TopLogprobs] | None = None
+    continuation_start: int | None = None
+    version: int = 0
+    error: ErrorInfo | None = None
+
+
+def unscored(cause: object) -> ErrorInfo:
+    return ErrorInfo.of(UnavailableError(f"it was aborted before it was scored: {cause}"))
 
 
 class RolloutStart(Output):
@@ -76,6 +96,10 @@ class RolloutStart(Output):
 
 class RolloutResult(RolloutStart):
     groups: list[Group]
+
+
+class ScoreResult(RolloutStart):
+    scores: list[Score]
 
 
 class RolloutEvent(Output):

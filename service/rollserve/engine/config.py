@@ -44,7 +44,7 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",
         "async_scheduling": None if settings.async_scheduling else False,
         "logprobs_mode": "processed_logprobs",
-        "max_logprobs": limits.TOP_LOGPROBS,
+        "max_logprobs": limits.SCORED_TOP_LOGPROBS,
         "generation_config": "vllm",
         "seed": secrets.randbits(31),
         "worker_extension_cls": "rollserve.engine.worker.extension.WorkerExtension",

@@ -25,7 +25,7 @@ from rollserve.engine.loader import Fetch, Loader, sample_base
 from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.reloader import Reloader, describe_weights
 from rollserve.engine.selfcheck import find_ignored, kinds_of_layer, probe_adapter
-from rollserve.engine.translate import read_chunk, sampling_params
+from rollserve.engine.translate import model_input, read_chunk, sampling_params
 from rollserve.errors import BadRequestError, quote
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import Checkpoint
@@ -81,6 +81,9 @@ class Engine:
         build.kernels, *_ = await llm.collective_rpc("rollserve_kernels")
         build.warnings = families.warnings(llm.model_config)
         record = ModelRecord(card=_card(llm, checkpoint, settings), tensors=tensors, **layers)
+        if tensors:
+            paths = checkpoint.folder / "config.json", checkpoint.folder / "generation_config.json"
+            record.files = {each.name: each.read_text("utf-8") for each in paths if each.exists()}
         if record.modules and not getattr(llm.model_config.hf_config, "quantization_config", None):
             record.frozen = await asyncio.to_thread(sample_base, checkpoint.weights)
         loader = Loader(llm, record, fetch, build.tuned)
@@ -110,9 +113,7 @@ class Engine:
         sampling, scanner = job.sampling, self._scanner(job, sample)
         if sampling.thinking_token_budget is not None and self._llm.vllm_config.speculative_config:
             raise BadRequestError("vLLM ignores thinking_token_budget when it speculates")
-        prompt = compat.engine_prompt(
-            job.prompt.followed_by(sample.generated), job.terms.cache_salt
-        )
+        prompt = compat.engine_prompt(model_input(job, sample), job.terms.cache_salt)
         options, drawn = {"lora_request": loaded, "priority": rank * self.build.tuned}, []
         grammar = None
         if sampling.structured_outputs:

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm import SamplingParams
@@ -11,6 +12,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from rollserve.core.columns import Columns
+from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob
 from rollserve.core.seeds import derive_seed
 from rollserve.engine import compat
@@ -18,9 +20,21 @@ from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
 
 CHUNK_TOKENS_ARGUMENT = "rollserve_chunk_tokens"
 SEED_ARGUMENT = "rollserve_seed"
+SCORE_ARGUMENT = "rollserve_score"
 
 # Stop strings are found outside the engine core, and what it generated past one is wasted.
 _CHUNK_TOKENS_WITH_STOP_STRINGS = 8
+
+
+def scores_apart(job: GroupJob) -> bool:
+    """vLLM wants room for a token, so the last one to score goes beside the prompt."""
+    return job.sampling.only_scores and len(job.prompt) > 1
+
+
+def model_input(job: GroupJob, sample: SampleJob) -> ModelInput:
+    if scores_apart(job):
+        return replace(job.prompt, token_ids=job.prompt.token_ids[:-1])
+    return job.prompt.followed_by(sample.generated)
 
 
 def sampling_params(
@@ -32,13 +46,17 @@ def sampling_params(
 ) -> SamplingParams:
     sampling = job.sampling
     max_tokens = min(job.max_tokens, max_model_len - len(job.prompt)) - len(sample.generated)
-    extra = {CHUNK_TOKENS_ARGUMENT: _CHUNK_TOKENS_WITH_STOP_STRINGS} if sampling.stop else {}
+    extra: dict[str, Any] = (
+        {CHUNK_TOKENS_ARGUMENT: _CHUNK_TOKENS_WITH_STOP_STRINGS} if sampling.stop else {}
+    )
+    if scores_apart(job):
+        extra[SCORE_ARGUMENT] = sampling.temperature or 1.0, job.prompt.token_ids[-1]
     if job.terms.live:
         extra[CHUNK_TOKENS_ARGUMENT] = 1
     if our_sampler:
         extra[SEED_ARGUMENT] = secrets.randbits(63) if sample.seed is None else sample.seed
     return compat.sampling_params(
-        max_tokens=max_tokens,
+        max_tokens=1 if sampling.only_scores else max_tokens,
         min_tokens=max(0, min(max_tokens, sampling.min_tokens - len(sample.generated))),
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -83,6 +101,8 @@ def read_chunk(output: Any, job: GroupJob, sample: SampleJob) -> Chunk:
     chunk = Chunk(sample.index, columns, cached_tokens=output.num_cached_tokens or 0)
     if reason := completion.finish_reason:
         chunk.ending = Finish(reason, columns.token_ids[-1] if reason == "stop" else None)
+    if job.sampling.only_scores:
+        chunk.columns, chunk.ending = Columns(), Finish("length")
     if output.prompt_logprobs:
         ids, count = job.prompt.token_ids, job.sampling.prompt_logprobs or 0
         chunk.prompt_scores = Columns.of(

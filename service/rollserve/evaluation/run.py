@@ -121,7 +121,8 @@ class _Batches:
         self._policy = policy
         self._options: dict[str, Any] = task.options | {"policy": policy}
         if task.score:
-            self._options |= {"n": 1, "max_tokens": 1, "prompt_logprobs": 1, "detokenize": False}
+            self._options |= {"n": 1, "max_tokens": 0, "prompt_logprobs": 1, "detokenize": False}
+            self._options["temperature"] = 1
         n = self._options.get("n", 1)
         self._size = max(1, min(_BATCH_SAMPLES, task.concurrency) // n)
         running = max(1, task.concurrency // (self._size * n))

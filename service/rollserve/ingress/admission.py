@@ -21,7 +21,7 @@ def admit(prompt: ModelInput, n: int, sampling: Sampling, card: ModelCard) -> in
     room = card.max_model_len - len(prompt)
     if not prompt:
         raise BadRequestError("the prompt is empty")
-    if room < 1:
+    if room < (0 if sampling.only_scores else 1):
         raise ContextLengthError(
             f"the prompt has {len(prompt)} tokens, which leaves no room in the model's "
             f"context length of {card.max_model_len}"
@@ -31,10 +31,11 @@ def admit(prompt: ModelInput, n: int, sampling: Sampling, card: ModelCard) -> in
     check_ids("allowed_token_ids", sampling.allowed_token_ids or [], card)
     check_ids("logit_bias", sampling.logit_bias, card)
     _check_some_token_remains(sampling, card)
+    _check_scoring(n, sampling)
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise BadRequestError("min_tokens is greater than max_tokens")
     check_reply_size(_expected_bytes(len(prompt), n, sampling, room), whole=False)
-    return min(room, sampling.max_tokens or room)
+    return room if sampling.max_tokens is None else min(room, sampling.max_tokens)
 
 
 async def check_whole_reply(request: RolloutRequest, card: ModelCard | None) -> None:
@@ -63,7 +64,7 @@ def _expected_bytes(prompt: int, n: int, sampling: Sampling, room: int) -> int:
     """`max_tokens` is mostly far above the truth, so it counts only where it is sure or costly."""
     tokens = sampling.min_tokens
     if sampling.ignore_eos or (sampling.logprobs and sampling.max_tokens):
-        tokens = sampling.max_tokens or room
+        tokens = room if sampling.max_tokens is None else sampling.max_tokens
     entries = n * min(tokens, room) * (1 + sampling.logprobs)
     if sampling.prompt_logprobs is not None:
         entries += prompt * (1 + sampling.prompt_logprobs)
@@ -80,6 +81,19 @@ def check_ids(where: str, ids: Collection[int], card: ModelCard) -> None:
                 f"{where} holds the token id {extreme}, outside the vocabulary "
                 f"(0 to {card.vocab_size - 1})"
             )
+
+
+def _check_scoring(n: int, sampling: Sampling) -> None:
+    if sampling.only_scores:
+        if sampling.prompt_logprobs is None or n != 1 or sampling.structured_outputs:
+            raise BadRequestError(
+                "max_tokens 0 only scores the prompt, so it needs prompt_logprobs, an n of 1 and "
+                "no grammar"
+            )
+    elif (sampling.prompt_logprobs or 0) > limits.TOP_LOGPROBS:
+        raise BadRequestError(
+            f"prompt_logprobs may be at most {limits.TOP_LOGPROBS}, unless max_tokens is 0"
+        )
 
 
 def _check_some_token_remains(sampling: Sampling, card: ModelCard) -> None:

@@ -45,14 +45,20 @@ async def _decode(ingress: Ingress, group: GroupProgress, prompt: Prompt) -> Seq
     end = group.prompt.token_ids[-_PROMPT_END_TOKENS:].tolist()
     ended = [(each.columns.token_ids, each.finish or Finish("abort")) for each in group.samples]
 
-    def add_text() -> None:
-        for sample, (ids, finish) in zip(group.samples, ended, strict=True):
-            sample.text = sample_text(decode, end, ids.tolist(), finish, sampling)
+    def read() -> list[str]:
+        return [sample_text(decode, end, ids.tolist(), finish, sampling) for ids, finish in ended]
 
-    await offload(tokens, add_text)
+    texts = await offload(tokens, read)
+    for sample, text in zip(group.samples, texts, strict=True):
+        sample.text = text
+    if (start := prompt.turn_start) is not None:
+        given = group.prompt.token_ids
+        end = given[:start][-_PROMPT_END_TOKENS:].tolist()
+        ended = [(given[start:] + ids, finish) for ids, finish in ended]
+        texts = await offload(tokens + group.n * len(given), read)
     tools = prompt.tools if prompt.parse == "all" and settings.tool_call_parser else None
     if prompt.parse is None or not (tools or settings.reasoning_parser):
-        return [{"role": "assistant", "content": sample.text} for sample in group.samples]
+        return [{"role": "assistant", "content": text} for text in texts]
     job = ParseJob(end, ended, sampling, tools, prompt.chat_template_kwargs)
     for _ in range(_PARSE_TRIES):
         with suppress(ReplicaLostError):

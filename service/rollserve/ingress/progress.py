@@ -31,6 +31,7 @@ class GroupProgress:
     sampling: Sampling
     seed_index: int
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    id: str | int | None = None
     prompt: ModelInput = field(default_factory=ModelInput)
     max_tokens: int = 0
     cached_tokens: int = 0

@@ -67,7 +67,14 @@ class Rollout:
         self.lease = RolloutLease(
             ingress.registry,
             LeaseId(caller.own(request.request_id or uuid.uuid4().hex), request.part),
-            Origin(caller.name, request.policy, priority, time.time(), caller.max_open_samples),
+            Origin(
+                caller.name,
+                request.policy,
+                priority,
+                time.time(),
+                caller.max_open_samples,
+                request.hold_seconds,
+            ),
             request.samples,
             yields=request.on_update != "finish" and request.policy is not None,
         )
@@ -196,6 +203,7 @@ class Rollout:
             request.sampling_for(prompt),
             seed_index,
             prompt.chat_template_kwargs,
+            prompt.id,
         )
         if card is None:  # It was interrupted before the first replica had started.
             group.prompt = ModelInput.of(prompt.token_ids or ())

@@ -36,7 +36,7 @@ STATUS_CODES = {
 }
 
 _JSON_SUFFIX = "_json"
-_PROMPT_LOGPROBS = "rollserve.v1.Group.prompt_logprobs"
+_STARTING_WITH_NULL = ("rollserve.v1.Group.prompt_logprobs", "rollserve.v1.Scored.logprobs")
 
 
 def is_admin(method: str) -> bool:
@@ -56,7 +56,7 @@ def _arguments(descriptor: Any, data: dict[str, Any]) -> dict[str, Any]:
             as_number, as_text = descriptor.oneofs_by_name[name].fields
             name = (as_text if isinstance(value, str) else as_number).name
         field = descriptor.fields_by_name[name]
-        if field.full_name == _PROMPT_LOGPROBS:
+        if field.full_name in _STARTING_WITH_NULL:
             value = [math.nan if each is None else each for each in value]
         elif field.type == field.TYPE_STRING and isinstance(value, dict):
             value = json.dumps(value)
@@ -82,7 +82,7 @@ def from_message(message: Message) -> dict[str, Any]:
             name, value = name.removesuffix(_JSON_SUFFIX), parse_json(value, name)
         elif field.containing_oneof and len(field.containing_oneof.fields) > 1:
             name = field.containing_oneof.name
-        elif field.full_name == _PROMPT_LOGPROBS:
+        elif field.full_name in _STARTING_WITH_NULL:
             value = [None, *value[1:]]
         elif _is_map(field):
             value = dict(value)
@@ -96,12 +96,21 @@ def from_message(message: Message) -> dict[str, Any]:
 
 def read_rollout(data: bytes) -> dict[str, Any]:
     message = read_message(rollserve_pb2.RolloutRequest, data)
-    if len(message.prompts) > limits.PROMPTS:
+    return _read_known(message, message.prompts)
+
+
+def read_scoring(data: bytes) -> dict[str, Any]:
+    message = read_message(rollserve_pb2.ScoreRequest, data)
+    return _read_known(message, message.sequences)
+
+
+def _read_known(message: Message, prompts: Any) -> dict[str, Any]:
+    """Fields from a newer .proto would otherwise be ignored in silence."""
+    if len(prompts) > limits.PROMPTS:
         raise BadRequestError(f"a request can have at most {limits.PROMPTS} prompts")
-    # Fields from a newer .proto would otherwise be ignored in silence.
-    holders: list[Any] = [message, *message.prompts]
-    for holder in holders:
-        for part in (holder, holder.sampling, holder.sampling.structured_outputs):
+    for holder in [message, *prompts]:
+        sampling = getattr(holder, "sampling", None)
+        for part in (holder, sampling, sampling.structured_outputs) if sampling else [holder]:
             for unknown in UnknownFieldSet(part):
                 raise BadRequestError(
                     f"{part.DESCRIPTOR.name} has no field number {unknown.field_number}"

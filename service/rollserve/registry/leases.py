@@ -52,7 +52,7 @@ class Leases:
         self._needs: Counter[tuple[VersionId, bool]] = Counter()
         self._opened_at = clock()
         self._moved_at = -_DRAINING_SECONDS
-        self._last_used: dict[VersionId, float] = {}  # least recent first
+        self._last_used: dict[VersionId, float] = {}
 
     def __len__(self) -> int:
         return len(self._leases)
@@ -126,9 +126,9 @@ class Leases:
         """The versions that some replica must hold."""
         return {each for each, yields in self._needs if not (yields and newest.supersedes(each))}
 
-    def touch(self, version: VersionId) -> None:
-        self._last_used.pop(version, None)
-        self._last_used[version] = self._clock()
+    def touch(self, version: VersionId, hold_seconds: float = 0) -> None:
+        until = self._clock() + hold_seconds
+        self._last_used[version] = max(until, self._last_used.get(version, until))
 
     def used_within(self, seconds: float) -> set[VersionId]:
         """Also forgets those that were last used before that."""
@@ -201,7 +201,7 @@ class Leases:
         _add(self._open, claim.origin.caller, sign * claim.samples)
         for version in claim.versions:
             _add(self._users, version, sign)
-            self.touch(version)
+            self.touch(version, claim.origin.hold_seconds)
         if claim.needs is not None and claim.samples:
             _add(self._needs, (claim.needs, claim.yields), sign)
 

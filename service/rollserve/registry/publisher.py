@@ -10,6 +10,7 @@ from rollserve import logs
 from rollserve.core import limits
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import (
+    BASE,
     FULL_WEIGHTS,
     Published,
     Push,
@@ -31,7 +32,7 @@ from rollserve.registry.uploads import AdapterUpload, Part, Share, Uploads
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
 from rollserve.store.catalog import Catalog
-from rollserve.store.layout import Weights
+from rollserve.store.layout import Manifest, Weights
 from rollserve.store.weights import read_part
 from rollserve.weights import adapters, frozen, full_weights
 from rollserve.weights.full_weights import Scan
@@ -65,15 +66,21 @@ class Publisher:
     async def push(self, push: Push, weights: Any) -> Published:
         if not len(weights):
             raise BadRequestError("the weights are empty")
-        starts = range(0, len(weights), limits.PART_BYTES)
-        parts = (memoryview(weights)[start : start + limits.PART_BYTES] for start in starts)
-        return await self._push_parts(UploadRequest(**dict(push), size=len(weights)), parts, None)
+        request = UploadRequest(**dict(push), size=len(weights))
+        return await self._push_parts(request, _split(weights), None)
 
     async def rollback(self, policy: str, request: Rollback) -> Published:
         await self._catalog.catch_up(policy)
         done = self._catalog.published_under(policy, request.idempotency_key)
         if done is not None and done.weights and done.rollback_of == request.version:
             return Published(policy=policy, version=done.version, digest=done.weights.digest)
+        if request.version == BASE.version:
+            config, weights = adapters.neutral(self._model())
+            fields = request.model_dump(exclude={"version"}) | {"policy": policy, "config": config}
+            self._catalog.find(policy, None)
+            return await self._push_parts(
+                UploadRequest(**fields, size=len(weights)), _split(weights), BASE.version
+            )
         old = self._catalog.find(policy, request.version)
         assert old.weights is not None
         again = UploadRequest(
@@ -168,6 +175,15 @@ class Publisher:
             self._passing.pop(key, None)
             raise
 
+    async def read_part(self, manifest: Manifest, index: int) -> bytes:
+        assert manifest.weights is not None
+        if not 0 <= index < (count := limits.part_count(manifest.weights.size)):
+            raise BadRequestError(f"{manifest.id} has parts 0 to {count - 1}")
+        part = await asyncio.to_thread(
+            read_part, self._bucket, manifest.id, manifest.weights, index
+        )
+        return bytes(part)
+
     def forget(self, version: VersionId) -> None:
         self._shared.pop(version, None)
 
@@ -232,3 +248,8 @@ class Publisher:
             if upload is not None:
                 upload.counted = True
             raise
+
+
+def _split(weights: Any) -> Iterator[Any]:
+    starts = range(0, len(weights), limits.PART_BYTES)
+    return (memoryview(weights)[start : start + limits.PART_BYTES] for start in starts)

@@ -13,7 +13,7 @@ from typing import Any
 from prometheus_client.core import Metric
 
 from rollserve import logs
-from rollserve.core import holds, policies
+from rollserve.core import holds, limits, policies
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.messages import (
     Claim,
@@ -40,9 +40,9 @@ from rollserve.registry.rolling_update import RollingUpdate
 from rollserve.registry.scaling import Rules, Scaler
 from rollserve.registry.uploads import Share
 from rollserve.settings import Settings
-from rollserve.store.catalog import Catalog
+from rollserve.store.catalog import Catalog, describe_version
 from rollserve.store.holds import Holds
-from rollserve.store.layout import Store, Weights, location
+from rollserve.store.layout import Manifest, Store, Weights, location
 from rollserve.weights import adapters
 
 _POLL_SECONDS = 1.0
@@ -109,6 +109,17 @@ class Registry:
 
     async def policy(self, name: str) -> policies.PolicyInfo:
         return await self._catalog.describe(check_name(name))
+
+    async def version(self, name: str, number: int) -> policies.VersionDetail:
+        manifest = await self._in_use(name, number)
+        info = describe_version(manifest)
+        parts = limits.part_count(info.size)
+        return policies.VersionDetail(
+            **dict(info), config=manifest.config, parts=parts, files=self._model().files
+        )
+
+    async def read_part(self, name: str, number: int, index: int) -> bytes:
+        return await self._publisher.read_part(await self._in_use(name, number), index)
 
     async def delete_policy(self, name: str) -> policies.PolicyInfo:
         return await uninterrupted(self._catalog.delete(check_name(name)))
@@ -284,6 +295,11 @@ class Registry:
 
     async def fetch_part(self, version: VersionId, index: int) -> tuple[Weights, list[Any]]:
         return await self._publisher.fetch_part(version, index)
+
+    async def _in_use(self, name: str, number: int) -> Manifest:
+        manifest = await self._catalog.resolve(check_name(name), number)
+        await self._retention.protect(manifest.id)
+        return manifest
 
     def _model(self) -> ModelRecord:
         if self._record is None:

@@ -41,6 +41,11 @@ class _History:
         return self.manifests[-1] if self.manifests and self.manifests[-1].weights else None
 
 
+def describe_version(manifest: Manifest) -> VersionInfo:
+    assert manifest.weights is not None
+    return VersionInfo(**dict(manifest) | dict(manifest.weights))
+
+
 class Catalog:
     def __init__(self, store: Store, on_change: Callable[[], None]) -> None:
         self.catch_up = SharedCalls(self._catch_up)
@@ -111,17 +116,7 @@ class Catalog:
 
     async def describe(self, policy: str) -> PolicyInfo:
         newest = await self.resolve(policy, None)
-        versions = [
-            VersionInfo(
-                version=manifest.version,
-                digest=self._kept[manifest.id].digest,
-                size=self._kept[manifest.id].size,
-                created_at=manifest.created_at,
-                metadata=manifest.metadata,
-                rollback_of=manifest.rollback_of,
-            )
-            for manifest in self._history(policy).usable.values()
-        ]
+        versions = list(map(describe_version, self._history(policy).usable.values()))
         return PolicyInfo(name=policy, version=newest.version, versions=versions)
 
     async def describe_all(self) -> list[PolicyInfo]:

@@ -1,6 +1,5 @@
 """Checks an adapter against the model, so that it is applied whole or refused."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +8,9 @@ from rollserve.core import limits
 from rollserve.core.model import ModelRecord, Module
 from rollserve.errors import BadRequestError, quote
 from rollserve.weights.lora_config import read_config
-from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, unwrapped
+from rollserve.weights.lora_keys import read_key
+from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, encode_header
 from rollserve.weights.values import check_is_float, check_magnitude
-
-_KEY = re.compile(
-    r"(?:base_model\.model\.)?"
-    r"(?P<module>.+)\.lora_(?P<matrix>[AB])(?:\.(?P<adapter>[^.]+))?\.weight"
-)
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,19 @@ def plan(config: dict[str, Any], weights: TensorFile, record: ModelRecord) -> li
     return layers
 
 
+def neutral(record: ModelRecord) -> tuple[dict[str, Any], bytes]:
+    """The config and weights of an adapter that changes nothing."""
+    record.card.check_takes_adapters()
+    name, module = next(iter(record.modules.items()))
+    shapes = {"A": (1, module.in_features), "B": (module.out_features, 1)}
+    specs = [
+        TensorSpec(f"base_model.model.{name}.lora_{matrix}.weight", "F32", shape)
+        for matrix, shape in shapes.items()
+    ]
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": [name]}
+    return config, encode_header(specs) + bytes(sum(spec.size for spec in specs))
+
+
 def check_values(layers: list[Layer], weights: TensorFile) -> None:
     for layer in layers:
         for name, scale in ((layer.a, 1.0), (layer.b, abs(layer.scale))):
@@ -64,10 +72,7 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
     adapters: set[str | None] = set()
     for key, spec in weights.specs.items():
         check_is_float(spec)
-        match = _KEY.fullmatch(unwrapped(key))
-        if match is None:
-            raise BadRequestError(f"{quote(key)} is not the lora_A or lora_B of a linear layer")
-        module, matrix = match["module"], match["matrix"]
+        module, _, matrix, adapter = read_key(key)
         if module.startswith(tuple(record.unused)):
             continue
         if module in record.refused:
@@ -77,7 +82,7 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
                 f"{quote(key)} is for {quote(module)}, which is not among the modules that this "
                 f"model can adapt, such as {min(record.modules, default='')!r}"
             )
-        adapters.add(match["adapter"])
+        adapters.add(adapter)
         if len(adapters) > 1:
             raise BadRequestError(f"{quote(key)} belongs to a second adapter; push one at a time")
         first = first_keys.setdefault((record.modules[module].target, matrix), key)
@@ -89,7 +94,7 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
     for matrices in found.values():
         if len(matrices) == 1:
             ((present, spec),) = matrices.items()
-            missing = spec.name.replace(f"lora_{present}", "lora_B" if present == "A" else "lora_A")
+            missing = ("_B" if present == "A" else "_A").join(spec.name.rsplit(f"_{present}", 1))
             raise BadRequestError(f"{quote(missing)} is missing beside {quote(spec.name)}")
     return {module: (matrices["A"], matrices["B"]) for module, matrices in found.items()}
 

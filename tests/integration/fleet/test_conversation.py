@@ -1,4 +1,7 @@
 import asyncio
+import copy
+import json
+import pickle
 import runpy
 from pathlib import Path
 
@@ -7,6 +10,7 @@ import torch
 
 import rollserve
 from tests.support.models import SECOND_EOS, TOLERANCE, logits_for, pick, with_adapter
+from tests.support.service import wait_for
 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 CALL = '<think>so</think> <tool_call>{"name": "add", "arguments": {}}</tool_call>'
@@ -31,8 +35,6 @@ def test_five_turns_extend_each_other_and_match_peft(each_client, base, tokenize
         said, before = [{"role": "tool", "content": str(turn)}], list(tokens)
         models[turn + 1] = with_adapter(base, seed=turn)
         each_client.push(name, models[turn + 1])
-        if not follow:
-            each_client.pin(f"{name}@1", pin_id=name)
 
     found = talk.trajectory
     assert [token for token, mask in zip(tokens, found.loss_mask, strict=True) if mask] == [
@@ -85,3 +87,74 @@ def test_each_policy_of_a_conversation_keeps_its_own_version(client, base, name)
         talk.reply("a", **options)
         client.push(f"{name}-2", with_adapter(base, seed=1))
     assert [sample.versions[0].version for sample in talk.samples] == [2, 1, 2]
+
+
+def test_a_turn_is_extended_and_resumed_exactly(each_client, base, tokenizer, name):
+    each_client.push(name, model := with_adapter(base, seed=1))
+    talk = rollserve.Conversation(each_client, policy=name, max_tokens=3, ignore_eos=True)
+    talk.reply("Add.")
+    talk.extend(" the sum is 12")
+    talk.extend([70, 71])
+    message = talk.resume()
+    found, start = talk.trajectory, talk.trajectory.loss_mask.index(1)
+    added = [0] * len(tokenizer.encode(" the sum is 12"))
+    assert found.loss_mask[start:] == [1, 1, 1, *added, 1, 1, 1, 0, 0, *[1] * 6]
+    assert message["content"] == tokenizer.decode(found.token_ids[start:], skip_special_tokens=True)
+    assert talk.messages == [{"role": "user", "content": "Add."}, message]
+    talk.reply("More.")
+    batch = rollserve.pack([found], return_tensors="pt")
+    wanted = pick(logits_for(model, found.token_ids[:1], found.token_ids[1:]), found.token_ids[1:])
+    assert (wanted * batch.loss_mask[0, 1:] - batch.logprobs[0, 1:]).abs().max() < TOLERANCE
+
+
+def test_a_call_that_was_cut_short_is_read_once_it_is_whole(client):
+    talk = rollserve.Conversation(client, tools=TOOLS)
+    talk.reply("Add.", structured_outputs={"choice": [CALL]}, max_tokens=16)
+    said = talk.samples[0].text
+    message = talk.resume(structured_outputs={"choice": [CALL.removeprefix(said)]})
+    assert message["tool_calls"][0]["function"]["name"] == "add"
+    with pytest.raises(rollserve.BadRequestError, match="ended by itself"):
+        talk.resume()
+
+
+def test_episodes_and_forks_differ_under_one_seed_and_copies_do_not(client):
+    def go_on(talk):
+        talk.reply("Add.")
+        return tuple(talk.samples[-1].token_ids)
+
+    options = {"seed": 77, "max_tokens": 8, "ignore_eos": True}
+    group = [rollserve.Conversation(client, **options) for _ in range(3)]
+    firsts = list(map(go_on, group))
+    assert len({*firsts}) == 3
+    assert go_on(rollserve.Conversation(client, episode=2, **options)) == firsts[2]
+    talk, saved = group[0], json.loads(json.dumps(group[0].state_dict()))
+    copies = [copy.copy(talk), copy.deepcopy(talk), pickle.loads(pickle.dumps(talk))]
+    copies.append(rollserve.Conversation.from_state_dict(client, saved))
+    (repeated,) = set(map(go_on, copies))
+    assert talk.state_dict() == saved
+    assert len({go_on(talk.fork()), go_on(talk.fork()), repeated}) == 3
+    assert go_on(talk) == repeated
+
+
+def test_edited_history_raises_and_added_messages_count(client, tokenizer):
+    talk = rollserve.Conversation(client, max_tokens=2)
+    talk.messages.append({"role": "system", "content": "Be brief."})
+    talk.reply("Add.")["content"] = "not the history"
+    talk.messages.append({"role": "tool", "content": "twelve"})
+    talk.reply()
+    assert all(each in tokenizer.decode(talk.trajectory.token_ids) for each in ("brief", "twelve"))
+    for edit in (list.pop, lambda messages: messages[1].update(content="Subtract.")):
+        edit((twin := copy.copy(talk)).messages)
+        with pytest.raises(rollserve.BadRequestError, match="edited"):
+            twin.reply("More.")
+
+
+def test_the_sampling_key_alone_holds_the_version(service, client, base, name):
+    client.push(name, model := with_adapter(base, seed=1))
+    with rollserve.Client(service.url, api_key=client._client._endpoint.api_key) as sampler:
+        (talk := rollserve.Conversation(sampler, policy=name, max_tokens=2)).reply("Add.")
+        for _ in range(4):
+            client.push(name, model)
+        wait_for(lambda: [each.version for each in client.policy(name).versions] == [1, 3, 4, 5])
+        talk.reply("More.")
+    assert set(talk.trajectory.versions) == {None, 1}

@@ -44,6 +44,9 @@ RPCS = {
         ANY,
         {"policy": "P", "prompts": [{"token_ids": [1]}], "sampling": {"max_tokens": 1}},
     ),
+    "Score": (ANY, {"policy": "P", "sequences": [{"token_ids": [1]}]}),
+    "GetVersion": (TRAINER, {"name": "P", "version": 1}),
+    "GetWeights": (TRAINER, {"name": "P", "version": 1, "part": 0}),
     "Abort": (ANY, {"request_id": "P"}),
     "Push": (TRAINER, {"policy": "P", "config": CONFIG}),
     "BeginUpload": (TRAINER, {"policy": "P", "config": CONFIG, "size": 9}),
@@ -124,7 +127,9 @@ async def over_grpc(service, key, name, body):
 
 
 def rest_route(name):
-    return " ".join(_ROUTES.get(name, ("POST", "/v1/rollouts")))
+    return " ".join(
+        _ROUTES.get(name, ("POST", "/v1/scores" if name == "Score" else "/v1/rollouts"))
+    )
 
 
 CALLS = [(over_grpc, name, *RPCS[name]) for name in RPCS]
@@ -136,7 +141,7 @@ async def test_the_table_has_every_route_and_rpc(tmp_path):
     async with shared(tmp_path) as (_, door):
         paths = create_app(door.service).openapi()["paths"]
     routes = {f"{verb.upper()} {path}" for path, verbs in paths.items() for verb in verbs}
-    listed = {route.replace("{policy}", "{name}") for _, route, *_ in CALLS}
+    listed = {route.replace("{policy}", "{name}").partition("?")[0] for _, route, *_ in CALLS}
     assert (routes | METHODS.keys()) - listed == {"GET /healthz", "GET /readyz", "GET /metrics"}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from rollserve.engine import compat
+from rollserve.engine.worker import reporting
 
 _OWNER_POLL_SECONDS = 1.0
 
@@ -49,6 +50,7 @@ class WorkerExtension:
 
     def rollserve_attach(self, owner_pid: int) -> dict[str, Any]:
         threading.Thread(target=_exit_with, args=[psutil.Process(owner_pid)], daemon=True).start()
+        reporting.install(self.model_runner)
         if self.model_runner.lora_config is None:
             return {"modules": {}}
         from rollserve.engine.worker.modules import describe_layers, mend_references, unwrap_head

@@ -1,0 +1,131 @@
+"""Keeps rollouts in flight for an asynchronous training loop.
+
+A prompt's rollout is running, or has ended and waits to be taken. Together there are at most
+`in_flight` of these beside a batch that is being gathered, so the sampler never runs far ahead.
+"""
+
+import asyncio
+import inspect
+import itertools
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Self, Unpack
+
+from rollserve.client.asynchronous import AsyncClient
+from rollserve.client.rollout import PromptLike, RolloutOptions
+from rollserve.core.results import Group
+from rollserve.core.seeds import derive_seed
+from rollserve.errors import BadRequestError
+
+
+class RolloutPool:
+    """Samples a group for each of `prompts`, which may be endless, and gives them as they end.
+
+    A group whose oldest token is over `max_staleness` versions old, or that was aborted, is sampled
+    again, so long samples are not lost. One for which `keep` is false is dropped. `stale` and
+    `dropped` count them. Leaving the pool cancels what still runs.
+    """
+
+    def __init__(
+        self,
+        client: AsyncClient,
+        prompts: Iterable[PromptLike],
+        *,
+        in_flight: int = 64,
+        max_staleness: int = 1,
+        keep: Callable[[Group], bool | Awaitable[bool]] | None = None,
+        **options: Unpack[RolloutOptions],
+    ) -> None:
+        if in_flight < 1 or max_staleness < 0 or "request_id" in options:
+            raise BadRequestError("a pool needs in_flight > 0, max_staleness >= 0, no request_id")
+        self.stale = self.dropped = 0
+        self._client = client
+        self._prompts = iter(prompts)
+        self._in_flight = in_flight
+        self._max_staleness = max_staleness
+        self._keep = keep
+        self._options = options
+        self._again: deque[PromptLike] = deque()
+        self._begun: dict[asyncio.Task[Group | None], tuple[PromptLike, int]] = {}
+        """With the oldest version that it has, or may turn out to."""
+        self._version = 0
+        self._numbers = itertools.count()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        begun, self._begun = self._begun, {}
+        for task in begun:
+            task.cancel()
+        await asyncio.gather(*begun, return_exceptions=True)
+
+    async def take(self, count: int, *, version: int) -> list[Group]:
+        """`version` is the one just pushed. There are fewer groups only once the prompts run out.
+
+        A prompt's error is raised here, and the pool can go on after it.
+        """
+        self._version, ready = version, list[asyncio.Task[Group | None]]()
+        while True:
+            for task in [each for each in self._begun if each not in ready]:
+                if self._is_ready(task):
+                    ready.append(task)
+            if len(ready) >= count:
+                break
+            self._fill(self._in_flight + len(ready))
+            if not (running := self._begun.keys() - ready):
+                break
+            await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        for task in ready[:count]:
+            del self._begun[task]
+        if self._max_staleness:
+            self._fill(self._in_flight)
+        else:
+            for task in list(self._begun):
+                self._start_again(task)
+        return [group for task in ready[:count] if (group := task.result())]
+
+    def _is_ready(self, task: asyncio.Task[Group | None]) -> bool:
+        """Also clears away one that never will be."""
+        _, oldest = self._begun[task]
+        if task.done():
+            if task.exception() or task.result() is None:
+                del self._begun[task]
+                self.dropped += task.result() is None
+                return False
+            samples = group.samples if (group := task.result()) else []
+            oldest = min((span.version for each in samples for span in each.versions), default=0)
+        elif not self._options.get("policy"):
+            return False
+        if self._options.get("policy") and oldest < self._version - self._max_staleness:
+            self._start_again(task)
+            return False
+        return task.done()
+
+    def _start_again(self, task: asyncio.Task[Group | None]) -> None:
+        self.stale += 1
+        self._again.append(self._begun.pop(task)[0])
+        if not task.cancel():
+            task.exception()  # The next try will show it.
+
+    def _fill(self, size: int) -> None:
+        while len(self._begun) < size:
+            prompt = self._again.popleft() if self._again else next(self._prompts, None)
+            if prompt is None:
+                return
+            self._begun[asyncio.create_task(self._sample(prompt))] = prompt, self._version
+
+    async def _sample(self, prompt: PromptLike) -> Group | None:
+        options = self._options.copy()
+        if (seed := options.get("seed")) is not None:
+            options["seed"] = derive_seed(seed, next(self._numbers))
+        while True:
+            (group,) = await self._client.rollout([prompt], **options)
+            causes = {each.stop_reason for each in group.samples if each.finish_reason == "abort"}
+            if causes <= {"deadline"}:
+                break
+        kept = self._keep is None or self._keep(group)
+        return group if (await kept if inspect.isawaitable(kept) else kept) else None

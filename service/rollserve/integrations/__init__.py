@@ -1,0 +1,1 @@
+"""Trainers' plug-ins. Each imports its trainer only when it is used."""
