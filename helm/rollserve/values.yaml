@@ -22,6 +22,8 @@ maxModelLen: null
 maxLoraRank: 32
 # Versions that a replica holds at once.
 maxLoras: 8
+# Let adapters change a mixture's experts too, which takes GPU memory and time at each step.
+expertAdapters: false
 # Take pushes of the whole model, for one policy, in place of adapters. The store must hold
 # keepVersions + 1 of them, and each GPU pod's disk one.
 fullWeights: false

@@ -56,6 +56,8 @@ class Settings(BaseSettings):
     """The highest adapter rank to accept, rounded up to one that vLLM takes."""
     max_loras: Annotated[int, Field(ge=0)] = 8
     """Versions that a replica holds at once. 0 serves the base model only."""
+    expert_adapters: bool = False
+    """Let adapters change a mixture's experts too, which takes GPU memory and time at each step."""
     full_weights: bool = False
     """Take pushes of the whole model, for one policy, in place of adapters."""
     speculative_config: dict[str, Any] | None = None

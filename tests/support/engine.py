@@ -38,10 +38,11 @@ class BareEngine:
         job = GroupJob(
             Terms(), ModelInput.of(prompt), sampling, max_tokens, [sample], variables or {}
         )
-        found = SimpleNamespace(columns=Columns(), prompt_scores=None)
+        found = SimpleNamespace(columns=Columns(), prompt_scores=None, prompt_experts=None)
         async for chunk in self.engine.generate(uuid.uuid4().hex, job, sample, adapter):
             found.columns.extend(chunk.columns)
             found.prompt_scores = found.prompt_scores or chunk.prompt_scores
+            found.prompt_experts = found.prompt_experts or chunk.prompt_experts
             found.finish = chunk.ending
         found.token_ids, found.logprobs = found.columns.token_ids, found.columns.logprobs
         return found

@@ -79,7 +79,7 @@ def with_adapter(base, seed, std=0.05, **options):
     model = get_peft_model(copy.deepcopy(base), config).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "lora_B" in name:
+            if "lora_B" in name or "lora_embedding_A" in name:
                 parameter.normal_(std=std)
     return model
 
@@ -131,3 +131,9 @@ def assert_matches(model, prompt, tokens, logprobs):
     assert len(tokens) == len(logprobs) > 0
     reference = pick(logits_for(model, prompt, tokens), tokens)
     assert (reference - torch.tensor(logprobs)).abs().max() < TOLERANCE
+
+
+def assert_scored(model, ids, logprobs, temperature=1.0):
+    wanted = pick(logits_for(model, ids[:1], ids[1:]) / temperature, ids[1:])
+    assert logprobs[0] is None
+    assert torch.allclose(torch.tensor(logprobs[1:]), wanted, atol=TOLERANCE, rtol=0)

@@ -34,7 +34,7 @@ class Parity:
 def kinds(model):
     found = defaultdict(list)
     for name, module in model.named_modules():
-        if type(module) is torch.nn.Linear and name != "lm_head":
+        if type(module) is torch.nn.Linear or module is model.get_input_embeddings():
             found[re.sub(r"\b\d+\b", "*", name)].append(name)
     return found
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from pydantic_core import to_json
@@ -75,7 +76,7 @@ def group_data(group: GroupProgress) -> Json:
         index=group.index,
         id=group.id,
         prompt_token_ids=prompt_ids(group),
-        samples=(_sample_data(sample, bool(sampling.logprobs)) for sample in group.samples),
+        samples=(_sample_data(sample, group) for sample in group.samples),
         prompt_logprobs=logprobs(scores) if scores else None,
         prompt_top_logprobs=_tops(scores) if scores and sampling.prompt_logprobs else None,
         continuation_start=group.continuation_start,
@@ -103,7 +104,7 @@ def _score_data(group: GroupProgress, version: int) -> Json:
     )
 
 
-def _sample_data(sample: SampleProgress, with_tops: bool) -> Json:
+def _sample_data(sample: SampleProgress, group: GroupProgress) -> Json:
     assert sample.finish is not None
     return _present(
         token_ids=token_ids(sample.columns),
@@ -112,9 +113,27 @@ def _sample_data(sample: SampleProgress, with_tops: bool) -> Json:
         finish_reason=sample.finish.reason,
         stop_reason=sample.finish.stop_reason,
         text=sample.text,
-        top_logprobs=_tops(sample.columns) if with_tops else None,
+        top_logprobs=_tops(sample.columns) if group.sampling.logprobs else None,
         message=sample.message,
+        **extras(group, sample.columns, sample),
     )
+
+
+def extras(group: GroupProgress, run: Columns, ended: SampleProgress | None) -> Json:
+    """Of a run of a sample's tokens. The experts come whole, once the sample has ended."""
+    sampling, found = group.sampling, {}
+    if sampling.return_untruncated_logprobs:
+        found["untruncated_logprobs"] = logprobs(Columns(run.token_ids, run.untruncated))
+    if sampling.return_sampling_mask:
+        found["sampling_mask"] = per_token(Columns.masks, run)
+    if sampling.return_routed_experts and group.routing_shape and ended and ended.columns:
+        ids = np.concatenate(
+            [ended.prompt_experts or [], ended.columns.experts], dtype=np.int16, casting="unsafe"
+        )
+        rows = ids.reshape(-1, *group.routing_shape)
+        parts = np.array_split(rows, 1 + rows.nbytes // _RUN_BYTES)
+        found["routed_experts"] = Runs(part.tolist() for part in parts)
+    return found
 
 
 def _tops(columns: Columns) -> Runs | list[Any]:

@@ -104,6 +104,8 @@ def _read_model(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             if layer.merged_adapters:  # The adapter is then in the base's weight.
                 state.pop(f"{name}.base_layer.weight", None)
             if adapter in layer.scaling:
+                if parameter_name := getattr(layer, "parameter_name", None):
+                    name = f"{name.removesuffix('.base_layer')}.{parameter_name}"
                 scales[name] = layer.r[adapter], float(layer.scaling[adapter])
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and name in state and ".lora_" not in name:

@@ -158,12 +158,13 @@ class _Turns(Generic[C]):
 
     def _take(self, asked: _Asked, groups: Groups) -> dict[str, Any]:
         """Nothing changes before this, so a turn that failed can be tried again."""
-        state, group, prompt, policy = self._state, groups[0], asked[0], asked[1].get("policy")
+        state, group = self._state, groups[0]
+        prompt, policy = asked[0], asked[1].get("policy")
         if not group.prompt_token_ids:
             raise UnavailableError(
                 "the rollout ended before its prompt was read; try the turn again"
             )
-        (sample,) = group.samples
+        sample = group.samples[0]
         state.trajectory._add(group.prompt_token_ids[len(state.trajectory.token_ids) :], sample)
         if not state.follow and policy and groups.metadata:
             state.versions.setdefault(policy, f"{policy.partition('@')[0]}@{min(groups.metadata)}")

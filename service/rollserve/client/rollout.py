@@ -43,6 +43,9 @@ class RolloutOptions(TypedDict, total=False):
     thinking_token_budget: int | None
     logprobs: int
     prompt_logprobs: int | None
+    return_sampling_mask: bool
+    return_untruncated_logprobs: bool
+    return_routed_experts: bool
     detokenize: bool | None
     skip_special_tokens: bool
     include_stop_str_in_output: bool

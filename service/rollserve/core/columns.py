@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 Top = tuple[list[int], list[float]]
@@ -26,6 +27,12 @@ class Columns:
     top_ids: "array[int]" = field(default_factory=_INTS)
     top_logprobs: "array[float]" = field(default_factory=_FLOATS)
     """Likeliest first. Minus infinity fills the places that no token has."""
+    untruncated: "array[float]" = field(default_factory=_FLOATS)
+    experts: "array[int]" = field(default_factory=partial(array, "h"))
+    """Those of each layer, at the position before the token."""
+    mask_sizes: "array[int]" = field(default_factory=_INTS)
+    mask_ids: "array[int]" = field(default_factory=_INTS)
+    """The one column whose width varies, as `mask_sizes` tells."""
 
     @classmethod
     def of(cls, **entries: Iterable[Any]) -> Self:
@@ -40,7 +47,11 @@ class Columns:
     def __getitem__(self, tokens: slice) -> "Columns":
         start, stop, _ = tokens.indices(count := len(self))
         widths = ((each, len(each) // max(1, count)) for each in self._arrays())
-        return Columns(*(each[start * width : stop * width] for each, width in widths))
+        cut = Columns(*(each[start * width : stop * width] for each, width in widths))
+        if self.mask_sizes:
+            first = sum(self.mask_sizes[:start])
+            cut.mask_ids = self.mask_ids[first : first + sum(cut.mask_sizes)]
+        return cut
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpack, tuple(each.tobytes() for each in self._arrays())
@@ -69,6 +80,10 @@ class Columns:
                 stop -= 1
             tops.append((ids[start:stop], logprobs[start:stop]))
         return tops
+
+    def masks(self) -> list[list[int]]:
+        ends = pairwise(accumulate(self.mask_sizes, initial=0))
+        return [self.mask_ids[start:end].tolist() for start, end in ends]
 
     def _arrays(self) -> "list[array[Any]]":
         return [getattr(self, name) for name in _NAMES]

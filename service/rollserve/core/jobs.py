@@ -138,6 +138,8 @@ class Chunk:
     prompt_scores: Columns | None = None
     cached_tokens: int = 0
     """Of the prompt."""
+    prompt_experts: "array[int] | None" = None
+    """With a sample's first token, the experts of all of the prompt's positions but the last."""
 
 
 class ChunkBatch(NamedTuple):

@@ -36,6 +36,8 @@ class ModelCard(Output):
     max_sequences: int = 256
     """How many samples an engine runs at once."""
     full_weights: bool = False
+    routing_shape: tuple[int, int] | None = None
+    """The layers and top-k of `routed_experts`, if the engine captures them."""
 
     def check_takes_adapters(self) -> None:
         if self.full_weights:
@@ -47,6 +49,10 @@ class ModelCard(Output):
             )
 
 
+OWN_LAYERS = "rollserve_"
+"""Begins the engine's name for a layer whose adapter is ours to apply."""
+
+
 class Module(Output):
     """A linear layer that an adapter can change."""
 
@@ -54,8 +60,22 @@ class Module(Output):
     """The engine's name for it. Trainers may know one layer by several names."""
     in_features: int
     out_features: int
+    count: int = 1
+    """How many experts it stands for."""
     twin: str | None = None
     """A layer to which the engine has copied this one's weights, so it needs the adapter too."""
+
+
+class Experts(Output):
+    """One layer's."""
+
+    count: int
+    hidden: int
+    intermediate: int
+    joined: bool = False
+    """The engine has one adapter for the gate and the up projection together."""
+    transposed: bool = False
+    """transformers keeps each expert's inputs before its outputs."""
 
 
 class Tensor(Output):
@@ -81,6 +101,8 @@ class FrozenTensor(Output):
 class ModelRecord(Output):
     card: ModelCard
     modules: dict[str, Module]
+    experts: dict[int, Experts] = {}
+    """Those that an adapter can change, by their layer's number."""
     tensors: dict[str, Tensor] = {}
     refused: dict[str, str] = {}
     """Layers that a trainer can adapt and the engine cannot, with the reason."""

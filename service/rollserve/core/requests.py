@@ -79,6 +79,12 @@ class Sampling(Input):
     """How many of the likeliest tokens to report at each position, beside the sampled one."""
     prompt_logprobs: _ScoredCount | None = None
     """Report the prompt's logprobs, with this many of the likeliest tokens."""
+    return_sampling_mask: bool = False
+    """Report, for each token, the ids that truncation kept."""
+    return_untruncated_logprobs: bool = False
+    """Report each token's logprob before top_k, top_p and min_p."""
+    return_routed_experts: bool = False
+    """Report the experts that each position went to."""
     detokenize: bool | None = None
     """Return text. Defaults to true for text and chat prompts."""
     skip_special_tokens: bool = True

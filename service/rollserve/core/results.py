@@ -33,6 +33,11 @@ class Sample(Output):
     """The token id or string that stopped the sample, or the cause of an abort."""
     text: str | None = None
     top_logprobs: list[TopLogprobs] | None = None
+    untruncated_logprobs: list[float] | None = None
+    sampling_mask: list[list[int]] | None = None
+    """For each token, the ids that it was sampled from."""
+    routed_experts: list[list[list[int]]] | None = None
+    """By position in the prompt and the sample, all but the last, and then by layer."""
     message: dict[str, Any] | None = None
     """The sample as an assistant's message in OpenAI's form, if the prompt asked for it."""
 

@@ -107,13 +107,21 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
         # The sampler's compiled helpers would need a C++ compiler, and gain little.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
+    if settings.expert_adapters and (on_cpu or given.get("enable_expert_parallel")):
+        raise StartError("vLLM adapts experts only on a GPU, and without enable_expert_parallel")
+    if given.get("enable_return_routed_experts"):
+        given["disable_hybrid_kv_cache_manager"] = True  # A window would free the routing's slots.
     arguments = AsyncEngineArgs(**given)
+    if given.get("enable_return_routed_experts") and not (
+        arguments.create_model_config().is_moe and compat.TAKES_OUR_KERNELS
+    ):
+        raise StartError("enable_return_routed_experts needs a mixture of experts, and vLLM 0.20")
     if arguments.enable_lora:
         kind = get_model_cls(model := arguments.create_model_config())
         if not supports_lora(kind):
             _log.warning("vLLM has no LoRA for %s, so only the base is served", settings.model)
             arguments.enable_lora = False
-        elif getattr(model, "is_moe", False):  # No adapter may have the experts.
+        elif getattr(model, "is_moe", False) and not settings.expert_adapters:
             targets = families.layers_but_experts(folder, compat.name_mapper(kind))
             arguments.lora_target_modules = given.get("lora_target_modules", targets)
     # The context picks default batch sizes. This one gives those of `vllm serve`.

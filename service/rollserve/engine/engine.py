@@ -20,13 +20,14 @@ from rollserve.core.status import EngineBuild
 from rollserve.core.text import StopScanner
 from rollserve.engine import compat, families
 from rollserve.engine.config import configure
+from rollserve.engine.extras import Extras
 from rollserve.engine.grammars import Grammars
 from rollserve.engine.loader import Fetch, Loader, sample_base
 from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.reloader import Reloader, describe_weights
-from rollserve.engine.selfcheck import find_ignored, kinds_of_layer, probe_adapter
-from rollserve.engine.translate import model_input, read_chunk, sampling_params
-from rollserve.errors import BadRequestError, quote
+from rollserve.engine.selfcheck import EXPERTS, find_ignored, kinds_of_layer, probe_adapter
+from rollserve.engine.translate import EXTRAS_ARGUMENT, model_input, read_chunk, sampling_params
+from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import Checkpoint
 
@@ -53,6 +54,7 @@ class Engine:
         self._llm = llm
         self._reloader = reloader
         self._parsers = parsers
+        self._extras = Extras(llm)
         self._grammars = Grammars(llm.vllm_config, llm.tokenizer)
         self._hidden_metrics = _ENDLESS_METRICS | (_PER_STEP_METRICS if build.tuned else set())
 
@@ -81,6 +83,11 @@ class Engine:
         build.kernels, *_ = await llm.collective_rpc("rollserve_kernels")
         build.warnings = families.warnings(llm.model_config)
         record = ModelRecord(card=_card(llm, checkpoint, settings), tensors=tensors, **layers)
+        if getattr(llm.model_config, "enable_return_routed_experts", False):
+            shape, *_ = await llm.collective_rpc("rollserve_capture_routing")
+            if isinstance(shape, str):
+                raise StartError(f"enable_return_routed_experts: {shape}")
+            record.card.routing_shape = shape[0], shape[1]
         if tensors:
             paths = checkpoint.folder / "config.json", checkpoint.folder / "generation_config.json"
             record.files = {each.name: each.read_text("utf-8") for each in paths if each.exists()}
@@ -123,6 +130,9 @@ class Engine:
             longest, our_sampler = self.record.card.max_model_len, "sampler" in self.build.kernels
             fields = grammar.fields if grammar else None
             params = sampling_params(job, sample, longest, our_sampler, fields)
+            if extras := self._extras.request(sampling):
+                params.extra_args[EXTRAS_ARGUMENT] = extras
+            position = len(job.prompt) + len(sample.generated)
             outputs = self._llm.generate(prompt, params, request_id, **options)
             async with aclosing(outputs):
                 async for output in outputs:
@@ -131,6 +141,9 @@ class Engine:
                     if scanner and (stop := scanner.scan(chunk.columns.token_ids.tolist())):
                         kept, text = stop
                         chunk.columns, chunk.ending = chunk.columns[:kept], Finish("stop", text)
+                    if extras and chunk.columns:
+                        await self._extras.add(chunk, extras["key"], position)
+                        position += len(chunk.columns)
                     if grammar:
                         drawn += chunk.columns.token_ids.tolist()
                         if chunk.ending:
@@ -169,6 +182,8 @@ class Engine:
         for kind in await find_ignored(self.record.card, self.generate, control, probes):
             logs.warn("layer withdrawn", kind=kind)
             targets = {module.target for module in kinds[kind].values()}
+            if EXPERTS in targets:
+                raise StartError("the self-check found that vLLM ignores adapters on these experts")
             self.record.refuse(targets, "the self-check found that vLLM ignores its adapter")
 
     def _scanner(self, job: GroupJob, sample: SampleJob) -> StopScanner | None:

@@ -2,15 +2,12 @@
 
 import asyncio
 import itertools
-import json
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import safe_open
 from vllm.lora.request import LoRARequest
@@ -18,70 +15,15 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from rollserve.core.model import FrozenTensor, ModelRecord
 from rollserve.core.policies import VersionId
+from rollserve.engine.plain_adapter import DTYPE_CODES, write_plain_adapter
 from rollserve.engine.selfcheck import PROBE_CONFIG
 from rollserve.errors import RollserveError
 from rollserve.weights import adapters, frozen
-from rollserve.weights.tensors import ALL_DTYPE_NAMES, TensorFile, TensorSpec, encode_header
+from rollserve.weights.tensors import TensorSpec
 
 Fetch = Callable[[VersionId], Awaitable[tuple[dict[str, Any], list[Any]]]]
 
-WEIGHTS_FILE = "adapter_model.safetensors"
-TORCH_DTYPES = {code: getattr(torch, name) for name, code in ALL_DTYPE_NAMES.items()}
-
-_WRITERS = 4
 _STAGE_POLL_SECONDS = 0.005
-_DTYPE_CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
-
-
-def write_plain_adapter(
-    folder: Path, config: dict[str, Any], parts: list[Any], record: ModelRecord, dtype: torch.dtype
-) -> None:
-    """Writes the adapter with plain keys, in the engine's dtype, and with its scales folded in.
-
-    No option is left for vLLM to overlook, and both ways of loading get the same numbers.
-    """
-    weights = TensorFile(parts)
-    layers, keys = adapters.plan(config, weights, record), record.first_names()
-    sources = {
-        f"base_model.model.{key}.lora_{matrix}.weight": (weights.specs[name], scale)
-        for layer in layers
-        for module in [record.modules[layer.module]]
-        for key in filter(None, (keys[module.target], module.twin))
-        for matrix, name, scale in (("A", layer.a, 1.0), ("B", layer.b, layer.scale))
-    }
-    specs = [TensorSpec(key, _DTYPE_CODES[dtype], spec.shape) for key, (spec, _) in sources.items()]
-    header = encode_header(specs)
-    *offsets, size = itertools.accumulate((spec.size for spec in specs), initial=len(header))
-    jobs = list(zip(offsets, sources.values(), strict=True))
-
-    def write(share: int) -> None:
-        with (folder / WEIGHTS_FILE).open("r+b") as file:
-            for offset, (spec, scale) in jobs[share::_WRITERS]:
-                file.seek(offset)
-                file.write(
-                    _converted(weights.read(spec.name), TORCH_DTYPES[spec.dtype], scale, dtype)
-                )
-
-    # Writing over the last adapter spares the kernel finding new pages.
-    (folder / WEIGHTS_FILE).touch()
-    with (folder / WEIGHTS_FILE).open("r+b") as file:
-        file.write(header)
-        file.truncate(size)
-    with ThreadPoolExecutor(_WRITERS) as writers:
-        list(writers.map(write, range(_WRITERS)))
-    rank = max(weights.specs[layer.a].shape[0] for layer in layers)
-    plain = {"r": rank, "lora_alpha": rank, "target_modules": []}
-    (folder / "adapter_config.json").write_text(json.dumps(plain))
-
-
-def _converted(data: memoryview, given: torch.dtype, scale: float, wanted: torch.dtype) -> Any:
-    if (given, scale) == (wanted, 1):
-        return data
-    # numpy copies without the interpreter's lock.
-    tensor = torch.from_numpy(np.frombuffer(data, np.uint8).copy()).view(given)
-    if scale != 1:  # In place, torch also multiplies in float32 and rounds once.
-        tensor = (tensor if given == wanted else tensor.float()).mul_(scale)
-    return tensor.to(wanted).view(torch.uint8).numpy()
 
 
 def sample_base(files: list[Path]) -> dict[str, FrozenTensor]:
@@ -90,7 +32,7 @@ def sample_base(files: list[Path]) -> dict[str, FrozenTensor]:
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 tensor = file.get_tensor(name)  # It is mapped, so only the sample is read.
-                spec = TensorSpec(name, _DTYPE_CODES.get(tensor.dtype, ""), tuple(tensor.shape))
+                spec = TensorSpec(name, DTYPE_CODES.get(tensor.dtype, ""), tuple(tensor.shape))
                 if (wanted := frozen.elements(spec)) is not None:
                     found[frozen.plain_name(name)] = _frozen(spec, tensor.view(-1)[wanted])
     if "embed_tokens.weight" in found:  # A tied head is not saved.

@@ -19,9 +19,11 @@ from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms
 from rollserve.core.model import ModelCard, ModelRecord, Module
 from rollserve.core.requests import Sampling
 from rollserve.errors import StartError
+from rollserve.weights import experts
 from rollserve.weights.tensors import TensorSpec, encode_header
 
-PROBE_CONFIG = {"r": 1, "lora_alpha": 1}
+PROBE_CONFIG = {"r": 1, "lora_alpha": 1, "peft_version": "0.19"}
+EXPERTS = "experts"
 
 # Less than a block, so nothing of it is cached.
 _PROMPT_TOKENS = 8
@@ -41,6 +43,12 @@ def kinds_of_layer(record: ModelRecord) -> dict[str, dict[str, Module]]:
     kinds: dict[str, dict[str, Module]] = defaultdict(dict)
     for name in record.first_names().values():
         kinds[re.sub(r"\b[0-9]+\b", "*", name)][name] = record.modules[name]
+    for number, known in record.experts.items():
+        for part, nested in (("gate_up", ".base_layer"), ("down", "")):
+            inputs, outputs = experts.sizes(known, part)
+            kinds[f"experts.{part}_proj"][f"model.layers.{number}.mlp.experts{nested}"] = Module(
+                target=EXPERTS, in_features=inputs, out_features=outputs, count=known.count
+            )
     return kinds
 
 
@@ -49,8 +57,9 @@ def probe_adapter(modules: dict[str, Module], strength: float = _STRENGTH) -> by
     chance, tensors = np.random.default_rng(0), {}
     for name, module in modules.items():
         inputs, outputs = module.in_features, module.out_features
-        tensors[f"{name}.lora_A.weight"] = chance.normal(0, 1 / math.sqrt(inputs), (1, inputs))
-        tensors[f"{name}.lora_B.weight"] = chance.normal(0, strength, (outputs, 1))
+        spread = 1 / math.sqrt(min(inputs, outputs) if "embed" in name else inputs)
+        tensors[f"{name}.lora_A.weight"] = chance.normal(0, spread, (module.count, inputs))
+        tensors[f"{name}.lora_B.weight"] = chance.normal(0, strength, (outputs, module.count))
     header = encode_header(TensorSpec(name, "F64", each.shape) for name, each in tensors.items())
     return b"".join([header, *(each.tobytes() for each in tensors.values())])
 

@@ -21,6 +21,7 @@ from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
 CHUNK_TOKENS_ARGUMENT = "rollserve_chunk_tokens"
 SEED_ARGUMENT = "rollserve_seed"
 SCORE_ARGUMENT = "rollserve_score"
+EXTRAS_ARGUMENT = "rollserve_extras"
 
 # Stop strings are found outside the engine core, and what it generated past one is wasted.
 _CHUNK_TOKENS_WITH_STOP_STRINGS = 8

@@ -196,7 +196,10 @@ def _next_message(unsent: deque[tuple[str, GroupReply]]) -> Iterator[tuple[str, 
     size = 0
     while unsent and size < _MESSAGE_BYTES:
         if isinstance(news := unsent[0][1], ChunkBatch):
-            size += sum(_CHUNK_BYTES + chunk.columns.nbytes for chunk in news.chunks)
+            size += sum(
+                _CHUNK_BYTES + chunk.columns.nbytes + 2 * len(chunk.prompt_experts or ())
+                for chunk in news.chunks
+            )
         yield unsent.popleft()
 
 

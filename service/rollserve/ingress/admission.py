@@ -32,6 +32,11 @@ def admit(prompt: ModelInput, n: int, sampling: Sampling, card: ModelCard) -> in
     check_ids("logit_bias", sampling.logit_bias, card)
     _check_some_token_remains(sampling, card)
     _check_scoring(n, sampling)
+    if sampling.return_routed_experts and card.routing_shape is None:
+        raise BadRequestError(
+            "return_routed_experts needs a mixture of experts, served with the engine argument "
+            "enable_return_routed_experts"
+        )
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise BadRequestError("min_tokens is greater than max_tokens")
     check_reply_size(_expected_bytes(len(prompt), n, sampling, room), whole=False)

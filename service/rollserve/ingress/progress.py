@@ -1,5 +1,6 @@
 """A group's tokens so far, kept by the ingress so that any replica can go on from them."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ class SampleProgress:
     columns: Columns = field(default_factory=Columns)
     versions: list[VersionSpan] = field(default_factory=list)
     finish: Finish | None = None
+    prompt_experts: "array[int] | None" = None
     text: str | None = None
     message: dict[str, Any] | None = None
 
@@ -35,6 +37,7 @@ class GroupProgress:
     prompt: ModelInput = field(default_factory=ModelInput)
     max_tokens: int = 0
     cached_tokens: int = 0
+    routing_shape: tuple[int, int] | None = None
     continuation_start: int | None = None
     samples: list[SampleProgress] = field(default_factory=list)
     """Empty until it is first sent, so that a waiting group costs only its prompt."""
@@ -51,7 +54,8 @@ class GroupProgress:
     @property
     def nbytes(self) -> int:
         scores = self.prompt_scores.nbytes if self.prompt_scores else 0
-        return scores + sum(sample.columns.nbytes for sample in self.samples)
+        experts = sum(2 * len(sample.prompt_experts or ()) for sample in self.samples)
+        return scores + experts + sum(sample.columns.nbytes for sample in self.samples)
 
     @property
     def must_restart(self) -> bool:
@@ -80,6 +84,8 @@ class GroupProgress:
         start = len(sample.columns)
         if not (start or chunk.index):
             self.cached_tokens = chunk.cached_tokens
+        if not start:
+            sample.prompt_experts = chunk.prompt_experts
         sample.columns.extend(chunk.columns)
         if sample.versions and sample.versions[-1].version == version:
             sample.versions[-1].end = len(sample.columns)

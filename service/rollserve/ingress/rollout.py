@@ -208,6 +208,7 @@ class Rollout:
         if card is None:  # It was interrupted before the first replica had started.
             group.prompt = ModelInput.of(prompt.token_ids or ())
             return group
+        group.routing_shape = card.routing_shape
         try:
             encoding = self._ingress.tokenizer.encode(
                 prompt, card, self._seconds_left(_TOKENIZING_GRACE_SECONDS)

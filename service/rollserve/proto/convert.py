@@ -1,7 +1,8 @@
 """Between protobuf messages and the plain data that the REST API carries.
 
-The two use the same field names, with three exceptions: `x_json` holds `x` as JSON text, a oneof
-stands for a value of several types, and NaN stands for the null that starts `prompt_logprobs`.
+The two use the same field names, with four exceptions: `x_json` holds `x` as JSON text, a oneof
+stands for a value of several types, NaN stands for the null that starts a prompt's logprobs, and
+`Ids` and `Routing` stand for lists within lists.
 """
 
 import json
@@ -47,7 +48,11 @@ def to_message(kind: type[M], data: dict[str, Any]) -> M:
     return kind(**_arguments(kind.DESCRIPTOR, data))
 
 
-def _arguments(descriptor: Any, data: dict[str, Any]) -> dict[str, Any]:
+def _arguments(descriptor: Any, data: Any) -> dict[str, Any]:
+    if descriptor.name == "Ids":
+        return {"ids": data}
+    if descriptor.name == "Routing":
+        return {"ids": [each for layer in data for each in layer], "top_k": len(data[0])}
     arguments = {}
     for name, value in data.items():
         if name + _JSON_SUFFIX in descriptor.fields_by_name:
@@ -87,11 +92,18 @@ def from_message(message: Message) -> dict[str, Any]:
         elif _is_map(field):
             value = dict(value)
         elif field.is_repeated:
-            value = list(map(from_message, value) if field.message_type else value)
+            value = list(map(_item, value) if field.message_type else value)
         elif field.message_type:
             value = from_message(value)
         data[name] = value
     return data
+
+
+def _item(message: Any) -> Any:
+    if message.DESCRIPTOR.name == "Routing":
+        ids, width = list(message.ids), message.top_k
+        return [ids[start : start + width] for start in range(0, len(ids), width)]
+    return list(message.ids) if message.DESCRIPTOR.name == "Ids" else from_message(message)
 
 
 def read_rollout(data: bytes) -> dict[str, Any]:

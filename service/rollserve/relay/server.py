@@ -21,8 +21,8 @@ from rollserve.relay.pause import Pause
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-# The release whose routes these are. From 0.28 on, TRL would ask for sampling masks.
-_DIALECT = "0.20.2"
+# TRL asks no earlier release for sampling masks.
+_DIALECT = "0.28.0"
 _CONNECT_SECONDS = 10.0
 _SAMPLING = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate")
 _TRUE = ("1", "on", "t", "true", "y", "yes")
@@ -60,6 +60,7 @@ class Relay:
         for path, handler in (
             ("/health", self._forward),
             ("/metrics", self._forward),
+            ("/openapi.json", self._forward),
             ("/v1/models", self._models),
             ("/server_info", self._server_info),
             ("/version", self._version),
@@ -81,6 +82,9 @@ class Relay:
 
     async def _sample(self, request: web.Request) -> web.StreamResponse:
         body = await _read(request)
+        # In vLLM, masks are a setting of the server.
+        if isinstance(sampling := body.get("sampling_params"), dict) and _truncates(sampling):
+            sampling.setdefault("return_sampling_mask", True)
         # The name is looked up only after the pause, during which it may be loaded.
         async with self._pause.admit() as request_id:
             name = body.pop("model", None)
@@ -187,7 +191,8 @@ class Relay:
         model |= status.limits.model_dump(include={"max_model_len"})
         lora = status.limits.model_dump(include={"max_lora_rank", "max_loras"})
         config = {
-            "model_config": model | {"logprobs_mode": status.logprobs_mode},
+            "model_config": model
+            | {"logprobs_mode": status.logprobs_mode, "return_sampling_mask": True},
             "lora_config": lora if status.limits.max_loras else None,
             # With more, TRL would merge the adapter and send it over NCCL.
             "parallel_config": {"data_parallel_size": 1},
@@ -222,6 +227,12 @@ async def _fields(request: web.Request, *names: str) -> list[str]:
         if not (isinstance(body.get(name), str) and body[name]):
             raise BadRequestError(f"{name} is missing")
     return [body[name] for name in names]
+
+
+def _truncates(sampling: dict[str, Any]) -> bool:
+    neutral = {"top_k": (None, 0, -1), "top_p": (None, 1), "min_p": (None, 0)}
+    cuts = any(sampling.get(name) not in values for name, values in neutral.items())
+    return cuts and sampling.get("temperature") != 0
 
 
 def _model_field(name: str | None) -> bytes:

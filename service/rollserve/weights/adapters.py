@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollserve.core import limits
-from rollserve.core.model import ModelRecord, Module
+from rollserve.core.model import ModelRecord
 from rollserve.errors import BadRequestError, quote
+from rollserve.weights import experts
 from rollserve.weights.lora_config import read_config
 from rollserve.weights.lora_keys import read_key
 from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, encode_header
@@ -21,11 +22,15 @@ class Layer:
     a: str
     b: str
     scale: float
+    place: experts.Place | None = None
 
 
 def max_adapter_bytes(record: ModelRecord, item_bytes: int = ITEM_BYTES["F64"]) -> int:
     layers = {module.target: module for module in record.modules.values()}.values()
     width = sum((each.in_features + each.out_features) * (1 + bool(each.twin)) for each in layers)
+    width += sum(
+        3 * each.count * (each.hidden + each.intermediate) for each in record.experts.values()
+    )
     return limits.HEADER_BYTES + width * record.card.max_lora_rank * item_bytes
 
 
@@ -34,16 +39,29 @@ def plan(config: dict[str, Any], weights: TensorFile, record: ModelRecord) -> li
     lora = read_config(config)
     record.card.check_takes_adapters()
     pairs = _pair(weights, record)
-    layers = []
-    for module, (rank, scale) in lora.ranks_and_scales(list(pairs)).items():
-        a, b = pairs[module]
-        _check_shapes(a, b, rank, record.modules[module])
+    places = {
+        module: experts.locate(module, *pair, record.experts, config)
+        for module, pair in pairs.items()
+        if experts.is_for_experts(module)
+    }
+    _check_apart(places)
+    names = [places[each].name if each in places else lora.name_of(each) for each in pairs]
+    layers, found = [], lora.ranks_and_scales(names)
+    for (module, (a, b)), name in zip(pairs.items(), names, strict=True):
+        (rank, scale), place = found[name], places.get(module)
+        if place is None:
+            own = record.modules[module]
+            _check_shapes(a, b, rank, 1, own.in_features, own.out_features)
+        else:
+            sizes = experts.sizes(known := record.experts[place.layer], place.part)
+            count = known.count if place.expert is None else 1
+            _check_shapes(a, b, rank, count, *sizes[:: -1 if place.swapped else 1])
         if rank > record.card.max_lora_rank:
             raise BadRequestError(
                 f"{quote(a.name)} has rank {rank}, above this service's max_lora_rank of "
                 f"{record.card.max_lora_rank}"
             )
-        layers.append(Layer(module, a.name, b.name, scale))
+        layers.append(Layer(module, a.name, b.name, scale, place))
     return layers
 
 
@@ -77,7 +95,7 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
             continue
         if module in record.refused:
             raise BadRequestError(f"{quote(module)} cannot be adapted: {record.refused[module]}")
-        if module not in record.modules:
+        if module not in record.modules and not experts.is_for_experts(module):
             raise BadRequestError(
                 f"{quote(key)} is for {quote(module)}, which is not among the modules that this "
                 f"model can adapt, such as {min(record.modules, default='')!r}"
@@ -85,7 +103,8 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
         adapters.add(adapter)
         if len(adapters) > 1:
             raise BadRequestError(f"{quote(key)} belongs to a second adapter; push one at a time")
-        first = first_keys.setdefault((record.modules[module].target, matrix), key)
+        target = record.modules[module].target if module in record.modules else module
+        first = first_keys.setdefault((target, matrix), key)
         if first != key:
             raise BadRequestError(f"{quote(key)} and {quote(first)} are the same matrix")
         found[module][matrix] = spec
@@ -99,8 +118,22 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
     return {module: (matrices["A"], matrices["B"]) for module, matrices in found.items()}
 
 
-def _check_shapes(a: TensorSpec, b: TensorSpec, rank: int, module: Module) -> None:
-    for spec, expected in ((a, (rank, module.in_features)), (b, (module.out_features, rank))):
+def _check_apart(places: dict[str, experts.Place]) -> None:
+    forms: dict[int, bool] = {}
+    owners: dict[tuple[int, str, int | None], str] = {}
+    for module, place in places.items():
+        fused, key = place.expert is None, (place.layer, place.part, place.expert)
+        if (
+            forms.setdefault(place.layer, fused) != fused
+            or owners.setdefault(key, module) != module
+        ):
+            raise BadRequestError(f"{quote(module)} is for experts that another tensor is for")
+
+
+def _check_shapes(
+    a: TensorSpec, b: TensorSpec, rank: int, count: int, inputs: int, outputs: int
+) -> None:
+    for spec, expected in ((a, (count * rank, inputs)), (b, (outputs, count * rank))):
         if spec.shape != expected:
             raise BadRequestError(
                 f"{quote(spec.name)} has the shape {list(spec.shape)}, but this model and the "

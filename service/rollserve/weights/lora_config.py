@@ -21,7 +21,6 @@ UNSUPPORTED_OPTIONS = (
     "megatron_config",
     "modules_to_save",
     "monteclora_config",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_dora",
@@ -43,6 +42,13 @@ class LoraConfig(BaseModel):
     use_rslora: bool = False
     rank_pattern: dict[str, _Rank] = {}
     alpha_pattern: dict[str, float] = {}
+    target_parameters: list[str] = []
+
+    def name_of(self, module: str) -> str:
+        """For patterns. In transformers 5 a router is no linear layer, but has such a weight."""
+        weight = f"{module}.weight"
+        targeted = any(f".{weight}".endswith(f".{each}") for each in self.target_parameters)
+        return weight if targeted else module
 
     def ranks_and_scales(self, modules: list[str]) -> dict[str, tuple[int, float]]:
         ranks = _by_pattern("rank_pattern", self.rank_pattern, modules)

@@ -14,19 +14,13 @@ from tests.support.models import (
     TOLERANCE,
     VOCAB,
     assert_exact,
+    assert_scored,
     logits_for,
-    pick,
     with_adapter,
 )
 from tests.support.service import COMMAND
 
 FULL = [3 + at * 7 % 400 for at in range(CONTEXT)]
-
-
-def assert_scored(model, ids, logprobs, temperature=1.0):
-    wanted = pick(logits_for(model, ids[:1], ids[1:]) / temperature, ids[1:])
-    assert logprobs[0] is None
-    assert torch.allclose(torch.tensor(logprobs[1:]), wanted, atol=TOLERANCE, rtol=0)
 
 
 def test_scores_fill_the_context_at_a_temperature(each_client, base, name):

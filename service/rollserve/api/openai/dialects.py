@@ -72,10 +72,10 @@ class Dialect(ABC):
 
     @staticmethod
     def _ending(piece: Piece) -> Json:
+        always = {"index": piece.index} | encoding.extras(piece.group, piece.run, piece.sample)
         if (sample := piece.sample) is None or sample.finish is None:
-            return {"index": piece.index, "finish_reason": None, "stop_reason": None}
-        return {
-            "index": piece.index,
+            return always | {"finish_reason": None, "stop_reason": None}
+        return always | {
             "versions": sample.versions,
             "finish_reason": sample.finish.reason,
             "stop_reason": sample.finish.stop_reason,

@@ -37,6 +37,13 @@ def find_cuts(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     return cuts
 
 
+def find_kept(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+    """Which tokens may be sampled."""
+    cut, last = find_cuts(logits, settings).T[..., None]
+    ids = torch.arange(logits.shape[1], device=logits.device)
+    return ((logits > cut) | ((logits == cut) & (ids <= last))) & (logits > -torch.inf)
+
+
 @triton.jit
 def is_kept(x, ids, cut, last):
     """NaN is kept, so that it shows in the logprob."""

@@ -70,6 +70,9 @@ class ChunkingScheduler(Scheduler):
         self._chunker.drop_finished()
         return finished
 
+    def _get_routed_experts(self, _: Any) -> None:
+        """They are fetched from the worker, with each chunk."""
+
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         """Statistics would be a message at every step. Counts add up until they are read."""
         now = time.monotonic()

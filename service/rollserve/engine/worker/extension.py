@@ -47,18 +47,30 @@ class WorkerExtension:
     """vLLM mixes this into its worker. The prefix keeps the names apart."""
 
     model_runner: Any
+    rank: int
 
     def rollserve_attach(self, owner_pid: int) -> dict[str, Any]:
         threading.Thread(target=_exit_with, args=[psutil.Process(owner_pid)], daemon=True).start()
-        reporting.install(self.model_runner)
-        if self.model_runner.lora_config is None:
+        reporting.install(runner := self.model_runner, first_rank=self.rank == 0)
+        if runner.lora_config is None:
             return {"modules": {}}
-        from rollserve.engine.worker.modules import describe_layers, mend_references, unwrap_head
+        from rollserve.engine.worker import modules, own_layers
 
-        self._rollserve_manager = self.model_runner.lora_manager._adapter_manager
-        unwrap_head(self._rollserve_manager)
-        mend_references(self._rollserve_manager)
-        return describe_layers(self._rollserve_manager)
+        self._rollserve_manager = manager = runner.lora_manager._adapter_manager
+        if runner.ends is None:
+            modules.prepare_layers(manager)
+            runner.ends = own_layers.Ends(manager, compiled=not runner.model_config.enforce_eager)
+        experts = modules.adapt_experts(manager, runner.model_config.hf_text_config)
+        return modules.describe_layers(manager, runner.ends) | {"experts": experts}
+
+    def rollserve_capture_routing(self) -> tuple[int, int] | str:
+        from rollserve.engine.worker.routing import capture_routing
+
+        return capture_routing(self.model_runner)
+
+    def rollserve_extras(self, asked: dict[str, Any]) -> dict[str, Any]:
+        extras = self.model_runner.extras
+        return {key: extras.take(key, *each) for key, each in asked.items()} if extras else {}
 
     def rollserve_kernels(self) -> list[str]:
         return getattr(self.model_runner, "kernels", [])

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.lora import layers
 from vllm.model_executor.layers import linear
 from vllm.model_executor.models.llama import LlamaMLP
 from vllm.model_executor.models.qwen2 import Qwen2MLP
@@ -14,6 +13,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.utils import CpuGpuBuffer
 
 from rollserve.engine.kernels import lora
+from rollserve.engine.worker.tools import mix_in
 
 # A subclass of these may compute something else.
 _PLAIN_LAYERS = (
@@ -113,11 +113,6 @@ class _Adapted:
         return y
 
 
-@cache
-def _adapted(kind: type) -> type:
-    return type(f"Adapted{kind.__name__}", (_Adapted, kind), {})
-
-
 class Adapters:
     def __init__(self, manager: Any, most_tokens: int, pinned: bool) -> None:
         self._manager = manager
@@ -127,7 +122,6 @@ class Adapters:
         # On the host, so that a graph which is captured without adapters has no kernel for them.
         self._active = torch.zeros(1, dtype=torch.bool, device="cpu")
         self.route(())
-        _unwrap_embeddings(manager)
         covered = {layer for layer in manager.modules.values() if _is_covered(layer)}
         for layer in covered:
             _adapt(layer, [self._slots.gpu, lora.make_tickets(manager.device), self._active])
@@ -150,14 +144,6 @@ class Adapters:
         self._slots.copy_to_gpu()
 
 
-def _unwrap_embeddings(manager: Any) -> None:
-    """No adapter may use them, and they would need vLLM's routing, which waits for the GPU."""
-    for name, layer in list(manager.modules.items()):
-        if isinstance(layer, layers.VocabParallelEmbeddingWithLoRA):
-            del manager.modules[name]
-            manager.model.set_submodule(name, layer.base_layer)
-
-
 def _is_covered(layer: Any) -> bool:
     return type(layer.base_layer) in _PLAIN_LAYERS and layer.n_slices <= lora.MOST_PARTS
 
@@ -166,7 +152,8 @@ def _adapt(layer: Any, step: Step) -> None:
     """The parts' matrices become views of one A and one B."""
     slots, _, rank, inputs = (like := layer.lora_a_stacked[0]).shape
     padded, sizes = rank + -rank % lora.RANK_MULTIPLE, list(layer.output_slices)
-    layer.__class__, layer.step, layer.gated = _adapted(layer.__class__), step, False
+    mix_in(layer, _Adapted)
+    layer.step, layer.gated = step, False
     layer.all_a = like.new_zeros(slots, len(sizes) * padded, inputs)
     layer.all_b = like.new_zeros(slots, sum(sizes), padded)
     layer.lora_a_stacked = layer.all_a[:, None].split(padded, 2)

@@ -3,30 +3,46 @@
 import re
 from typing import Any
 
-from vllm.lora.layers import BaseLayerWithLoRA, LogitsProcessorWithLoRA
+from vllm.lora.layers import (
+    BaseLayerWithLoRA,
+    FusedMoE3DWithLoRA,
+    FusedMoEWithLoRA,
+    LogitsProcessorWithLoRA,
+    VocabParallelEmbeddingWithLoRA,
+)
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.linear import QKVParallelLinear
+from vllm.model_executor.models.utils import extract_layer_index
 
+from rollserve.core.model import Experts
 from rollserve.engine import compat
+from rollserve.engine.worker.own_layers import Ends, register_experts
+from rollserve.weights.experts import parts_of
 
 _IN_WRAPPER = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(.+)")
 
 
-def unwrap_head(manager: Any) -> None:
-    """Takes vLLM's LoRA layer off the output head, since no adapter may use it.
+def prepare_layers(manager: Any) -> None:
+    _unwrap_ends(manager)
+    _mend_references(manager)
 
-    That layer knows only the sampled positions. Given a prompt's, for prompt logprobs, it applies
-    the wrong adapters on a GPU and kills the engine on a CPU.
+
+def _unwrap_ends(manager: Any) -> None:
+    """Takes vLLM's LoRA layers off the output head and the embedding, which get ours.
+
+    Given a prompt's positions, its head applies the wrong adapters on a GPU and kills the engine on
+    a CPU. Its embedding would need vLLM's routing, which waits for the GPU.
     """
     for name, layer in list(manager.modules.items()):
-        if isinstance(layer, LogitsProcessorWithLoRA):
+        if isinstance(layer, LogitsProcessorWithLoRA | VocabParallelEmbeddingWithLoRA):
             del manager.modules[name]
-            for part in (name, name.removesuffix("lm_head") + "logits_processor"):
-                while isinstance(wrapper := manager.model.get_submodule(part), BaseLayerWithLoRA):
-                    manager.model.set_submodule(part, wrapper.base_layer)
+    for parent in list(manager.model.modules()):
+        for name, child in list(parent._modules.items()):
+            while isinstance(child, LogitsProcessorWithLoRA | VocabParallelEmbeddingWithLoRA):
+                setattr(parent, name, child := child.base_layer)
 
 
-def mend_references(manager: Any) -> None:
+def _mend_references(manager: Any) -> None:
     """Some models keep a layer under two names. vLLM then wraps only one, or resets the adapter
     through the second that it has just set through the first."""
     first = {id(layer.base_layer): name for name, layer in reversed(manager.modules.items())}
@@ -40,10 +56,10 @@ def mend_references(manager: Any) -> None:
                     setattr(parent, name, manager.modules[kept])
 
 
-def describe_layers(manager: Any) -> dict[str, Any]:
+def describe_layers(manager: Any, ends: Ends) -> dict[str, Any]:
     """Fields of `ModelRecord`, by the names that transformers gives layers.
 
-    Sizes are those before sharding. Embeddings, the output head and fused experts are left out.
+    Sizes are those before sharding.
     """
     mapper = compat.name_mapper(manager.model)
     modules: dict[str, Any] = {}
@@ -68,7 +84,28 @@ def describe_layers(manager: Any) -> dict[str, Any]:
                 twin = twins.get(target) and _trainer_names(twins[target], mapper)[0]
                 own = {"in_features": base.input_size, "out_features": size, "twin": twin}
                 modules |= dict.fromkeys(names, {"target": target} | own)
+    for target, (name, inputs, outputs) in ends.names.items():
+        own = {"target": target, "in_features": inputs, "out_features": outputs}
+        modules |= dict.fromkeys(_trainer_names(name, mapper), own)
     return {"modules": modules, "refused": refused, "unused": _unused(manager, mapper)}
+
+
+def adapt_experts(manager: Any, config: Any) -> dict[int, dict[str, Any]]:
+    """`ModelRecord.experts`."""
+    found = {}
+    for name, layer in list(manager.modules.items()):
+        if isinstance(layer, FusedMoEWithLoRA) and not manager._is_non_gated_moe:
+            experts = Experts(
+                count=layer.base_layer.global_num_experts,
+                hidden=config.hidden_size,
+                intermediate=getattr(config, "moe_intermediate_size", 0)
+                or config.intermediate_size,
+                joined=isinstance(layer, FusedMoE3DWithLoRA),
+                transposed=config.model_type in ("gpt_oss", "llama4_text"),
+            )
+            register_experts(manager, layer, number := extract_layer_index(name), parts_of(experts))
+            found[number] = experts.model_dump()
+    return found
 
 
 def _unused(manager: Any, mapper: Any) -> list[str]:

@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader import reload
 from rollserve.core.model import ModelRecord, Tensor
 from rollserve.core.policies import DRAFT
 from rollserve.engine import compat
-from rollserve.engine.loader import TORCH_DTYPES
+from rollserve.engine.plain_adapter import TORCH_DTYPES
 from rollserve.weights import full_weights
 from rollserve.weights.tensors import TensorSpec, read_layout
 

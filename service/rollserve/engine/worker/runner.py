@@ -10,7 +10,8 @@ from vllm.v1.worker import gpu_model_runner, gpu_worker
 
 from rollserve.engine.worker import attention
 from rollserve.engine.worker.lora import Adapters
-from rollserve.engine.worker.modules import mend_references, unwrap_head
+from rollserve.engine.worker.modules import prepare_layers
+from rollserve.engine.worker.own_layers import Ends
 from rollserve.engine.worker.sampler import OnePassSampler
 
 
@@ -50,10 +51,10 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
         model, config = super().load_lora_model(*args), self.lora_config
         unusual = config.fully_sharded_loras or config.enable_tower_connector_lora
         # Before the model is compiled, which would keep the old references.
-        unwrap_head(manager := self.lora_manager._adapter_manager)
-        mend_references(manager)
+        prepare_layers(manager := self.lora_manager._adapter_manager)
         if not unusual and config.lora_dtype == self.dtype:
             self._adapters = Adapters(manager, self.max_num_tokens, self.pin_memory)
+        self.ends = Ends(manager, compiled=False)
         return model
 
     def _set_active_loras(

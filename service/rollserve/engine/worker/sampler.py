@@ -7,7 +7,9 @@ from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from vllm.v1.sample.sampler import Sampler
 
 from rollserve.engine.kernels.sampling import sample
+from rollserve.engine.kernels.truncation import find_kept
 from rollserve.engine.translate import SEED_ARGUMENT
+from rollserve.engine.worker.tools import to_device
 
 
 class _Batch:
@@ -17,8 +19,10 @@ class _Batch:
         self.metadata = metadata
         rows = [(each.temperature, each.min_p, max(0, each.top_k), each.top_p) for each in params]
         self.truncates = any(row[1:] != (0, 0, 1) for row in rows)
-        self.settings = _send(rows, torch.float32, device)
-        self.seeds = _send([each.extra_args[SEED_ARGUMENT] for each in params], torch.int64, device)
+        self.settings = to_device(rows, torch.float32, device)
+        self.seeds = to_device(
+            [each.extra_args[SEED_ARGUMENT] for each in params], torch.int64, device
+        )
         self.edits_logits = not metadata.no_penalties or any(
             each.min_tokens
             or each.logit_bias
@@ -26,11 +30,6 @@ class _Batch:
             or each.thinking_token_budget is not None
             for each in params
         )
-
-
-def _send(values: list[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    staged = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
-    return staged.to(device, non_blocking=True)
 
 
 class OnePassSampler:
@@ -52,6 +51,9 @@ class OnePassSampler:
             logits, batch.settings, batch.seeds, positions, batch.truncates, likeliest
         )
         sampled = ids[:, :1].contiguous()
+        if (extras := getattr(self._stock, "extras", None)) and (asking := extras.rows()):
+            own = logits[rows := to_device(asking, torch.int64, logits.device)]
+            extras.note(own, sampled[rows, 0], lambda: find_kept(own, batch.settings[rows]))
         # Nothing reads the ranks.
         return SamplerOutput(sampled, LogprobsTensors(ids, logprobs, sampled[:, 0]))
 

@@ -14,7 +14,7 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.utils.platform_utils import is_pin_memory_available
 
 from rollserve.engine import compat
-from rollserve.engine.loader import WEIGHTS_FILE
+from rollserve.engine.plain_adapter import WEIGHTS_FILE
 from rollserve.weights.tensors import TensorFile
 
 

@@ -1,0 +1,22 @@
+"""What the worker's parts share."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+
+def mix_in(target: Any, mixin: type) -> None:
+    """Makes an object that vLLM has built one of a subclass."""
+    target.__class__ = _subclass(mixin, target.__class__)
+
+
+@cache
+def _subclass(mixin: type, kind: type) -> type:
+    return type(f"{mixin.__name__.lstrip('_')}{kind.__name__}", (mixin, kind), {})
+
+
+def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Without waiting for the GPU."""
+    staged = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
+    return staged.to(device, non_blocking=True)
