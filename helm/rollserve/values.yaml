@@ -24,6 +24,10 @@ maxLoraRank: 32
 maxLoras: 8
 # Let adapters change a mixture's experts too, which takes GPU memory and time at each step.
 expertAdapters: false
+# The most images in a prompt. 0 skips the tower. Default: 16 for a tested family, else 0.
+maxImages: null
+# The hosts that images are fetched from. Any other image must be a data: URL.
+imageHosts: []
 # Take pushes of the whole model, for one policy, in place of adapters. The store must hold
 # keepVersions + 1 of them, and each GPU pod's disk one.
 fullWeights: false

@@ -58,6 +58,10 @@ class Settings(BaseSettings):
     """Versions that a replica holds at once. 0 serves the base model only."""
     expert_adapters: bool = False
     """Let adapters change a mixture's experts too, which takes GPU memory and time at each step."""
+    max_images: Annotated[int, Field(ge=0, le=256)] | None = None
+    """The most images in a prompt. 0 skips the tower. Default: 16 for a tested family, else 0."""
+    image_hosts: list[str] = []
+    """The hosts that images are fetched from. Any other image must be a data: URL."""
     full_weights: bool = False
     """Take pushes of the whole model, for one policy, in place of adapters."""
     speculative_config: dict[str, Any] | None = None

@@ -99,6 +99,23 @@ def test_a_grammar_that_cannot_be_enforced_is_refused(bare, tokenizer, grammar, 
         bare.run(draw(bare, tokenizer, grammar))
 
 
+@pytest.mark.parametrize("text", ["<think>so</think> a", "a <|start|>"])
+def test_a_grammar_may_spell_added_tokens(bare, tokenizer, text):
+    assert bare.run(draw(bare, tokenizer, {"choice": [text]})) == text
+
+
+@pytest.mark.parametrize("trigger", ["Z", "<think>", "<|start|>"])
+def test_a_structure_follows_its_schema(bare, tokenizer, trigger):
+    structure = {"begin": f"{trigger}=", "schema": {"const": [12]}, "end": ";"}
+    tag = {"structural_tag": {"structures": [structure], "triggers": [trigger]}}
+    bias = {token: -20 for token in range(VOCAB) if tokenizer.decode([token]).isspace()}
+    bias[tokenizer.convert_tokens_to_ids(trigger)] = 100
+    options = {"structured_outputs": tag, "logit_bias": bias, "ignore_eos": False}
+    found = bare.run(bare.sample([5], max_tokens=9, variables=PLAIN, **options))
+    text = tokenizer.decode(found.token_ids.tolist())
+    assert text.replace(" ", "").startswith(f"{trigger}=[12];")
+
+
 def test_random_grammars_are_followed_or_refused(bare, tokenizer):
     bare.run(fuzz(bare, tokenizer, 150))
 

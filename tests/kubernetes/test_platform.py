@@ -139,3 +139,12 @@ def test_a_downloaded_model_has_disk_and_every_compiled_kernel_is_cached():
 def test_named_keys_reach_no_gpu_pod():
     pods = groups(service_spec(render(namedKeys={"existingSecret": "teams"})))
     assert {name for name, each in pods.items() if "teams" in str(each)} == {"head", "ingress"}
+
+
+def test_redis_can_be_cleaned_up_after_an_uninstall():
+    made = render(ray={"redis": {"address": "redis:6379"}}, huggingFace={"token": "a"})
+    ray = groups(service_spec(made))["head"]["template"]["spec"]["containers"][0]
+    secrets = [each["valueFrom"]["secretKeyRef"] for each in ray["env"] if "valueFrom" in each]
+    assert [each["optional"] for each in secrets] == [True] * 3
+    kept = made["ServiceAccount", "rollserve-head"]["metadata"]["annotations"]
+    assert kept == {"helm.sh/resource-policy": "keep"}

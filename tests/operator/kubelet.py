@@ -171,10 +171,12 @@ class Pod:
         if claim := spec.get("persistentVolumeClaim"):
             volume = self.get("persistentvolumeclaims", claim["claimName"])["spec"]["volumeName"]
             return self._made(self.kubelet.folder / "volumes" / volume)
-        files = (
-            self.get("configmaps", spec["configMap"]["name"])["data"] if "configMap" in spec else {}
-        )
+        files = self.data("configmaps", spec["configMap"]) if "configMap" in spec else {}
         return self._made(self.folder / "volumes" / name, files)
+
+    def data(self, kind, source):
+        found = self.get(kind, source["name"])
+        return found.get("data", {}) if source.get("optional") else found["data"]
 
     def account(self):
         path = f"{self.namespace}/serviceaccounts/{self.spec['serviceAccountName']}/token"
@@ -265,8 +267,8 @@ class Container:
         variables |= pod.kubelet.images[self._spec["image"]]
         for each in self._spec.get("env", []):
             match each.get("valueFrom"):
-                case {"secretKeyRef": {"name": name, "key": key}}:
-                    value = base64.b64decode(pod.get("secrets", name)["data"][key]).decode()
+                case {"secretKeyRef": {"key": key} as source}:
+                    value = base64.b64decode(pod.data("secrets", source).get(key, "")).decode()
                 case {"fieldRef": {"fieldPath": path}}:
                     value = pod.pod | {"status": {"podIP": pod.ip}}
                     for label, field in re.findall(r"'(.*)'|(\w+)", path):

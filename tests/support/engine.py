@@ -14,6 +14,7 @@ from rollserve.engine.engine import Engine
 from rollserve.settings import Settings
 from rollserve.weights import frozen
 from rollserve.weights.checkpoint import locate
+from tests.support.in_process import Cluster
 
 
 class BareEngine:
@@ -56,3 +57,20 @@ async def bare_engine(folder, **options):
         yield bare
     finally:
         bare.engine.stop()
+
+
+@asynccontextmanager
+async def real_cluster(folder, store, **options):
+    """The in-process cluster, with a real tokenizer, and replicas that all run one real engine."""
+    settings, tasks = Settings(model=str(folder), store=str(store), auth=False, **options), []
+    fleet = Cluster(tasks, settings, None)
+    engine = await Engine.start(settings, locate(settings, None), 0, fleet.fetch, print)
+    fleet.backend, fleet.record = engine, engine.record
+    try:
+        await fleet.record_model(engine.record)
+        fleet.add_replica()
+        yield fleet, fleet.add_ingress()
+    finally:
+        for task in [*tasks, *fleet.registry._chores]:
+            task.cancel()
+        engine.stop()

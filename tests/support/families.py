@@ -148,7 +148,7 @@ def _small(config, options):
     return {key: value for key, value in _SMALL.items() if key in known} | options
 
 
-def save_family(family, folder):
+def save_family(family, folder, **outer):
     default = AutoConfig.for_model(family.model_type)
     given = _small(text := default.get_text_config(), family.options)
     auto = transformers.AutoModelForCausalLM
@@ -159,7 +159,7 @@ def save_family(family, folder):
             transformers.AutoModelForImageTextToText,
         )
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family.model_type, **given)
+    config = AutoConfig.for_model(family.model_type, **given, **outer)
     model = auto.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():  # Norms and biases start as ones and zeros, which would hide a mix-up.
         for parameter in model.parameters():

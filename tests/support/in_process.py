@@ -10,6 +10,7 @@ from contextlib import aclosing, asynccontextmanager
 from rollserve.api.encoding import group_data, json_chunks, result_data
 from rollserve.api.service import Service
 from rollserve.client.rollout import build_batch
+from rollserve.client.weights import open_weights
 from rollserve.core.caller import ADMIN, API
 from rollserve.core.messages import DesiredState
 from rollserve.core.policies import FULL_WEIGHTS, Push
@@ -96,7 +97,7 @@ class Cluster:
         self.settings, self.registry = settings, Registry(settings, share)
         self.groups, self.jobs, self.marks = {}, [], {0: 0}
         self.record, self.delivered = record, 0
-        self.misroute = {}
+        self.misroute, self.backend = {}, None
         self.served = defaultdict(set)
         """By version, the samples that it has given tokens."""
         self._tasks, self._names = tasks, itertools.count()
@@ -111,13 +112,16 @@ class Cluster:
 
     def add_ingress(self):
         service = Service(self.settings, self, self)
-        service.ingress.tokenizer._tokenizer = object()
+        if self.backend is None:
+            service.ingress.tokenizer._tokenizer = object()
         self._tasks.append(asyncio.create_task(service.keep_up()))
         return Door(service)
 
     def add_replica(self, **options):
         name, record = f"replica-{next(self._names)}", self.record
-        backend = ScriptedBackend(lambda version: self.fetch(version), record=record, **options)
+        backend = self.backend or ScriptedBackend(
+            lambda version: self.fetch(version), record=record, **options
+        )
         groups = self.groups[name] = (
             FullWeightRunner(backend, name, self._fetch_part, lambda: None)
             if self.settings.full_weights
@@ -156,6 +160,11 @@ class Cluster:
         published = await self.push(Push(policy=policy, config=config), weights(mark))
         self.marks[published.version] = mark
         return published.version
+
+    async def push_model(self, model, policy="p"):
+        payload = open_weights(model, None, None)
+        data = b"".join(payload.parts(2**30))
+        return (await self.push(Push(policy=policy, config=payload.config), data)).version
 
     def drawn(self):
         return sum(groups.generated_tokens for groups in self.groups.values())

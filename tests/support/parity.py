@@ -43,7 +43,7 @@ def _logprobs(model, tokens):
     return models.pick(models.logits_for(model, PROMPT, tokens).float(), tokens)
 
 
-async def _gap(bare, model, adapter, base):
+async def gap(bare, model, adapter, base):
     samples = await asyncio.gather(
         *(bare.sample(PROMPT, adapter, seed, max_tokens=_TOKENS) for seed in range(1 + 3 * ON_GPU))
     )
@@ -53,14 +53,14 @@ async def _gap(bare, model, adapter, base):
 
     wanted = under(model)
     gaps = (torch.cat([torch.tensor(each.logprobs) for each in samples]) - wanted).abs()
-    gap, allowed, moved = gaps.max(), models.TOLERANCE, (under(base) - wanted).abs()
+    found, allowed, moved = gaps.max(), models.TOLERANCE, (under(base) - wanted).abs()
     if ON_GPU:
-        gap, allowed = (
+        found, allowed = (
             gaps.mean(),
             2 * (under(copy.deepcopy(model).bfloat16()) - wanted).abs().mean(),
         )
     assert adapter is None or moved.mean() > 2 * allowed, "the adapter is too weak to show a fault"
-    return float(gap / allowed)
+    return float(found / allowed)
 
 
 def _permuted(trained):
@@ -90,24 +90,24 @@ async def measure(family, folder):
     options = {"dtype": "bfloat16" if ON_GPU else "float32", "max_loras": 1}
     async with bare_engine(folder, engine_args=arguments, **options) as bare:
 
-        async def gap(trained, *form):
+        async def pushed(trained, *form):
             adapter = await bare.push(*form)
-            found = await _gap(bare, trained, adapter, base)
+            found = await gap(bare, trained, adapter, base)
             await bare.engine.unload(adapter)
             return found
 
-        gaps, refused, offered = {"the base": await _gap(bare, base, None, base)}, set(), []
+        gaps, refused, offered = {"the base": await gap(bare, base, None, base)}, set(), []
         for kind, names in kinds(base).items():
             trained = models.with_adapter(base, 0, std=0.3, target_modules=names)
             try:
-                if not kind.startswith(tuple(bare.engine.record.unused)):
-                    gaps[kind] = await gap(trained, trained)
+                if not kind.startswith(bare.engine.record.unused):
+                    gaps[kind] = await pushed(trained, trained)
                 offered += names
             except BadRequestError:
                 refused.add(kind.rpartition(".")[2])
         trained = models.with_adapter(base, 0, target_modules=offered)
-        gaps["all"] = max([await gap(trained, *form) for form in _forms(base, trained)])
-        damaged = [await _gap(bare, trained, None, base), await gap(trained, *_permuted(trained))]
+        gaps["all"] = max([await pushed(trained, *form) for form in _forms(base, trained)])
+        damaged = [await gap(bare, trained, None, base), await pushed(trained, *_permuted(trained))]
         return Parity(
             type(base).__name__, gaps, sorted(refused), damaged, bare.engine.build.warnings
         )

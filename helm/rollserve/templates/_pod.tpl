@@ -6,13 +6,13 @@
 
 {{- define "rollserve.secretVariable" -}}
 - name: {{ .name }}
-  valueFrom: {secretKeyRef: {name: {{ quote .secret }}, key: {{ .key }}}}
+  valueFrom: {secretKeyRef: {name: {{ quote .secret }}, key: {{ .key }}{{ if .optional }}, optional: true{{ end }}}}
 {{- end }}
 
 {{/* The settings that change in place are not here, but in serveConfigV2. */}}
 {{- define "rollserve.env" -}}
 {{- $v := .Values }}
-{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "expertAdapters" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "keysFile" "logFile" "engineLogFile" "keepVersions" "keepIdleSeconds" }}
+{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "expertAdapters" "maxImages" "imageHosts" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "auth" "keysFile" "logFile" "engineLogFile" "keepVersions" "keepIdleSeconds" }}
 {{- if ($v.namedKeys).existingSecret }}
 {{- $_ := set $settings "keysFile" "/keys/keys.yaml" }}
 {{- end }}
@@ -25,13 +25,14 @@
 {{- end }}
 {{- end }}
 {{- if $v.auth }}
+{{- /* With Redis, KubeRay cleans up in a copy of the head, after Helm has removed the Secrets. */}}
 {{- $secret := include "rollserve.keysSecret" . }}
-{{ include "rollserve.secretVariable" (dict "name" "ROLLSERVE_API_KEY" "secret" $secret "key" "api-key") }}
-{{ include "rollserve.secretVariable" (dict "name" "ROLLSERVE_ADMIN_KEY" "secret" $secret "key" "admin-key") }}
+{{ include "rollserve.secretVariable" (dict "name" "ROLLSERVE_API_KEY" "optional" $v.ray.redis.address "secret" $secret "key" "api-key") }}
+{{ include "rollserve.secretVariable" (dict "name" "ROLLSERVE_ADMIN_KEY" "optional" $v.ray.redis.address "secret" $secret "key" "admin-key") }}
 {{- end }}
 {{- if or $v.huggingFace.token $v.huggingFace.existingSecret }}
 {{- $secret := $v.huggingFace.existingSecret | default (printf "%s-hugging-face" .Release.Name) }}
-{{ include "rollserve.secretVariable" (dict "name" "HF_TOKEN" "secret" $secret "key" "token") }}
+{{ include "rollserve.secretVariable" (dict "name" "HF_TOKEN" "optional" $v.ray.redis.address "secret" $secret "key" "token") }}
 {{- end }}
 - {name: HF_HOME, value: /models}
 - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
@@ -192,7 +193,7 @@ spec:
     {{- end }}
   volumes:
     {{- if $head }}
-    - {name: autoscaler, configMap: {name: {{ $release }}-autoscaler}}
+    - {name: autoscaler, configMap: {name: {{ $release }}-autoscaler, optional: true}}
     {{- end }}
     {{- include "rollserve.cacheVolume" (dict "name" "models" "cache" $v.modelCache "release" $release) | nindent 4 }}
     {{- if $gpu }}

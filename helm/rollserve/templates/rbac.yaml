@@ -1,8 +1,10 @@
 {{- $release := .Release.Name -}}
 {{- /* KubeRay gives this account the rights that Ray's autoscaler needs. Workers have none. */ -}}
+{{- /* With Redis it outlives the release, since KubeRay then cleans up under it. */ -}}
+{{- $kept := empty .Values.ray.redis.address | ternary dict (dict "helm.sh/resource-policy" "keep") -}}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "rollserve.metadata" (dict "root" . "name" (printf "%s-head" $release) "annotations" .Values.serviceAccount.annotations) | nindent 2 }}
+metadata: {{- include "rollserve.metadata" (dict "root" . "name" (printf "%s-head" $release) "annotations" (merge $kept (.Values.serviceAccount.annotations | default dict))) | nindent 2 }}
 {{- $subjects := dict "viewer" (concat .Values.rbac.viewers .Values.rbac.trainers .Values.rbac.doctors | uniq) "trainer" .Values.rbac.trainers }}
 {{- range $role, $bound := $subjects }}
 {{- if $bound }}

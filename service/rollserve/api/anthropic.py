@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json
 from rollserve.api.encoding import Json
 from rollserve.api.http import Call, GuardedRoute, guarded_router, json_reply, understood
 from rollserve.api.openai.requests import Object
-from rollserve.api.turns import Block, Turn, TurnRequest, add_to_turn, text_of
+from rollserve.api.turns import Block, Turn, TurnRequest, add_to_turn, content_of, text_of
 from rollserve.core.pacing import offload
 from rollserve.core.requests import Prompt
 from rollserve.core.schema import parse
@@ -66,7 +66,9 @@ class CountRequest(TurnRequest):
     """Ignored, here and in blocks: every prefix is cached."""
 
     def chat_fields(self, reasons: bool) -> Json:
-        messages = [{"role": "system", "content": text_of(self.system)}] if self.system else []
+        messages: list[Json] = (
+            [{"role": "system", "content": text_of(self.system)}] if self.system else []
+        )
         for message in self.messages:
             _add_message(messages, message)
         thinks = (
@@ -117,12 +119,12 @@ def _add_message(messages: list[Json], message: Json) -> None:
             case "assistant", dict():
                 add_to_turn(messages, block, content=text_of([block]))
             case "user", {"type": "tool_result", "tool_use_id": call_id}:
-                result = text_of(block.get("content"))
+                result = content_of(block.get("content"))
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
             case _:
                 words.append(block)
     if words:
-        messages.append({"role": role, "content": text_of(words)})
+        messages.append({"role": role, "content": content_of(words)})
 
 
 class _Turn(Turn):

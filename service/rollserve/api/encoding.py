@@ -78,6 +78,7 @@ def group_data(group: GroupProgress) -> Json:
         prompt_token_ids=prompt_ids(group),
         samples=(_sample_data(sample, group) for sample in group.samples),
         prompt_logprobs=logprobs(scores) if scores else None,
+        images=[image.place.wire() for image in group.prompt.images] or None,
         prompt_top_logprobs=_tops(scores) if scores and sampling.prompt_logprobs else None,
         continuation_start=group.continuation_start,
     )

@@ -50,6 +50,23 @@ def text_of(content: Any) -> str:
     return "\n".join(texts)
 
 
+def content_of(content: Any) -> str | list[Json]:
+    """As a chat has it. Either API's images are known."""
+    parts: list[Json] = []
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case {"type": "image", "source": {"media_type": kind, "data": str(data)}}:
+                parts.append({"type": "image_url", "image_url": f"data:{kind};base64,{data}"})
+            case {"type": "input_image", "image_url": str(url)} | {
+                "type": "image",
+                "source": {"url": str(url)},
+            }:
+                parts.append({"type": "image_url", "image_url": url})
+            case _:
+                parts.append({"type": "text", "text": text_of([part or ""])})
+    return text_of(parts) if all("text" in part for part in parts) else parts
+
+
 def add_to_turn(messages: list[Json], source: Json, call: Json | None = None, **texts: str) -> None:
     """An assistant's consecutive blocks are one message. `source` may carry the turn's ids."""
     if not messages or messages[-1]["role"] != "assistant" or ID_FIELDS[0] in messages[-1]:

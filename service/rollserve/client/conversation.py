@@ -10,9 +10,11 @@ from weakref import WeakKeyDictionary
 from pydantic import Field
 
 from rollserve.client.asynchronous import AsyncClient
+from rollserve.client.images import with_urls
 from rollserve.client.rollout import Groups, RolloutOptions, plain_fields
 from rollserve.client.synchronous import Client
 from rollserve.client.trajectory import Trajectory
+from rollserve.core.requests import image_urls
 from rollserve.core.results import Sample
 from rollserve.core.schema import Output, parse
 from rollserve.core.seeds import derive_seed
@@ -117,7 +119,7 @@ class _Turns(Generic[C]):
     def _ask_reply(self, said: Iterable[Said], own: RolloutOptions) -> _Asked:
         state, options = self._state, self._options(own)
         messages = state.messages + [
-            {"role": "user", "content": each} if isinstance(each, str) else dict(each)
+            {"role": "user", "content": each} if isinstance(each, str) else dict(with_urls(each))
             for each in said
         ]
         new = messages[len(state.spoken) :]
@@ -135,7 +137,10 @@ class _Turns(Generic[C]):
         if given is None and state.samples[-1].finish_reason == "stop":
             raise BadRequestError("the turn has ended by itself; call reply or extend")
         prompt = {"token_ids": state.trajectory.token_ids, "turn_start": state.turn_start}
-        return state.prompt | prompt | {"continuation": given}, options
+        return state.prompt | prompt | {
+            "continuation": given,
+            "images": image_urls(state.spoken),
+        }, options
 
     def _options(self, own: RolloutOptions) -> RolloutOptions:
         state = self._state
@@ -171,7 +176,8 @@ class _Turns(Generic[C]):
         state.samples.append(sample)
         if "messages" in prompt:
             state.turn_start = len(group.prompt_token_ids)
-            state.spoken += copy.deepcopy([*prompt["messages"][len(state.spoken) :], {}])
+            state.spoken = copy.deepcopy(prompt["messages"])
+            state.spoken.append({})
         if sample.token_ids or "messages" in prompt:
             state.spoken[-1] = copy.deepcopy(sample.message or {})
         state.messages = copy.deepcopy(state.spoken)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from rollserve.client.images import as_url, with_urls
 from rollserve.core.requests import Batch, Scoring, as_prompt
 from rollserve.core.results import Group, Score, unscored
 from rollserve.core.schema import parse
@@ -101,7 +102,11 @@ def plain_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def prompt_fields(prompt: PromptLike) -> Any:
-    return plain_fields(prompt) if isinstance(prompt, Mapping) else as_prompt(_plain(prompt))
+    fields = plain_fields(prompt) if isinstance(prompt, Mapping) else as_prompt(_plain(prompt))
+    for name, convert in (("images", as_url), ("messages", with_urls)):
+        if isinstance(fields, dict) and isinstance(fields.get(name), list):
+            fields[name] = list(map(convert, fields[name]))
+    return fields
 
 
 def _prompts(prompts: Iterable[PromptLike]) -> list[Any]:

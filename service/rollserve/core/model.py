@@ -36,6 +36,9 @@ class ModelCard(Output):
     max_sequences: int = 256
     """How many samples an engine runs at once."""
     full_weights: bool = False
+    max_images: int = 0
+    image_token_id: int | None = None
+    """Stands where an image's features go."""
     routing_shape: tuple[int, int] | None = None
     """The layers and top-k of `routed_experts`, if the engine captures them."""
 
@@ -106,11 +109,15 @@ class ModelRecord(Output):
     tensors: dict[str, Tensor] = {}
     refused: dict[str, str] = {}
     """Layers that a trainer can adapt and the engine cannot, with the reason."""
-    unused: list[str] = []
-    """How the names of layers begin that text never reaches, such as a vision tower's."""
+    tower: list[str] = []
+    """How the names of layers begin that only images reach."""
     frozen: dict[str, FrozenTensor] = {}
     files: dict[str, str] = {}
     """What full weights need beside them for transformers to load them."""
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        return () if self.card.max_images else tuple(self.tower)
 
     def first_names(self) -> dict[str, str]:
         """By target, the name that vLLM itself takes to it."""

@@ -124,6 +124,8 @@ class Prompt(Input):
     token_ids: _TokenIds | None = None
     text: str | None = None
     messages: Annotated[_Objects, Field(min_length=1)] | None = None
+    images: Annotated[list[str], Field(max_length=limits.IMAGES)] = []
+    """Beside `token_ids` or `text`, the URL of each image. Messages have theirs in their parts."""
     tools: _Objects | None = None
     """Tool definitions for the chat template."""
     chat_template_kwargs: Annotated[dict[str, Any], bounded_json(limits.METADATA_BYTES)] = {}
@@ -153,6 +155,8 @@ class Prompt(Input):
         for field in ("tools", "chat_template_kwargs", "required_prefix_token_ids", "parse"):
             if self.messages is None and self.turn_start is None and getattr(self, field):
                 raise ValueError(f"{field} goes with messages")
+        if self.images and self.messages:
+            raise ValueError("with messages, images go in their content, as image_url parts")
         if self.turn_start is not None and (not self.token_ids or self.required_prefix_token_ids):
             raise ValueError("turn_start goes with token_ids")
         if any(not isinstance(message.get("role"), str) for message in self.messages or []):
@@ -241,6 +245,19 @@ class Scoring(_Asking):
 
 class ScoreRequest(Scoring):
     sequences: Annotated[list[Prompt], Field(min_length=1, max_length=limits.PROMPTS)]
+
+
+def image_urls(messages: list[dict[str, Any]]) -> list[str]:
+    contents = (message.get("content") for message in messages)
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return [url for url in map(image_url, parts) if url is not None]
+
+
+def image_url(part: Any) -> str | None:
+    match part:
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return url
+    return None
 
 
 def as_prompt(given: Any) -> Any:

@@ -58,6 +58,17 @@ class ErrorReply(Output):
     error: ErrorInfo
 
 
+class ImagePlace(Output):
+    """An image's tokens lie from `start` to `end - 1` of the prompt's."""
+
+    start: int
+    end: int
+    width: int
+    height: int
+    grid_thw: list[int] | None = None
+    """The processor's `image_grid_thw`, if it has one."""
+
+
 class Group(Output):
     """One prompt's samples, or its error."""
 
@@ -71,6 +82,7 @@ class Group(Output):
     prompt_top_logprobs: list[TopLogprobs] | None = None
     continuation_start: int | None = None
     """Where the prompt's continuation starts among its ids."""
+    images: list[ImagePlace] | None = None
     error: ErrorInfo | None = None
 
 

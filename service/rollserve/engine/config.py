@@ -14,7 +14,7 @@ from vllm.config import StructuredOutputsConfig, VllmConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader.utils import get_model_cls
-from vllm.model_executor.models.interfaces import supports_lora
+from vllm.model_executor.models.interfaces import SupportsMultiModal, supports_lora
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
@@ -74,7 +74,13 @@ def engine_arguments(settings: Settings, folder: Path, on_cpu: bool) -> dict[str
             f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1)
         )
         raise StartError(f"engine_args: vLLM {compat.NAME} has no argument {key!r}{hint}")
-    if "language_model_only" in known:  # No request can reach a tower.
+    if images := families.max_images(settings, folder):
+        arguments |= {
+            "limit_mm_per_prompt": {"image": images, "video": 0, "audio": 0},
+            "mm_processor_cache_gb": 0,  # It would mirror one in the core that an abort upsets.
+            "skip_mm_profiling": on_cpu,
+        }
+    elif "language_model_only" in known:
         arguments["language_model_only"] = True
     if (folder / "tokenizer.json").exists():  # As in the ingress, whatever else the folder has.
         arguments["tokenizer_mode"] = "hf"
@@ -121,12 +127,18 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
         if not supports_lora(kind):
             _log.warning("vLLM has no LoRA for %s, so only the base is served", settings.model)
             arguments.enable_lora = False
+        elif "limit_mm_per_prompt" in given and not model.is_moe:
+            # All inherit a stub of this.
+            counts = getattr(kind, "get_num_mm_encoder_tokens", None)
+            adapts = counts not in (None, SupportsMultiModal.get_num_mm_encoder_tokens)
+            arguments.enable_tower_connector_lora = given.get("enable_tower_connector_lora", adapts)
         elif getattr(model, "is_moe", False) and not settings.expert_adapters:
             targets = families.layers_but_experts(folder, compat.name_mapper(kind))
             arguments.lora_target_modules = given.get("lora_target_modules", targets)
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    if on_cpu and getattr(config.model_config, "is_moe", False) and "worker_cls" not in given:
+    needs_ours = getattr(config.model_config, "is_moe", False) or "limit_mm_per_prompt" in given
+    if on_cpu and needs_ours and "worker_cls" not in given:
         config.parallel_config.worker_cls = "rollserve.engine.worker.cpu.Worker"
     if config.structured_outputs_config.backend == "auto":
         config.structured_outputs_config.backend = grammars.BACKEND

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable, Collection
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 from functools import partial
 from typing import Self
 
@@ -22,10 +22,11 @@ from rollserve.engine import compat, families
 from rollserve.engine.config import configure
 from rollserve.engine.extras import Extras
 from rollserve.engine.grammars import Grammars
+from rollserve.engine.images import Images
 from rollserve.engine.loader import Fetch, Loader, sample_base
 from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.reloader import Reloader, describe_weights
-from rollserve.engine.selfcheck import EXPERTS, find_ignored, kinds_of_layer, probe_adapter
+from rollserve.engine.selfcheck import check_full_weights, withdraw_ignored_layers
 from rollserve.engine.translate import EXTRAS_ARGUMENT, model_input, read_chunk, sampling_params
 from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
@@ -55,6 +56,7 @@ class Engine:
         self._reloader = reloader
         self._parsers = parsers
         self._extras = Extras(llm)
+        self._images = Images(llm, record.card.image_token_id)
         self._grammars = Grammars(llm.vllm_config, llm.tokenizer)
         self._hidden_metrics = _ENDLESS_METRICS | (_PER_STEP_METRICS if build.tuned else set())
 
@@ -98,9 +100,10 @@ class Engine:
         reloader = Reloader(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
         engine = cls(llm, record, build, loader, reloader, Parsers(parser_classes, llm.tokenizer))
         if settings.self_check and tensors:
-            await find_ignored(record.card, engine.generate, nullcontext(), {"": reloader.probe()})
+            await check_full_weights(record.card, engine.generate, reloader.probe())
         elif settings.self_check and record.modules:
-            await engine._withdraw_ignored_layers(loader)
+            picture = await engine._images.probe() if record.card.max_images else None
+            await withdraw_ignored_layers(record, engine.generate, loader.probe, picture)
         for warning in build.warnings:
             logs.warn("logprobs may differ", reason=warning)
         return engine
@@ -120,7 +123,9 @@ class Engine:
         sampling, scanner = job.sampling, self._scanner(job, sample)
         if sampling.thinking_token_budget is not None and self._llm.vllm_config.speculative_config:
             raise BadRequestError("vLLM ignores thinking_token_budget when it speculates")
-        prompt = compat.engine_prompt(model_input(job, sample), job.terms.cache_salt)
+        prompt = compat.engine_prompt(given := model_input(job, sample), job.terms.cache_salt)
+        if pixels := self._images.process(given):
+            prompt = await self._images.add(prompt, given, pixels)
         options, drawn = {"lora_request": loaded, "priority": rank * self.build.tuned}, []
         grammar = None
         if sampling.structured_outputs:
@@ -132,6 +137,8 @@ class Engine:
             params = sampling_params(job, sample, longest, our_sampler, fields)
             if extras := self._extras.request(sampling):
                 params.extra_args[EXTRAS_ARGUMENT] = extras
+            if pixels:
+                self._images.adjust(params)
             position = len(job.prompt) + len(sample.generated)
             outputs = self._llm.generate(prompt, params, request_id, **options)
             async with aclosing(outputs):
@@ -175,17 +182,6 @@ class Engine:
     def stop(self) -> None:
         self._llm.shutdown()
 
-    async def _withdraw_ignored_layers(self, loader: Loader) -> None:
-        kinds = kinds_of_layer(self.record)
-        probes = {kind: loader.probe(probe_adapter(modules)) for kind, modules in kinds.items()}
-        control = loader.probe(probe_adapter(next(iter(kinds.values())), strength=0))
-        for kind in await find_ignored(self.record.card, self.generate, control, probes):
-            logs.warn("layer withdrawn", kind=kind)
-            targets = {module.target for module in kinds[kind].values()}
-            if EXPERTS in targets:
-                raise StartError("the self-check found that vLLM ignores adapters on these experts")
-            self.record.refuse(targets, "the self-check found that vLLM ignores its adapter")
-
     def _scanner(self, job: GroupJob, sample: SampleJob) -> StopScanner | None:
         sampling = job.sampling
         if not sampling.stop:
@@ -220,4 +216,6 @@ def _card(llm: AsyncLLM, checkpoint: Checkpoint, settings: Settings) -> ModelCar
         max_loras=lora.max_loras if lora else 0,
         max_sequences=llm.vllm_config.scheduler_config.max_num_seqs,
         full_weights=settings.full_weights,
+        max_images=(images := families.max_images(settings, checkpoint.folder)),
+        image_token_id=model.hf_config.image_token_id if images else None,
     )

@@ -6,21 +6,37 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from rollserve.engine import plugin
+from rollserve.engine import compat, plugin
+from rollserve.errors import StartError
+from rollserve.settings import Settings
 from rollserve.weights.tensors import read_layout
 
 # `make test-models` writes this file, with the architectures that agreed with transformers.
 _VERIFIED = resources.files(__package__) / "verified.txt"
+# Those whose images were held against transformers.
+_SEEING = ("gemma3", "idefics3", "qwen2_5_vl", "qwen3_vl")
+_IMAGES = 16
 
 
 def prepare(folder: Path) -> dict[str, Any]:
     """Gives the engine arguments that a family cannot start without."""
-    kind = json.loads((folder / "config.json").read_bytes()).get("model_type", "")
-    os.environ[plugin.MODEL_TYPE_VARIABLE] = kind
+    os.environ[plugin.MODEL_TYPE_VARIABLE] = kind = _model_type(folder)
     plugin.prepare()
     if kind == "qwen3_vl_moe":
         return {"hf_overrides": _with_normalized_routing}
     return {"hf_overrides": _with_global_head_size} if kind.startswith("gemma4") else {}
+
+
+def max_images(settings: Settings, folder: Path) -> int:
+    has_processor = any(folder.glob("*processor_config.json"))
+    if settings.max_images and not (has_processor and compat.TAKES_OUR_KERNELS):
+        raise StartError("max_images needs a model with an image processor, and vLLM 0.20")
+    tested = has_processor and _model_type(folder) in _SEEING and compat.TAKES_OUR_KERNELS
+    return _IMAGES * tested if settings.max_images is None else settings.max_images
+
+
+def _model_type(folder: Path) -> str:
+    return str(json.loads((folder / "config.json").read_bytes()).get("model_type", ""))
 
 
 def _with_normalized_routing(config: Any) -> Any:
@@ -62,6 +78,9 @@ def warnings(model: Any) -> list[str]:
             f"{name} is unverified: it is not among the families that were held against "
             "transformers. Check it with `rollserve verify`."
         )
+    seen = getattr(model.multimodal_config, "language_model_only", True) is False
+    if seen and model.hf_config.model_type not in _SEEING:
+        found.append(f"images are unverified for {name}.")
     rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
     kind, key = rope.get("rope_type"), "original_max_position_embeddings"
     short = rope.get(key) or getattr(text, key, None)

@@ -6,12 +6,14 @@ limit in mid-sample it just ends the sample, so each finished one is matched aga
 """
 
 import asyncio
+import copy
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from llguidance import LLTokenizer, StructTag, TokenizerWrapper
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend
 from vllm.v1.structured_output.request import get_structured_output_key
@@ -26,6 +28,39 @@ BACKEND = "guidance"
 _KEPT = 64
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_LISTS = ("anyOf", "prefixItems", "items", "additionalProperties")
+
+
+class Backend(GuidanceBackend):
+    """llguidance takes every added token such as `<think>` for a special one, which no text in a
+    grammar may be, and then breaks off. Here only those that the tokenizer calls special are."""
+
+    ll_tokenizer: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        stock = self.ll_tokenizer
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        plain = {token for token, about in added.items() if not about.special}
+        special = {each for each in range(stock.vocab_size) if stock.is_special_token(each)} - plain
+
+        def encode(text: bytes) -> list[int]:
+            tokens = stock.tokenize_bytes(text)
+            return list(
+                tokens if special.isdisjoint(tokens) else stock.greedy_tokenize(text.decode())
+            )
+
+        vars(encode).update(
+            eos_token_id=stock.eos_token,
+            bos_token_id=None,
+            tokens=[stock.decode_bytes([each]) for each in range(stock.vocab_size)],
+            special_token_ids=sorted(special),
+        )
+        self.special = {stock.decode_bytes([each]) for each in special}
+        self.ll_tokenizer = LLTokenizer(TokenizerWrapper(encode))
+
+    def compile_grammar(self, *given: Any) -> Any:
+        """vLLM keeps the grammar on the back end meanwhile, though threads share that."""
+        return GuidanceBackend.compile_grammar(copy.copy(self), *given)
 
 
 @dataclass(frozen=True)
@@ -72,17 +107,19 @@ class Grammars:
 
     @cached_property
     def _backend(self) -> Any:
-        return GuidanceBackend(
-            self._config, self._tokenizer, self._config.model_config.get_vocab_size()
-        )
+        return Backend(self._config, self._tokenizer, self._config.model_config.get_vocab_size())
 
     def _compile(self, fields: dict[str, Any]) -> Grammar | str:
+        ours = self._config.structured_outputs_config.backend == BACKEND
         try:
             for name in fields.keys() & {"json", "structural_tag"}:
                 if isinstance(value := fields[name], str):
                     value = parse_json(value, name)
-                fields[name] = json.dumps(_closed(value) if name == "json" else _tags(value))
-            if self._config.structured_outputs_config.backend != BACKEND:
+                if name == "structural_tag" and ours:
+                    fields = {"grammar": _tags(value, self._backend.special)}
+                else:
+                    fields[name] = json.dumps(_closed(value) if name == "json" else value)
+            if not ours:
                 return Grammar(fields)
             key = get_structured_output_key(StructuredOutputsParams(**fields))
             matcher = self._backend.compile_grammar(*key).ll_matcher
@@ -96,12 +133,22 @@ class Grammars:
         return Grammar(fields, matcher, self._backend.ll_tokenizer.eos_token)
 
 
-def _tags(given: Any) -> Any:
+def _tags(given: Any, special: set[bytes]) -> str:
+    """As a Lark grammar. vLLM's own lets any JSON stand for each schema."""
     match given:
-        case {"structures": list(structures), "triggers": list()}:
-            closed = [each | {"schema": _closed(each.get("schema", {}))} for each in structures]
-            return given | {"structures": closed}
-    raise BadRequestError("a structural_tag needs the lists structures and triggers")
+        case {"structures": [_, *_] as structures, "triggers": list(triggers)}:
+            tags: list[Any] = []
+        case _:
+            raise BadRequestError("a structural_tag needs the lists structures and triggers")
+    for each in structures:
+        if (trigger := next(filter(each["begin"].startswith, triggers), None)) is None:
+            raise BadRequestError(f"no trigger starts {each['begin']!r}")
+        schema = _closed(each.get("schema", {}))
+        tags.append(
+            StructTag(trigger=trigger, begin=each["begin"], grammar=schema, end=each["end"])
+        )
+    has_special = any(each.trigger.encode() in special for each in tags)
+    return str(StructTag.to_grammar(tags, assume_special=has_special))
 
 
 def _closed(schema: Any) -> Any:

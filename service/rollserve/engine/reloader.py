@@ -83,6 +83,8 @@ class Reloader:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._patience + size / _SLOWEST_BYTES_PER_SECOND):
                     await self._empty_cache()
+                    if self._record.card.max_images:
+                        await self._llm.reset_encoder_cache()
                     failures = await self._llm.collective_rpc("rollserve_replace", args=arguments)
                     failure = next(filter(None, failures), "")
         finally:

@@ -9,11 +9,12 @@ import re
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any
 
 import numpy as np
 
+from rollserve import logs
 from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms
 from rollserve.core.model import ModelCard, ModelRecord, Module
@@ -23,9 +24,9 @@ from rollserve.weights import experts
 from rollserve.weights.tensors import TensorSpec, encode_header
 
 PROBE_CONFIG = {"r": 1, "lora_alpha": 1, "peft_version": "0.19"}
-EXPERTS = "experts"
 
-# Less than a block, so nothing of it is cached.
+_EXPERTS = "experts"
+
 _PROMPT_TOKENS = 8
 _LOGPROBS = 20
 # Each layer's output moves by about this share of its input.
@@ -47,7 +48,7 @@ def kinds_of_layer(record: ModelRecord) -> dict[str, dict[str, Module]]:
         for part, nested in (("gate_up", ".base_layer"), ("down", "")):
             inputs, outputs = experts.sizes(known, part)
             kinds[f"experts.{part}_proj"][f"model.layers.{number}.mlp.experts{nested}"] = Module(
-                target=EXPERTS, in_features=inputs, out_features=outputs, count=known.count
+                target=_EXPERTS, in_features=inputs, out_features=outputs, count=known.count
             )
     return kinds
 
@@ -64,16 +65,46 @@ def probe_adapter(modules: dict[str, Module], strength: float = _STRENGTH) -> by
     return b"".join([header, *(each.tobytes() for each in tensors.values())])
 
 
+async def check_full_weights(card: ModelCard, generate: Generate, probe: Probe) -> None:
+    await find_ignored(generate, _text(card), nullcontext(), {"": probe})
+
+
+async def withdraw_ignored_layers(
+    record: ModelRecord,
+    generate: Generate,
+    load: Callable[[bytes], Probe],
+    picture: ModelInput | None,
+) -> None:
+    """The tower's layers are probed with `picture`."""
+    kinds = kinds_of_layer(record)
+    tower = [kind for kind in kinds if kind.startswith(tuple(record.tower))]
+    text = [kind for kind in kinds if kind not in tower]
+    for prompt, own in ((_text(record.card), text), (picture, [text[0], *tower])):
+        if prompt is None:
+            continue
+        probes = {kind: load(probe_adapter(kinds[kind])) for kind in own}
+        control = load(probe_adapter(kinds[own[0]], strength=0))
+        for kind in await find_ignored(generate, prompt, control, probes):
+            logs.warn("layer withdrawn", kind=kind)
+            if _EXPERTS in (targets := {module.target for module in kinds[kind].values()}):
+                raise StartError("the self-check found that vLLM ignores adapters on these experts")
+            record.refuse(targets, "the self-check found that vLLM ignores its adapter")
+
+
+def _text(card: ModelCard) -> ModelInput:
+    return ModelInput.of(range(1, min(_PROMPT_TOKENS + 1, card.max_model_len)))
+
+
 async def find_ignored(
-    card: ModelCard, generate: Generate, control: Probe, probes: Mapping[str, Probe]
+    generate: Generate, prompt: ModelInput, control: Probe, probes: Mapping[str, Probe]
 ) -> list[str]:
     """The probes that changed nothing. If that is all of them, the start fails."""
-    prompt = ModelInput.of(range(1, min(_PROMPT_TOKENS + 1, card.max_model_len)))
     sample = SampleJob(0)
-    job = GroupJob(Terms(), prompt, Sampling(temperature=0, logprobs=_LOGPROBS), 1, [sample])
+    sampling = Sampling(temperature=0, logprobs=_LOGPROBS)
 
     async def likeliest(loaded: Any = None) -> list[float]:
-        async with aclosing(generate(uuid.uuid4().hex, job, sample, loaded)) as chunks:
+        job = GroupJob(Terms(cache_salt=(own := uuid.uuid4().hex)), prompt, sampling, 1, [sample])
+        async with aclosing(generate(own, job, sample, loaded)) as chunks:
             (chunk,) = [each async for each in chunks]
         return chunk.columns.tops()[0][1]
 

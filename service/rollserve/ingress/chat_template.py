@@ -7,13 +7,14 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
 
-from rollserve.core.requests import Prompt
+from rollserve.core.requests import Prompt, image_url
 from rollserve.errors import BadRequestError, quote
 
 Message = dict[str, Any]
 
 # The arguments of apply_chat_template that only reach the template.
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
+_IMAGE = {"type": "image"}
 _FINISHED = {"add_generation_prompt": False, "continue_final_message": False}
 
 
@@ -53,10 +54,13 @@ class ChatTemplate:
     def _for_template(self, message: Message) -> Message:
         """Templates test for a key, not for null."""
         plain = {key: value for key, value in message.items() if value not in (None, [])}
-        text = _text_of(message.get("content"))
-        plain["content"] = (
-            [{"type": "text", "text": text}] if self._form is Form.CONTENT_AS_PARTS else text
-        )
+        parts = _parts(message.get("content"))
+        if _IMAGE in parts:
+            plain["content"] = parts
+        elif self._form is Form.CONTENT_AS_PARTS:
+            plain["content"] = [{"type": "text", "text": _text_of(parts)}]
+        else:
+            plain["content"] = _text_of(parts)
         if "reasoning" in plain:
             plain.setdefault("reasoning_content", plain["reasoning"])
         if (
@@ -74,7 +78,7 @@ def marked(messages: list[Message]) -> tuple[list[Message], dict[str, str]]:
     """
     probe, marks, stem = [], {}, uuid.uuid4().hex
     for place, message in enumerate(messages):
-        if message["role"] != "assistant" and _text_of(message.get("content")).strip():
+        if message["role"] != "assistant" and _text_of(_parts(message.get("content"))).strip():
             marks[mark := f"{stem}{place:08}"] = message["role"]
             message = message | {"content": mark}
         probe.append(message)
@@ -93,18 +97,26 @@ def require_shown(marks: dict[str, str], text: str) -> None:
             )
 
 
-def _text_of(content: Any) -> str:
-    """Given a list of parts or null, many templates would print its Python form into the prompt."""
-    if isinstance(content, str):
-        return content
-    texts = []
+def _parts(content: Any) -> list[dict[str, str]]:
+    parts = []
     for part in content if isinstance(content, list) else [] if content is None else [content]:
         match part:
             case {"type": "text", "text": str(text)}:
-                texts.append(text)
+                parts.append({"type": "text", "text": text})
+            case str() if part is content:
+                parts.append({"type": "text", "text": part})
+            case _ if image_url(part) is not None and part is not content:
+                parts.append(_IMAGE)
             case _:
-                raise BadRequestError("a message's content must be text, or a list of text parts")
-    return "\n".join(texts)
+                raise BadRequestError(
+                    "a message's content must be text, or a list of text and image_url parts"
+                )
+    return parts
+
+
+def _text_of(parts: list[dict[str, str]]) -> str:
+    """Given a list of parts or null, many templates would print its Python form into the prompt."""
+    return "\n".join(part["text"] for part in parts if part is not _IMAGE)
 
 
 def _with_parsed_arguments(call: Any) -> Any:

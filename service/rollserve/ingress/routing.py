@@ -44,7 +44,7 @@ def find_home(prompt: Prompt, tokens: ModelInput, alone: bool) -> tuple[str | No
         return prompt.session, False
     # The rest of its group, and its later turns, may come by themselves to other ingresses.
     if prompt.messages is None:
-        return str(zlib.crc32(tokens.token_ids)), True
+        return str(zlib.crc32(tokens.fingerprint())), True
     opening = takewhile(lambda message: message["role"] != "assistant", prompt.messages)
     return str([each.get("content") for each in opening])[-_HOME_CHARACTERS:], False
 
@@ -118,9 +118,9 @@ class Router:
 
 def _block_keys(route: Route) -> list[int]:
     """One key for each whole block, standing for all of the prompt up to its end."""
-    keys, key = [], hash(route.cache)
+    keys, key, ids = [], hash(route.cache), route.prompt.fingerprint()
     for end in range(_BLOCK_TOKENS, len(route.prompt) + 1, _BLOCK_TOKENS):
-        keys.append(key := hash((key, route.prompt.token_ids[end - _BLOCK_TOKENS : end].tobytes())))
+        keys.append(key := hash((key, ids[end - _BLOCK_TOKENS : end].tobytes())))
     return keys
 
 

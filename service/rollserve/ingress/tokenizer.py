@@ -14,12 +14,13 @@ from rollserve.core import limits
 from rollserve.core.inputs import ModelInput
 from rollserve.core.model import ModelCard, ModelIdentity
 from rollserve.core.pacing import INLINE_SIZE, LARGE_SIZE, offload
-from rollserve.core.requests import Prompt, Sampling
+from rollserve.core.requests import Prompt, Sampling, image_urls
 from rollserve.core.tasks import uninterrupted
 from rollserve.core.text import Decode
 from rollserve.errors import BadRequestError, ContextLengthError
 from rollserve.ingress import chat_prefix
 from rollserve.ingress.chat_template import ChatTemplate, Form
+from rollserve.ingress.images import ImageTokens, PromptImages, fetch_images
 from rollserve.ingress.text_stream import TextStream
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import locate_config
@@ -54,7 +55,7 @@ class Tokenizer:
         self, prompt: Prompt, card: ModelCard, seconds: float | None = None
     ) -> tuple[ModelInput, int | None]:
         """Also tells where the prompt's continuation starts. Raises TimeoutError if it is late."""
-        if prompt.token_ids is not None and prompt.continuation is None:
+        if prompt.token_ids is not None and prompt.continuation is None and not prompt.images:
             return ModelInput(prompt.token_ids), None
         if seconds is not None and seconds <= 0:
             raise TimeoutError
@@ -63,7 +64,12 @@ class Tokenizer:
                 raise _far_too_long(f"{len(ids)} tokens", card)
         async with asyncio.timeout(seconds):
             await self.load(card.identity)
-            tokens, start = await offload(_size(prompt), self._encode, prompt, card)
+            size, urls = _size(prompt), prompt.images
+            if prompt.messages:
+                urls = await offload(len(prompt.messages), image_urls, prompt.messages)
+            if files := await fetch_images(urls, self._settings, card):
+                return await offload(LARGE_SIZE + 1, self._encode_with_images, prompt, card, files)
+            tokens, start = await offload(size, self._encode, prompt, card)
         return ModelInput.of(tokens), start
 
     def decoder(self, skip_special_tokens: bool) -> Decode:
@@ -83,6 +89,7 @@ class Tokenizer:
     def _load(self, identity: ModelIdentity) -> Any:
         self._importing.join()
         folder, _ = locate_config(self._settings, identity)
+        self._images = ImageTokens(folder, self._settings)
         options = {"trust_remote_code": self._settings.trust_remote_code}
         if (folder / "tekken.json").exists() and (folder / "tokenizer.json").exists():
             options["mistral_format"] = False  # Mistral's own tokenizer has no template.
@@ -95,16 +102,28 @@ class Tokenizer:
         gc.freeze()  # Keeps full collections from walking everything that the imports built.
         return tokenizer
 
-    def _encode(self, prompt: Prompt, card: ModelCard) -> tuple[list[int], int | None]:
+    def _encode_with_images(
+        self, prompt: Prompt, card: ModelCard, files: list[bytes]
+    ) -> tuple[ModelInput, int | None]:
+        tokens, start = self._encode(prompt, card, images := self._images.of(files, card))
+        return images.place(tokens), start
+
+    def _encode(
+        self, prompt: Prompt, card: ModelCard, images: PromptImages | None = None
+    ) -> tuple[list[int], int | None]:
         # A chat template writes its own special tokens.
         special = (
             prompt.text is not None
             if prompt.add_special_tokens is None
             else prompt.add_special_tokens
         )
-        encode = partial(self._encode_text, card=card, special=special)
+
+        def encode(text: str, special: bool = special) -> list[int]:
+            return self._encode_text(images.in_text(text) if images else text, card, special)
+
         if prompt.token_ids is not None:
             tokens = prompt.token_ids.tolist()
+            tokens = images.in_ids(tokens) if images else tokens
         else:
             tokens = (
                 self._encode_chat(prompt, card, encode)

@@ -34,10 +34,12 @@ class RolloutFunc:
         if trainer.use_vllm:
             raise BadRequestError("set use_vllm=False, or TRL also syncs a vLLM of its own")
         options = self._sampling(trainer) | {"policy": f"{self._policy}@{self._push(trainer)}"}
-        token_ids, _, _ = trainer._tokenize_prompts(prompts)
+        token_ids, images, _ = trainer._tokenize_prompts(prompts)
+        rows = zip(token_ids, images or [None] * len(prompts), strict=True)
         # Prompts come already repeated, and a group may go on in the next rank.
         asked = [
-            {"token_ids": ids, "n": len([*same])} for ids, same in itertools.groupby(token_ids)
+            {"token_ids": ids, "images": own, "n": len([*same])}
+            for (ids, own), same in itertools.groupby(rows)
         ]
         samples = []
         for group in self._client.rollout(asked, **cast(RolloutOptions, options)):

@@ -87,7 +87,7 @@ class Scored(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id_json: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., continuation_start: _Optional[int] = ..., version: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("token_ids", "text", "messages_json", "tools_json", "chat_template_kwargs_json", "session", "n", "sampling", "required_prefix_token_ids", "parse", "add_special_tokens", "continuation_json", "seed_index", "id_json", "turn_start")
+    __slots__ = ("token_ids", "text", "messages_json", "tools_json", "chat_template_kwargs_json", "session", "n", "sampling", "required_prefix_token_ids", "parse", "add_special_tokens", "continuation_json", "seed_index", "id_json", "turn_start", "images")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -103,6 +103,7 @@ class Prompt(_message.Message):
     SEED_INDEX_FIELD_NUMBER: _ClassVar[int]
     ID_JSON_FIELD_NUMBER: _ClassVar[int]
     TURN_START_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     text: str
     messages_json: str
@@ -118,7 +119,8 @@ class Prompt(_message.Message):
     seed_index: int
     id_json: str
     turn_start: int
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., messages_json: _Optional[str] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., session: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., required_prefix_token_ids: _Optional[_Iterable[int]] = ..., parse: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., continuation_json: _Optional[str] = ..., seed_index: _Optional[int] = ..., id_json: _Optional[str] = ..., turn_start: _Optional[int] = ...) -> None: ...
+    images: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., messages_json: _Optional[str] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., session: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., required_prefix_token_ids: _Optional[_Iterable[int]] = ..., parse: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., continuation_json: _Optional[str] = ..., seed_index: _Optional[int] = ..., id_json: _Optional[str] = ..., turn_start: _Optional[int] = ..., images: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "allowed_token_ids", "structured_outputs", "logprobs", "prompt_logprobs", "detokenize", "skip_special_tokens", "include_stop_str_in_output", "thinking_token_budget", "return_sampling_mask", "return_untruncated_logprobs", "return_routed_experts")
@@ -260,7 +262,7 @@ class RolloutStart(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ...) -> None: ...
 
 class Group(_message.Message):
-    __slots__ = ("index", "prompt_token_ids", "samples", "prompt_logprobs", "prompt_top_logprobs", "error", "continuation_start", "id_json")
+    __slots__ = ("index", "prompt_token_ids", "samples", "prompt_logprobs", "prompt_top_logprobs", "error", "continuation_start", "id_json", "images")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -269,6 +271,7 @@ class Group(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_START_FIELD_NUMBER: _ClassVar[int]
     ID_JSON_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     index: int
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     samples: _containers.RepeatedCompositeFieldContainer[Sample]
@@ -277,7 +280,22 @@ class Group(_message.Message):
     error: Error
     continuation_start: int
     id_json: str
-    def __init__(self, index: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., continuation_start: _Optional[int] = ..., id_json: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImagePlace]
+    def __init__(self, index: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., continuation_start: _Optional[int] = ..., id_json: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImagePlace, _Mapping]]] = ...) -> None: ...
+
+class ImagePlace(_message.Message):
+    __slots__ = ("start", "end", "width", "height", "grid_thw")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    GRID_THW_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    width: int
+    height: int
+    grid_thw: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., grid_thw: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sample(_message.Message):
     __slots__ = ("token_ids", "logprobs", "versions", "finish_reason", "stop_token_id", "stop_text", "text", "top_logprobs", "message_json", "untruncated_logprobs", "sampling_mask", "routed_experts")

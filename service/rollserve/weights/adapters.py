@@ -91,8 +91,12 @@ def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpe
     for key, spec in weights.specs.items():
         check_is_float(spec)
         module, _, matrix, adapter = read_key(key)
-        if module.startswith(tuple(record.unused)):
+        if module.startswith(record.unused):
             continue
+        if module.startswith(tuple(record.tower)) and module not in record.modules:
+            raise BadRequestError(
+                f"vLLM cannot adapt the tower's {quote(module)}; with max_images 0 it is ignored"
+            )
         if module in record.refused:
             raise BadRequestError(f"{quote(module)} cannot be adapted: {record.refused[module]}")
         if module not in record.modules and not experts.is_for_experts(module):

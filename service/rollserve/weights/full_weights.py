@@ -4,16 +4,20 @@ import hashlib
 import math
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from rollserve.core import limits
 from rollserve.core.model import Tensor
 from rollserve.core.policies import DRAFT
 from rollserve.errors import BadRequestError, quote
+from rollserve.weights.frozen import plain_name
 from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, header_size, unwrapped
 from rollserve.weights.values import check_is_float, check_magnitude
 
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_RENAMED = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _HEAD = "lm_head.weight"
 _BY_TOKEN = re.compile(r"(embed[^.]*|wte|lm_head)\.(weight|bias)$")
 # Older checkpoints hold what a model now computes.
@@ -50,22 +54,59 @@ def max_bytes(tensors: Mapping[str, Tensor]) -> int:
     return limits.HEADER_BYTES + sum(counts) * max(ITEM_BYTES.values())
 
 
-def plan(specs: Iterable[TensorSpec], tensors: Mapping[str, Tensor]) -> dict[str, TensorSpec]:
+class Source(NamedTuple):
+    """Where in a push one of the model's tensors is."""
+
+    spec: TensorSpec
+    """Its name is that of the pushed tensor, of which it may be a part."""
+    offset: int = 0
+
+
+def plan(specs: Iterable[TensorSpec], tensors: Mapping[str, Tensor]) -> dict[str, Source]:
     """Accounts for every tensor, and gives each by the model's name for it."""
-    found: dict[str, TensorSpec] = {}
+    found: dict[str, Source] = {}
+    plain = {_plain(name): name for name in tensors}
     for spec in specs:
-        own = spec.name.removeprefix(DRAFT)
-        name = spec.name.removesuffix(own) + unwrapped(own)
-        if name not in tensors:
-            raise _unknown(spec.name, tensors)
-        if (first := found.setdefault(name, spec)) is not spec:
-            raise BadRequestError(f"{quote(spec.name)} and {quote(first.name)} are the same tensor")
-        _check_fits(spec, tensors[name])
+        for name, source in _sources(spec, tensors, plain):
+            if (first := found.setdefault(name, source)) is not source:
+                raise BadRequestError(
+                    f"{quote(spec.name)} and {quote(first.spec.name)} are the same tensor"
+                )
+            _check_fits(source.spec, tensors[name])
     with_draft = any(name.startswith(DRAFT) for name in found)
     for name, tensor in tensors.items():
         if tensor.required and name not in found and (with_draft or not name.startswith(DRAFT)):
             raise BadRequestError(f"{quote(name)} is missing; a push holds the whole model")
     return found
+
+
+def _sources(
+    spec: TensorSpec, tensors: Mapping[str, Tensor], plain: Mapping[str, str]
+) -> Iterator[tuple[str, Source]]:
+    """In memory, transformers has other names than in a checkpoint, and fuses the experts."""
+    own = spec.name.removeprefix(DRAFT)
+    name = spec.name.removesuffix(own) + unwrapped(own)
+    if known := name if name in tensors else plain.get(_plain(name)):
+        yield known, Source(spec)
+        return
+    owner, _, last = name.rpartition(".")
+    if (
+        not (parts := _FUSED.get(last))
+        or len(spec.shape) != 3
+        or not spec.size
+        or spec.shape[1] % len(parts)
+    ):
+        raise _unknown(spec.name, tensors)
+    each = replace(spec, shape=(spec.shape[1] // len(parts), spec.shape[2]))
+    for place in range(spec.shape[0] * len(parts)):
+        expert, part = divmod(place, len(parts))
+        if not (known := plain.get(_plain(f"{owner}.{expert}.{parts[part]}.weight"))):
+            raise _unknown(spec.name, tensors)
+        yield known, Source(each, place * each.size)
+
+
+def _plain(name: str) -> str:
+    return ".".join(_RENAMED.get(part, part) for part in plain_name(name).split("."))
 
 
 def _unknown(name: str, tensors: Mapping[str, Tensor]) -> BadRequestError:
@@ -136,9 +177,9 @@ class Scan:
             return data
         specs = TensorFile([data], self._size).specs.values()
         found = plan(specs, self._tensors)
-        for name, spec in found.items():
+        for name, (spec, _) in found.items():
             if (twin := self._tensors[name].tied_to) is not None:
-                self._ties.append((spec.name, found[twin].name))
+                self._ties.append((spec.name, found[twin].spec.name))
         self._digests = {name: hashlib.sha256() for pair in self._ties for name in pair}
         self._coming = deque(specs)
         return data[end:]

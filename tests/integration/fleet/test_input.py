@@ -113,7 +113,7 @@ def test_a_bad_rollout_is_a_400_naming_the_cause(http, change, named, stream):
     ids=str,
 )
 def test_a_bad_grammar_is_a_400(each_client, grammar):
-    with pytest.raises(rollserve.BadRequestError, match="vLLM refused"):
+    with pytest.raises(rollserve.BadRequestError, match="cannot be enforced"):
         each_client.rollout([[5]], n=2, max_tokens=4, structured_outputs=grammar)
 
 
@@ -223,10 +223,10 @@ def test_every_route_checks_its_key(service):
             url = re.sub(r"{\w+}", "0", path)
             for headers in ({}, {"Authorization": b"Bearer \xe9"}):
                 refusal = nobody.request(method, url, headers=headers)
-                assert (refusal.status_code, refusal.json()["error"]["code"]) == (
-                    401,
-                    "unauthorized",
-                )
+                error = refusal.json()["error"]
+                named = error.get("code") or error["type"]  # Anthropic's errors have no code.
+                assert refusal.status_code == 401
+                assert named == ("authentication_error" if "/messages" in path else "unauthorized")
             assert (sampler.request(method, url).status_code == 403) == path.startswith("/admin")
 
 

@@ -110,8 +110,6 @@ def test_peft_options_that_change_the_arithmetic_are_applied(client, base, name,
         ({"layer_replication": [(0, 2), (1, 2)]}, "layer_replication"),
         ({"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM"}, "alora_invocation_tokens"),
         ({"trainable_token_indices": [5]}, "trainable_token"),
-        ({"target_modules": ["lm_head"]}, "lm_head"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
         ({"r": 17}, "max_lora_rank of 16"),
     ],
     ids=str,
@@ -267,7 +265,7 @@ def test_replicas_load_a_new_version_ahead_of_need(service, client, base, name):
 
 
 def _layers(model):
-    return [each for each in model.modules() if hasattr(each, "scaling")]
+    return [each for each in model.modules() if hasattr(each, "lora_A")]
 
 
 def _whole(model):

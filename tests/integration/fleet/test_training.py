@@ -47,7 +47,7 @@ def test_the_asynchronous_loop_resumes_after_a_kill(example, client, name):
 
 
 def test_distillation_sees_how_far_the_teacher_is(example, client, base, name):
-    client.push(name, with_adapter(base, seed=1))
+    client.push(name, with_adapter(base, seed=1, std=0.3))
     found = re.findall(r"divergence (\S+)", finished(example("distill.py", name, 2, f"{name}-s")))
     assert len(found) == 2
     assert min(map(float, found)) > 0.1

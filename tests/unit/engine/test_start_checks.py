@@ -8,13 +8,14 @@ from vllm.lora.model_manager import LoRAModelManager
 from vllm.v1.request import Request
 
 from rollserve.core.columns import Columns
+from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk
 from rollserve.engine import compat, selfcheck
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 from rollserve.weights import adapters
 from rollserve.weights.tensors import TensorFile
-from tests.support.adapters import CARD, RECORD
+from tests.support.adapters import RECORD
 
 
 @pytest.mark.contract
@@ -83,4 +84,6 @@ async def test_a_probe_must_change_logprobs_and_leave_no_trace(during, after, pa
 
     probes = {"live": nullcontext(), "dead": nullcontext()}
     with nullcontext() if passes else pytest.raises(StartError, match="the self-check failed"):
-        assert await selfcheck.find_ignored(CARD, draw, nullcontext(), probes) == ["dead"]
+        assert await selfcheck.find_ignored(draw, ModelInput.of([1]), nullcontext(), probes) == [
+            "dead"
+        ]

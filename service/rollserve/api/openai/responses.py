@@ -11,7 +11,7 @@ from rollserve.api.encoding import Json
 from rollserve.api.http import Call, guarded_router, understood
 from rollserve.api.openai.requests import Object
 from rollserve.api.openai.routes import OpenAIRoute
-from rollserve.api.turns import Block, Turn, TurnRequest, add_to_turn, text_of
+from rollserve.api.turns import Block, Turn, TurnRequest, add_to_turn, content_of, text_of
 from rollserve.errors import BadRequestError, NotFoundError, quote
 
 _STATELESS = "needs stored state, which this service does not keep; send the whole input"
@@ -78,7 +78,7 @@ def _add_item(messages: list[Json], item: Json) -> None:
             add_to_turn(messages, item, content=text_of(item.get("content")))
         case {"type": "message", "role": "user" | "system" | "developer" as role}:
             role = "user" if role == "user" else "system"
-            messages.append({"role": role, "content": text_of(item.get("content"))})
+            messages.append({"role": role, "content": content_of(item.get("content"))})
         case {"type": "reasoning"}:
             add_to_turn(
                 messages, item, reasoning=text_of(item.get("content") or item.get("summary"))
@@ -86,7 +86,9 @@ def _add_item(messages: list[Json], item: Json) -> None:
         case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
             add_to_turn(messages, item, {"id": call_id, "name": name, "arguments": arguments})
         case {"type": "function_call_output", "call_id": call_id, "output": output}:
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": text_of(output)})
+            messages.append(
+                {"role": "tool", "tool_call_id": call_id, "content": content_of(output)}
+            )
         case {"type": "item_reference"}:
             raise BadRequestError(f"item_reference {_STATELESS}")
         case other:

@@ -115,6 +115,8 @@ class Extras:
             columns["mask_sizes"] = np.array(list(map(len, masks)), np.int32)
             columns["mask_ids"] = np.concatenate(masks)
         if routes := [each.experts for each in found if each.experts is not None]:
+            if not all(map(len, routes)):
+                return "vLLM has not captured the experts of this model"
             rows = np.concatenate(routes).astype(np.int16)
             columns["prompt_experts"], columns["experts"] = np.split(rows, [-len(ids)])
         return {name: values.tobytes() for name, values in columns.items()}

@@ -17,6 +17,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from rollserve.core.model import Experts
 from rollserve.engine import compat
 from rollserve.engine.worker.own_layers import Ends, register_experts
+from rollserve.engine.worker.tools import mix_in
 from rollserve.weights.experts import parts_of
 
 _IN_WRAPPER = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(.+)")
@@ -25,6 +26,21 @@ _IN_WRAPPER = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(.+)
 def prepare_layers(manager: Any) -> None:
     _unwrap_ends(manager)
     _mend_references(manager)
+    if str(manager.device) == "cpu":
+        for kernels in {layer.punica_wrapper for layer in manager.modules.values()}:
+            mix_in(kernels, _BaseRows)
+
+
+class _BaseRows:
+    """The base model's rows have the slot -1, which the CPU's kernels take for the last slot."""
+
+    no_lora: bool
+    token_lora_indices: Any
+
+    def _apply_shrink(self, low: Any, *rest: Any) -> None:
+        super()._apply_shrink(low, *rest)  # type: ignore[misc]
+        if not self.no_lora:
+            low[self.token_lora_indices < 0] = 0
 
 
 def _unwrap_ends(manager: Any) -> None:
@@ -87,7 +103,7 @@ def describe_layers(manager: Any, ends: Ends) -> dict[str, Any]:
     for target, (name, inputs, outputs) in ends.names.items():
         own = {"target": target, "in_features": inputs, "out_features": outputs}
         modules |= dict.fromkeys(_trainer_names(name, mapper), own)
-    return {"modules": modules, "refused": refused, "unused": _unused(manager, mapper)}
+    return {"modules": modules, "refused": refused, "tower": _tower(manager, mapper)}
 
 
 def adapt_experts(manager: Any, config: Any) -> dict[int, dict[str, Any]]:
@@ -108,7 +124,7 @@ def adapt_experts(manager: Any, config: Any) -> dict[int, dict[str, Any]]:
     return found
 
 
-def _unused(manager: Any, mapper: Any) -> list[str]:
+def _tower(manager: Any, mapper: Any) -> list[str]:
     if not manager.supports_mm:
         return []
     parts = [*manager.mm_mapping.tower_model, *manager.mm_mapping.connector]

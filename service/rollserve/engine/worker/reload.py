@@ -46,12 +46,12 @@ class _Source:
                 yield name.removeprefix(DRAFT), self._read(name)
 
     def _read(self, name: str) -> torch.Tensor:
-        spec = self.specs[name]
+        spec, within = self.specs[name]
         # Padding is the last rows, so it is trimmed by not being read.
         trimmed = TensorSpec(name, spec.dtype, self._tensors[name].shape)
         data = torch.empty(trimmed.size, dtype=torch.uint8, device="cpu")
         file, offset = self._places[spec.name]
-        file.seek(offset)
+        file.seek(offset + within)
         if file.readinto(data.numpy()) != trimmed.size:  # type: ignore[attr-defined]
             raise OSError(f"{file.name} ends inside {name}")
         tensor = data.view(TORCH_DTYPES[spec.dtype]).view(trimmed.shape)

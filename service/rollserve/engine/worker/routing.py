@@ -14,31 +14,33 @@ def capture_routing(runner: Any) -> tuple[int, int] | str:
     capturer = RoutedExpertsCapturer.get_instance()
     if len(runner.kv_cache_config.kv_cache_groups) > 1:
         return "vLLM cannot capture the routing of a model with recurrent layers"
-    for layer in (each for each in runner.get_model().modules() if isinstance(each, FusedMoE)):
-        method = layer.quant_method
-        if hasattr(method, "cpu_fused_moe"):
-            method.cpu_fused_moe = partial(_capture_on_cpu, capturer, method.cpu_fused_moe)
-        elif method.is_monolithic or getattr(layer.router, "capture_fn", None) is None:
+    layers = [each for each in runner.get_model().modules() if isinstance(each, FusedMoE)]
+    for layer in layers:
+        if hasattr(layer.quant_method, "cpu_fused_moe"):
+            method = layer.quant_method
+            method.apply_monolithic = partial(_capture_on_cpu, method.apply_monolithic)
+        elif layer.quant_method.is_monolithic:
             return "the experts' kernel routes by itself; set moe_backend to triton"
+    routed = [layer.layer_id for layer in layers]
 
     def read(row: int, start: int, end: int) -> np.ndarray:
+        """Empty if a position has one expert twice, which is how vLLM's zeros show."""
         table = runner.input_batch.block_table[0]
         blocks, offsets = np.divmod(np.arange(start, end), table.block_size)
         slots = table.get_numpy_array()[row, blocks] * table.block_size + offsets
-        return np.asarray(capturer._host_buffer_view[slots])
+        found = np.asarray(capturer._host_buffer_view[slots])
+        return found if np.diff(np.sort(found[:, routed])).all() else found[:0]
 
     if capturer._host_buffer_view is not None:  # Only the first rank has it.
         runner.extras.routes = read
-    _, layers, top_k = capturer._device_buffer.shape
-    return layers, top_k
+    return tuple(capturer._device_buffer.shape[1:])
 
 
-def _capture_on_cpu(capturer: Any, kernel: Any, *given: Any) -> Any:
+def _capture_on_cpu(kernel: Any, layer: Any, x: Any, router_logits: Any, **rest: Any) -> Any:
     """That kernel keeps its choice to itself, so the choice is made twice."""
     from vllm.model_executor.layers.fused_moe.cpu_fused_moe import select_experts
 
-    named = inspect.signature(kernel).bind(*given).arguments
-    wanted = inspect.signature(select_experts).parameters.keys() & named.keys()
-    _, ids = select_experts(named["x"], **{name: named[name] for name in wanted})
-    capturer.capture(named["layer"].layer_id, ids)
-    return kernel(*given)
+    _, _, *names = inspect.signature(select_experts).parameters
+    _, ids = select_experts(x, router_logits, *(getattr(layer, name) for name in names))
+    RoutedExpertsCapturer.get_instance().capture(layer.layer_id, ids)
+    return kernel(layer, x, router_logits, **rest)

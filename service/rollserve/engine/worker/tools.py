@@ -13,7 +13,9 @@ def mix_in(target: Any, mixin: type) -> None:
 
 @cache
 def _subclass(mixin: type, kind: type) -> type:
-    return type(f"{mixin.__name__.lstrip('_')}{kind.__name__}", (mixin, kind), {})
+    # An object can only change to a class whose first base leads back to its own.
+    bases = type(kind.__name__, (kind,), {}), mixin, kind
+    return type(f"{mixin.__name__.lstrip('_')}{kind.__name__}", bases, {})
 
 
 def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
 
+import numpy as np
 from verl.workers.rollout.replica import TokenOutput
 
 from rollserve.client.rollout import build_batch
@@ -78,13 +79,15 @@ class Server:
     def _prompt(
         self, ids: list[int], given: dict[str, Any], media: dict[str, Any]
     ) -> dict[str, Any]:
+        images = media.pop("image_data", None) or []
         for name in (name for name, value in media.items() if value):
             raise BadRequestError(f"rollserve does not take {name}")
         config, sampling = self._config, given | {"logprobs": 0}
         room = min(config.response_length, config.prompt_length + config.response_length - len(ids))
         room = sampling.pop("max_new_tokens", max(1, room))
         defaults = {"max_tokens": room, "ignore_eos": config.ignore_eos}
-        return {"token_ids": ids, "sampling": defaults | sampling}
+        defaults["return_routed_experts"] = config.enable_rollout_routing_replay
+        return {"token_ids": ids, "images": list(images), "sampling": defaults | sampling}
 
     async def _send(self, batch_id: str) -> None:
         answers: list[_Answer] = []
@@ -135,7 +138,9 @@ def _groups(
 ) -> list[tuple[dict[str, Any], list[_Answer]]]:
     alike = defaultdict(list)
     for prompt, answer in calls:
-        alike[tuple(prompt["token_ids"]), json.dumps(prompt["sampling"])].append((prompt, answer))
+        pixels = tuple((each.size, each.convert("RGB").tobytes()) for each in prompt["images"])
+        key = tuple(prompt["token_ids"]), pixels, json.dumps(prompt["sampling"])
+        alike[key].append((prompt, answer))
     size = limits.SAMPLES_PER_PROMPT
     return [
         (same[0][0], [answer for _, answer in same[start : start + size]])
@@ -154,6 +159,7 @@ def _output(sample: Sample, step: int, with_logprobs: bool) -> TokenOutput:
     return TokenOutput(
         token_ids=sample.token_ids,
         log_probs=sample.logprobs if with_logprobs else None,
+        routed_experts=np.array(sample.routed_experts, np.int32) if sample.routed_experts else None,
         stop_reason="aborted" if sample.finish_reason == "abort" else "completed",
         extra_fields={"global_steps": step},
     )
