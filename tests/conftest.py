@@ -15,7 +15,8 @@ settings.load_profile("seeded")
 def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     if inspect.iscoroutinefunction(test):
-        pyfuncitem.obj = lambda **given: asyncio.run(asyncio.wait_for(test(**given), 300))
+        seconds = None if pyfuncitem.get_closest_marker("timeout") else 300
+        pyfuncitem.obj = lambda **given: asyncio.run(asyncio.wait_for(test(**given), seconds))
     return (yield)
 
 

@@ -11,6 +11,7 @@ from tests.support.engine import bare_engine
 from tests.support.kernels import ON_GPU
 
 PROMPT = list(range(10, 30))
+EXTRAS = {"return_sampling_mask": True, "return_untruncated_logprobs": True}
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +33,7 @@ async def test_one_batch_mixes_versions_and_settings_and_a_seed_survives_a_move(
         first, second = [await bare.push(each) for each in trained]
         cases = [
             (base, None, {}),
-            (trained[0], first, {"temperature": 0.7, "top_p": 0.9, "logprobs": 2}),
+            (trained[0], first, {"temperature": 0.7, "top_p": 0.9, "logprobs": 2} | EXTRAS),
             (trained[1], second, {"top_k": 5, "min_p": 0.1}),
             (trained[1], second, {"temperature": 0}),
             (trained[0], first, {"logit_bias": {7: 4.0}}),
@@ -53,3 +54,6 @@ async def test_one_batch_mixes_versions_and_settings_and_a_seed_survives_a_move(
         assert gaps.abs().max() < models.TOLERANCE
         if "logprobs" in own:
             assert sample.columns.top_ids.tolist() == wanted.topk(2).indices.ravel().tolist()
+            assert sample.columns.mask_ids.tolist() == wanted.isfinite().nonzero()[:, 1].tolist()
+            whole = models.pick(logits / own["temperature"], sample.token_ids.tolist())
+            assert (whole - torch.tensor(sample.columns.untruncated)).abs().max() < models.TOLERANCE

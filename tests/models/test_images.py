@@ -1,9 +1,13 @@
 """Images through the real ingress and engine, against each family's processor and model."""
 
 import asyncio
+import json
+import re
 
+import httpx
 import pytest
 
+from rollserve.api.rest import create_app
 from rollserve.client.images import as_url
 from tests.support.engine import real_cluster
 from tests.support.in_process import request, until
@@ -14,18 +18,42 @@ from tests.support.seeing import asking, picture, processed, save_seeing, seen_g
 SHORT = {"max_tokens": 4, "ignore_eos": True}
 
 
+async def check_dialects(door, wanted, images):
+    urls, text = list(map(as_url, images)), asking([])["content"][0]["text"]
+    sources = [{"type": "base64", "media_type": "image/png", "data": url.split(",")[1]} for url in urls]
+    parts = {
+        "chat/completions": [{"type": "image_url", "image_url": {"url": url}} for url in urls],
+        "responses": [{"type": "input_image", "image_url": url} for url in urls],
+        "messages": [{"type": "image", "source": source} for source in sources],
+    }
+    app = httpx.ASGITransport(create_app(door.service))
+    async with httpx.AsyncClient(transport=app, base_url="http://here/v1/") as http:
+        for route, own in parts.items():
+            kind, chat, most = ("text", "messages", "max_tokens")
+            if route == "responses":
+                kind, chat, most = "input_text", "input", "max_output_tokens"
+            body = {"model": "model", most: 16, "return_token_ids": True}
+            body[chat] = [{"role": "user", "content": [*own, {"type": kind, "text": text}]}]
+            reply = await http.post(route, json=body)
+            assert json.loads(re.search(r'"prompt_token_ids": ?(\[.*?\])', reply.text)[1]) == wanted
+
+
 @pytest.mark.parametrize(
     "name",
     [
         "Qwen2.5-VL",
         *(pytest.param(each, marks=pytest.mark.long) for each in ("Gemma 3", "Qwen3-VL")),
+        pytest.param(
+            "HuggingFaceTB/SmolVLM-256M-Instruct", marks=[pytest.mark.long, pytest.mark.timeout(1800)]
+        ),
     ],
 )
 async def test_images_are_exact(name, tmp_path):
     base, processor = save_seeing(name, tmp_path / "model")
     one, two, small = picture(1), picture(2), picture(3, 64, 128)
     arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8}
-    async with real_cluster(tmp_path / "model", tmp_path / "store", engine_args=arguments) as (
+    settings = {"engine_args": arguments, "max_model_len": 512, "max_loras": 2, "max_lora_rank": 8}
+    async with real_cluster(tmp_path / "model", tmp_path / "store", **settings) as (
         fleet,
         door,
     ):
@@ -65,11 +93,13 @@ async def test_images_are_exact(name, tmp_path):
         later = await check(
             base, [one, two, small], {"messages": chat, "required_prefix_token_ids": said}
         )
-        tail = processed(processor, chat[2:]).input_ids[0].tolist()
+        tail = processed(processor, chat[2:]).input_ids[0, 1:].tolist()  # Less any BOS.
         assert (later.prompt_token_ids[: len(said)], later.prompt_token_ids[-len(tail) :]) == (
             said,
             tail,
         )
+
+        await check_dialects(door, first.prompt_token_ids, [one, two])
 
         tower = tuple(fleet.record.tower)
         layers = [

@@ -46,6 +46,8 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_ch
 _GEMMA_4 = _ALTERNATING | {"global_head_dim": 64, "pad_token_id": 0}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_MINISTRAL = _YARN | {"original_max_position_embeddings": 16, "factor": 32.0, "rope_theta": 1e6}
+_MINISTRAL |= {"llama_4_scaling_beta": 0.1, "mscale": 1.0, "mscale_all_dim": 1.0}
 
 
 def _sections(**more):
@@ -105,7 +107,7 @@ FAMILIES = {
     "Gemma 4": Family("gemma4", _GEMMA_4, _TOWER),
     "Mistral": Family("mistral", _WINDOW),
     "Mixtral": Family("mixtral"),
-    "Ministral 3": Family("ministral3"),
+    "Ministral 3": Family("ministral3", {"rope_parameters": _MINISTRAL}),
     "Mistral Small 3": Family("mistral3", {}, _TOWER),
     "Phi-2": Family("phi", {"num_key_value_heads": 4, "intermediate_size": 512}),
     "Phi-3, 4": Family(
@@ -119,7 +121,7 @@ FAMILIES = {
     "DeepSeek-V3": Family("deepseek_v3", _MLA, refused=("kv_b_proj",), needs_gpu=True),
     "OLMo": Family("olmo", {"num_key_value_heads": 4}),
     "OLMo 2": Family("olmo2"),
-    "OLMo 3": Family("olmo3", _ALTERNATING),
+    "OLMo 3": Family("olmo3", _ALTERNATING | {"rope_scaling": _YARN}),
     "OLMoE": Family("olmoe"),
     "Granite": Family("granite"),
     "Granite MoE": Family("granitemoe"),

@@ -78,7 +78,9 @@ def _forms(base, trained):
         prefix = prefix.rpartition(".")[0]
         state = get_peft_model_state_dict(trained)
         renamed = {
-            name.replace(prefix, "model", 1): each for name, each in state.items() if prefix in name
+            name.replace(prefix, "model", 1): each
+            for name, each in state.items()
+            if prefix in name or "lm_head" in name
         }
         yield renamed, trained.peft_config["default"]
 

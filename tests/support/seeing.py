@@ -23,7 +23,14 @@ def picture(seed, width=96, height=64):
 
 
 def save_seeing(name, folder):
-    """Gives the model and its processor."""
+    """Gives the model and its processor. A name with a slash is a real model's."""
+    if "/" in name:
+        model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+        model.save_pretrained(folder)
+        processor = transformers.AutoProcessor.from_pretrained(name)
+        processor.image_processor.do_image_splitting = False  # Each tile takes a CPU seconds.
+        processor.save_pretrained(folder)
+        return model, transformers.AutoProcessor.from_pretrained(folder)
     family, tokenizer = FAMILIES[name], make_tokenizer()
     text, tower = family.options | {"vocab_size": VOCAB + 64}, family.tower
     if family.model_type == "gemma3":
@@ -34,8 +41,8 @@ def save_seeing(name, folder):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=marks)
         own = {"boi_token_index": VOCAB, "image_token_index": VOCAB + 1}
         own |= {"eoi_token_index": VOCAB + 2, "mm_tokens_per_image": 4}
-        tower = tower | {"image_size": 32, "patch_size": 8, "vision_use_head": False}
-        pixels = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+        tower = tower | {"image_size": 64, "patch_size": 8, "vision_use_head": False}
+        pixels = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
         processor = transformers.Gemma3Processor(
             pixels, tokenizer, _TEMPLATE.replace("IMAGE", _GEMMA[0]), image_seq_length=4
         )

@@ -67,6 +67,8 @@ class Module(Output):
     """How many experts it stands for."""
     twin: str | None = None
     """A layer to which the engine has copied this one's weights, so it needs the adapter too."""
+    paired_head_size: int | None = None
+    """The engine has put each head's even outputs before its odd ones, for its rotary embedding."""
 
 
 class Experts(Output):

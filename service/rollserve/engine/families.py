@@ -22,9 +22,15 @@ def prepare(folder: Path) -> dict[str, Any]:
     """Gives the engine arguments that a family cannot start without."""
     os.environ[plugin.MODEL_TYPE_VARIABLE] = kind = _model_type(folder)
     plugin.prepare()
-    if kind == "qwen3_vl_moe":
-        return {"hf_overrides": _with_normalized_routing}
-    return {"hf_overrides": _with_global_head_size} if kind.startswith("gemma4") else {}
+    mend = {
+        "gemma4": _with_global_head_size,
+        "gemma4_text": _with_global_head_size,
+        "ministral3": _with_query_scaling,
+        "mistral3": _with_query_scaling,
+        "olmo3": _with_one_rope,
+        "qwen3_vl_moe": _with_normalized_routing,
+    }.get(kind)
+    return {"hf_overrides": mend} if mend else {}
 
 
 def max_images(settings: Settings, folder: Path) -> int:
@@ -55,6 +61,26 @@ def _with_global_head_size(config: Any) -> Any:
         text.global_head_dim, text.num_global_key_value_heads = sizes
     elif hasattr(text, "head_dim") and not hasattr(text, "global_head_dim"):
         text.global_head_dim = text.head_dim
+    return config
+
+
+def _with_query_scaling(config: Any) -> Any:
+    """vLLM reads Ministral 3's two scales only from Mistral's own format, and silently differs."""
+    text = config.get_text_config()
+    if beta := (rope := getattr(text, "rope_parameters", None) or {}).get("llama_4_scaling_beta"):
+        length = "original_max_position_embeddings"
+        text.llama_4_scaling = {"beta": beta, length: rope[length]}
+        if rope.get("mscale") and rope["mscale"] == rope.get("mscale_all_dim"):
+            rope["apply_yarn_scaling"] = False
+    return config
+
+
+def _with_one_rope(config: Any) -> Any:
+    """transformers keeps OLMo 3's by kind of layer, and vLLM 0.20 wants that of full attention."""
+    if full := (rope := getattr(config, "rope_parameters", None) or {}).get("full_attention"):
+        if rope["sliding_attention"]["rope_theta"] != full["rope_theta"]:
+            raise StartError("vLLM cannot give OLMo 3's sliding layers a rope_theta of their own")
+        config.rope_parameters = full
     return config
 
 

@@ -65,7 +65,10 @@ def write_plain_adapter(
 def _linear(
     layers: list[Layer], weights: TensorFile, record: ModelRecord, dtype: torch.dtype
 ) -> Iterator[_Matrix]:
-    def read(name: str, scale: float) -> Any:
+    def read(name: str, scale: float, head: int | None) -> Any:
+        if head is not None:
+            rows = _tensor(weights, name, scale, dtype).unflatten(0, (-1, head // 2, 2))
+            return _bytes(rows.transpose(1, 2).contiguous())
         if (TORCH_DTYPES[weights.specs[name].dtype], scale) == (dtype, 1):
             return weights.read(name)
         return _bytes(_tensor(weights, name, scale, dtype))
@@ -75,8 +78,9 @@ def _linear(
         module = record.modules[layer.module]
         key = module.target if module.target.startswith(OWN_LAYERS) else keys[module.target]
         for each in filter(None, (key, module.twin)):
-            for matrix, name, scale in (("A", layer.a, 1.0), ("B", layer.b, layer.scale)):
-                yield each, matrix, weights.specs[name].shape, partial(read, name, scale)
+            yield each, "A", weights.specs[layer.a].shape, partial(read, layer.a, 1, None)
+            b = partial(read, layer.b, layer.scale, module.paired_head_size)
+            yield each, "B", weights.specs[layer.b].shape, b
 
 
 def _experts(

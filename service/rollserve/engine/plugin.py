@@ -1,6 +1,7 @@
 """A plug-in, which each of vLLM's processes runs before it imports a model."""
 
 import os
+from dataclasses import replace
 
 MODEL_TYPE_VARIABLE = "_ROLLSERVE_MODEL_TYPE"
 
@@ -13,10 +14,61 @@ def prepare() -> None:
     from rollserve.engine.grammars import Backend
 
     structured_output.GuidanceBackend = Backend
-    # vLLM 0.20 imports two names for Mistral's tower that transformers has dropped. It never runs.
-    if kind == "mistral3":
-        from torch.nn import Identity
-        from transformers.models.pixtral import modeling_pixtral
+    mend = {
+        "cohere": _leave_embedding_unwrapped,
+        "cohere2": _leave_embedding_unwrapped,
+        "gemma3": _take_flat_tower_names,
+        "glm": _keep_mlp_fused,
+        "glm4": _keep_mlp_fused,
+        "idefics3": _count_whole_image,
+        "mistral3": _supply_dropped_names,
+        "smolvlm": _count_whole_image,
+    }.get(kind)
+    if mend:
+        mend()
 
-        for name in ("PixtralRotaryEmbedding", "position_ids_in_meshgrid"):
-            vars(modeling_pixtral).setdefault(name, Identity)
+
+def _leave_embedding_unwrapped() -> None:
+    """Command R uses it as its head, which vLLM's LoRA layer cannot be."""
+    from vllm.model_executor.models.commandr import CohereForCausalLM
+
+    CohereForCausalLM.embedding_modules = {}
+
+
+def _take_flat_tower_names() -> None:
+    """transformers 5 has dropped `vision_model` from them."""
+    from vllm.model_executor.models.gemma3_mm import Gemma3ForConditionalGeneration
+
+    mapper = (model := Gemma3ForConditionalGeneration).hf_to_vllm_mapper
+    flat = {
+        f"{outer}vision_tower.{part}.": f"vision_tower.vision_model.{part}."
+        for outer in ("model.", "")
+        for part in ("embeddings", "encoder", "post_layernorm", "head")
+    }
+    model.hf_to_vllm_mapper = replace(mapper, orig_to_new_prefix=flat | mapper.orig_to_new_prefix)
+
+
+def _keep_mlp_fused() -> None:
+    """vLLM takes GLM's first MLP layer for two, as in Llama."""
+    from vllm.model_executor.models import glm, glm4
+
+    for model in (glm.GlmForCausalLM, glm4.Glm4ForCausalLM):
+        fused = {"gate_up_proj": ["gate_up_proj"]}
+        model.packed_modules_mapping = model.packed_modules_mapping | fused
+
+
+def _count_whole_image() -> None:
+    """transformers counts no tile for an image that it does not split, which kills the engine."""
+    from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo
+
+    count = Idefics3ProcessingInfo.get_num_patches
+    Idefics3ProcessingInfo.get_num_patches = lambda self, **given: max(1, count(self, **given))
+
+
+def _supply_dropped_names() -> None:
+    """vLLM 0.20 imports two for Mistral's tower that transformers has dropped. It never runs."""
+    from torch.nn import Identity
+    from transformers.models.pixtral import modeling_pixtral
+
+    for name in ("PixtralRotaryEmbedding", "position_ids_in_meshgrid"):
+        vars(modeling_pixtral).setdefault(name, Identity)

@@ -169,7 +169,7 @@ class Relay:
 
     async def _refuse_nccl(self, _: web.Request) -> web.Response:
         raise BadRequestError(
-            "the relay takes weights from disk, not over NCCL; see docs/integrations.md"
+            "the relay takes weights from disk, not over NCCL; see docs/training.md"
         )
 
     async def _version(self, _: web.Request) -> web.Response:

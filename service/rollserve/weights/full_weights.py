@@ -106,7 +106,8 @@ def _sources(
 
 
 def _plain(name: str) -> str:
-    return ".".join(_RENAMED.get(part, part) for part in plain_name(name).split("."))
+    parts = plain_name(name).replace("vision_tower.vision_model.", "vision_tower.").split(".")
+    return ".".join(_RENAMED.get(part, part) for part in parts)
 
 
 def _unknown(name: str, tensors: Mapping[str, Tensor]) -> BadRequestError:

@@ -80,6 +80,7 @@ def describe_layers(manager: Any, ends: Ends) -> dict[str, Any]:
     mapper = compat.name_mapper(manager.model)
     modules: dict[str, Any] = {}
     refused: dict[str, str] = {}
+    reorders = any(hasattr(each, "permute_qk_weight_for_rotary") for each in manager.model.modules())
     for name, layer in manager.modules.items():
         if not isinstance(layer, BaseLinearLayerWithLoRA):
             continue
@@ -99,6 +100,8 @@ def describe_layers(manager: Any, ends: Ends) -> dict[str, Any]:
             elif target not in twins.values():
                 twin = twins.get(target) and _trainer_names(twins[target], mapper)[0]
                 own = {"in_features": base.input_size, "out_features": size, "twin": twin}
+                if reorders and target.endswith((".q_proj", ".k_proj")) and "vision" not in target:
+                    own["paired_head_size"] = base.head_size
                 modules |= dict.fromkeys(names, {"target": target} | own)
     for target, (name, inputs, outputs) in ends.names.items():
         own = {"target": target, "in_features": inputs, "out_features": outputs}
@@ -156,6 +159,8 @@ def _renamed_to(target: str, mapper: Any) -> list[str]:
     for theirs, ours in mapper.orig_to_new_prefix.items():
         if ours is not None and target.startswith(ours):
             names.add(theirs + target.removeprefix(ours))
+        elif ours == f"{target}.":
+            names.add(theirs.removesuffix("."))
     for theirs, ours in mapper.orig_to_new_substr.items():
         names |= {name.replace(ours, theirs, 1) for name in names if ours}
     suffix = "lora_A.weight" if target.endswith(".") else ".lora_A.weight"
