@@ -1,4 +1,4 @@
-"""The time that a push of 1.5 billion parameters takes, beside stock `vllm serve`.
+"""The time that a push of a whole model takes, beside stock `vllm serve`.
 
     python -m benchmarks.full_push
 
@@ -36,24 +36,49 @@ async def compare(
 ) -> None:
     for server in servers:
         await server.draw([([100], {})], await push(server, model, checkpoint), max_tokens=1)
-    for server in alternating(servers, rounds):
-        began = time.monotonic()
-        policy = await push(server, model, checkpoint)
-        figures.note("until the push returns, s", server.name, time.monotonic() - began)
-        await server.draw([([100], {})], policy, max_tokens=1)
-        figures.note("to the first token, s", server.name, time.monotonic() - began)
+    for share in (1, 0.02):
+        for server in alternating(servers, rounds):
+            if share < 1 and isinstance(server, Ours):  # The peer's turn has changed the model too.
+                await server.draw(
+                    [([100], {})], await push(server, model, checkpoint), max_tokens=1
+                )
+            step(model, share)
+            began, name = time.monotonic(), f"{share:.0%} changed"
+            policy = await push(server, model, checkpoint)
+            figures.note(
+                f"{name}, until the push returns, s", server.name, time.monotonic() - began
+            )
+            await server.draw([([100], {})], policy, max_tokens=1)
+            figures.note(f"{name}, to the first token, s", server.name, time.monotonic() - began)
+            if isinstance(server, Ours):
+                figures.note(f"{name}, % of the bytes sent", OURS, 100 * server.sent_share())
 
 
-def main(*, rounds: int = 3, tokenizer: str = models.TOKENIZER, logs: Path | None = None) -> None:
+@torch.no_grad()
+def step(model: Any, share: float) -> None:
+    for parameter in model.parameters():
+        changed = torch.rand(parameter.shape, device=parameter.device) < share
+        parameter.view(torch.int16).bitwise_xor_(changed.short())
+    model.lm_head.weight.sum().item()  # It waits for the GPU.
+
+
+def main(
+    *,
+    rounds: int = 3,
+    shape: str = "1.5b",
+    tokenizer: str = models.TOKENIZER,
+    logs: Path | None = None,
+) -> None:
+    """The store is in `logs`, which is in tmpfs by default."""
     on_gpu = torch.cuda.is_available()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-        shape = "1.5b" if on_gpu else "small"
+        shape = shape if on_gpu else "small"
         configs = [
             models.save_config(folder / name, shape, tokenizer) for name in ("ours", "stock")
         ]
         with torch.device("cuda" if on_gpu else "cpu"):
-            model = AutoModelForCausalLM.from_config(configs[0])
+            model = AutoModelForCausalLM.from_config(configs[0], dtype=torch.bfloat16)
         for name in ("ours", "stock"):
             model.save_pretrained(folder / name)
         settings = {"dtype": "bfloat16", "max_model_len": 1024}

@@ -41,7 +41,7 @@ class Arm:
             (folder / weights.key).touch()
             (folder / f"policies/p/{version:010d}.json").write_text(manifest.model_dump_json())
         settings = Settings(model="m", store=str(folder), keep_versions=versions)
-        self._registry = Registry(settings, share=lambda data: data)
+        self._registry = Registry(settings)
         self._versions, self._leases, self._changed = versions, leases, changed
 
     async def begin(self) -> None:

@@ -138,7 +138,8 @@ class Ours(Server):
         self, name: str, logs: Path, settings: dict[str, Any], engine: dict[str, Any], **env: str
     ) -> None:
         super().__init__(name, logs)
-        self._store = tempfile.mkdtemp()
+        self._store = self.folder / "store"
+        self._pusher = rollserve.Client(self.url, admin_key=self.key)
         own = {"port": self.port, "grpc_port": free_port(), "store": self._store}
         own["served_model_name"] = "base"
         self.launch(
@@ -160,8 +161,11 @@ class Ours(Server):
         return rollserve.AsyncClient(self.url, admin_key=self.key)
 
     async def push(self, weights: Any, config: dict[str, Any] | None) -> str:
-        async with self.client() as client:
-            return f"bench@{await client.push('bench', weights, config)}"
+        return f"bench@{await asyncio.to_thread(self._pusher.push, 'bench', weights, config)}"
+
+    def sent_share(self) -> float:
+        newest = self._pusher.policy("bench").versions[-1]
+        return newest.sent_bytes / newest.size
 
     async def draw(self, prompts: list[Prompt], policy: str | None, **sampling: Any) -> list[Drawn]:
         async with self.client() as client:
@@ -174,8 +178,9 @@ class Ours(Server):
         ]
 
     def close(self) -> None:
+        self._pusher.close()
         super().close()
-        shutil.rmtree(self._store)
+        shutil.rmtree(self._store, ignore_errors=True)
 
 
 class Stock(Server):

@@ -48,7 +48,10 @@ async def measure(url: str, model: str, rounds: int) -> None:
         )
         return sum(len(output.log_probs) for output in await asyncio.gather(*asked))
 
-    figures, arms = Figures(f"{os.cpu_count()} CPU cores", None), [(OURS, calls), ("one batch", batch)]
+    figures, arms = (
+        Figures(f"{os.cpu_count()} CPU cores", None),
+        [(OURS, calls), ("one batch", batch)],
+    )
     for number, (arm, run) in enumerate(alternating(arms, rounds + 1)):
         prompts, began = np.random.randint(999, size=(_PROMPTS, _TOKENS)).tolist(), time.monotonic()
         tokens = await run(prompts)

@@ -19,6 +19,7 @@ _NARROWER: dict[str, dict[str, Any]] = {
     "admin_key": _KEY,
     "api_key": _KEY,
     "engine_log_file": _TEXT,
+    "data_port": _PORT,
     "grpc_port": _PORT,
     "host": {"enum": ["0.0.0.0", "::"]},
     "log_file": _TEXT,

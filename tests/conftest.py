@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import os
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -36,6 +37,21 @@ def tokenizer():
     from tests.support.models import make_tokenizer
 
     return make_tokenizer()
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    from tests.support.s3 import serving_s3
+
+    with serving_s3(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@pytest.fixture(params=["folder", "s3"])
+def either_store(request, tmp_path):
+    if request.param == "s3":
+        return f"{request.getfixturevalue('s3')}/{uuid.uuid4().hex}"
+    return str(tmp_path / "store")
 
 
 def pytest_sessionfinish(session):

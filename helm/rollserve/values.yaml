@@ -74,6 +74,8 @@ host: 0.0.0.0
 port: 8000
 # The gRPC port.
 grpcPort: 9000
+# The first of 16 ports on which each pod's ingresses take the SDK's pushes faster.
+dataPort: 9100
 # Check keys.
 auth: true
 # The key that opens sampling. Default: made once, and kept across upgrades.

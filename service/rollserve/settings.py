@@ -106,6 +106,8 @@ class Settings(BaseSettings):
     """The REST port."""
     grpc_port: _Port = 9000
     """The gRPC port."""
+    data_port: Annotated[int, Field(ge=1, le=65_500)] | None = None
+    """The first of 16 ports on which ingresses take the SDK's pushes faster. Default: any free."""
     auth: bool = True
     """Check keys."""
     api_key: SecretStr | None = None

@@ -45,7 +45,7 @@ def test_a_model_of_2_gib_adds_at_most_1_gib_to_any_process(tmp_path):
     assert sum(each.nbytes for each in model.parameters()) > 2048 * MIB
     flags = ["--full-weights", "--max-model-len", 64]
     with Service(tmp_path / "model", tmp_path / "store", *flags) as service:
-        client = service.wait_until_ready().client()
+        client = service.wait_until_ready().client(deltas=False)
         for version in (1, 2):
             with watch_growth(service) as growth:
                 client.push("large", model)

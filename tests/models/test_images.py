@@ -20,7 +20,9 @@ SHORT = {"max_tokens": 4, "ignore_eos": True}
 
 async def check_dialects(door, wanted, images):
     urls, text = list(map(as_url, images)), asking([])["content"][0]["text"]
-    sources = [{"type": "base64", "media_type": "image/png", "data": url.split(",")[1]} for url in urls]
+    sources = [
+        {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]} for url in urls
+    ]
     parts = {
         "chat/completions": [{"type": "image_url", "image_url": {"url": url}} for url in urls],
         "responses": [{"type": "input_image", "image_url": url} for url in urls],
@@ -44,7 +46,8 @@ async def check_dialects(door, wanted, images):
         "Qwen2.5-VL",
         *(pytest.param(each, marks=pytest.mark.long) for each in ("Gemma 3", "Qwen3-VL")),
         pytest.param(
-            "HuggingFaceTB/SmolVLM-256M-Instruct", marks=[pytest.mark.long, pytest.mark.timeout(1800)]
+            "HuggingFaceTB/SmolVLM-256M-Instruct",
+            marks=[pytest.mark.long, pytest.mark.timeout(1800)],
         ),
     ],
 )

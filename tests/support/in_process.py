@@ -7,8 +7,12 @@ import time
 from collections import defaultdict
 from contextlib import aclosing, asynccontextmanager
 
+import httpx
+
 from rollserve.api.encoding import group_data, json_chunks, result_data
+from rollserve.api.rest import create_app
 from rollserve.api.service import Service
+from rollserve.client.asynchronous import AsyncClient
 from rollserve.client.rollout import build_batch
 from rollserve.client.weights import open_weights
 from rollserve.core.caller import ADMIN, API
@@ -22,16 +26,12 @@ from rollserve.errors import ReplicaLostError
 from rollserve.ingress.progress import GroupProgress
 from rollserve.ingress.rollout import Rollout, Switched
 from rollserve.registry.registry import Registry
-from rollserve.registry.uploads import Part
 from rollserve.replica.full_weight_runner import FullWeightRunner
 from rollserve.replica.group_runner import GroupRunner
+from rollserve.replica.source import Source
 from rollserve.settings import Settings
 from tests.support.adapters import CONFIG, weights
 from tests.support.scripted import FULL, SCRIPTED, ScriptedBackend
-
-
-def share(data):
-    return Part(bytes(data), bytes(data))
 
 
 def request(prompts=([1, 2],), **options):
@@ -74,6 +74,13 @@ class Door:
         named = API.model_copy(update={"name": caller}) if isinstance(caller, str) else caller
         return Rollout(self.service.ingress, asked, named, time.monotonic(), live)
 
+    def client(self, **options):
+        """The SDK. Only a data port takes a socket."""
+        made = AsyncClient("http://127.0.0.1:9", api_key="", **options)
+        app = httpx.ASGITransport(create_app(self.service))
+        made._transport._http = httpx.AsyncClient(transport=app, base_url="http://here")
+        return made
+
     async def run(self, asked, caller="api"):
         return await decoded(RolloutResult, result_data(*await self.open(asked, caller).result()))
 
@@ -94,7 +101,7 @@ class Cluster:
     """Also stands between the others and the registry, so that it can be restarted under them."""
 
     def __init__(self, tasks, settings, record):
-        self.settings, self.registry = settings, Registry(settings, share)
+        self.settings, self.registry = settings, Registry(settings)
         self.groups, self.jobs, self.marks = {}, [], {0: 0}
         self.record, self.delivered = record, 0
         self.misroute, self.backend = {}, None
@@ -108,7 +115,7 @@ class Cluster:
     def restart_registry(self):
         for chore in self.registry._chores:
             chore.cancel()
-        self.registry = Registry(self.settings, share)
+        self.registry = Registry(self.settings)
 
     def add_ingress(self):
         service = Service(self.settings, self, self)
@@ -119,11 +126,17 @@ class Cluster:
 
     def add_replica(self, **options):
         name, record = f"replica-{next(self._names)}", self.record
-        backend = self.backend or ScriptedBackend(
-            lambda version: self.fetch(version), record=record, **options
-        )
+        opening = asyncio.ensure_future(Source.open(self, name, "127.0.0.1"))
+
+        async def fetch(version):
+            return await (await opening).fetch(version)
+
+        async def reader(version):
+            return await (await opening).reader(version)
+
+        backend = self.backend or ScriptedBackend(fetch, record=record, **options)
         groups = self.groups[name] = (
-            FullWeightRunner(backend, name, self._fetch_part, lambda: None)
+            FullWeightRunner(backend, name, reader, lambda: None)
             if self.settings.full_weights
             else GroupRunner(backend, name)
         )
@@ -137,7 +150,7 @@ class Cluster:
             status = ReplicaStatus(id=name, state="ready", node="here", pid=0)
             while name in self.groups and not backend.dead:
                 groups.describe(status)
-                await self.report(status, None, groups.weight_state)
+                await self.report(status, None, groups.weight_state, (await opening).port)
                 await asyncio.sleep(0.005)
             await self.retire(name, [])
             self.replace_replica(name)
@@ -147,9 +160,8 @@ class Cluster:
             self._tasks.append(asyncio.create_task(report()))
         return name
 
-    async def _fetch_part(self, version, index):
-        stored, (data,) = await self.fetch_part(version, index)
-        return stored, data
+    async def fetch(self, version):
+        return await (await Source.open(self, "", "127.0.0.1")).fetch(version)
 
     def replace_replica(self, name):
         if self.groups.pop(name, None):
@@ -194,9 +206,9 @@ class Cluster:
 
 
 @asynccontextmanager
-async def cluster(store, replicas=1, recorded=True, card=None, **settings):
+async def cluster(store, replicas=1, recorded=True, card=None, record=None, **settings):
     """`card` has changes to the model's limits."""
-    tasks, record = [], FULL if settings.get("full_weights") else SCRIPTED
+    tasks, record = [], record or (FULL if settings.get("full_weights") else SCRIPTED)
     record = record.model_copy(update={"card": record.card.model_copy(update=card)})
     made = Cluster(
         tasks, Settings(model="tiny", store=str(store), **{"auth": False} | settings), record

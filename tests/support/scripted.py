@@ -82,7 +82,7 @@ class ScriptedBackend:
 
     def __init__(self, fetch, step_seconds=0.002, record=SCRIPTED):
         self.record, self.dead, self.step_seconds = record, False, step_seconds
-        self.mark, self.mortal = 0, False
+        self.mark, self.mortal, self.held = 0, False, None
         self.build = EngineBuild(vllm="none", tuned=True)
         self._fetch, self._seats = fetch, Seats(record.card.max_sequences)
 
@@ -94,7 +94,9 @@ class ScriptedBackend:
         """Full weights. It dies half-way on a mark of POISON."""
         self.mark = None
         await asyncio.sleep(self.step_seconds * 20)
-        mark = np.frombuffer(TensorFile([file.read_bytes()]).read(A), np.float32)[0] if file else 0
+        self.held = file and file.read_bytes()
+        marked = file and A in (tensors := TensorFile([self.held])).specs
+        mark = np.frombuffer(tensors.read(A), np.float32)[0] if marked else 0
         if mark == POISON and self.mortal:
             self.dead = True
             raise OSError("half-way")

@@ -16,7 +16,7 @@ PATH = f"{__name__}:application"
 
 class ScriptedReplica(Replica):
     async def start_backend(self, settings, rank):
-        return ScriptedBackend(self.fetch, step_seconds=0.02)
+        return ScriptedBackend(self.source.fetch, step_seconds=0.02)
 
 
 class SlowRegistry(registry.RegistryActor):

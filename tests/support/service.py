@@ -43,8 +43,10 @@ def altered_environment(change):
 
 
 class Service:
-    def __init__(self, model, store, *flags, host="127.0.0.1", command=COMMAND, altered=None):
-        """`altered` names a change to vLLM in tests/support/altered."""
+    def __init__(
+        self, model, store, *flags, host="127.0.0.1", command=COMMAND, altered=None, url=None
+    ):
+        """`altered` names a change to vLLM in tests/support/altered. `url` is a store's."""
         self.store = Path(store)
         self.port, self.grpc_port = free_port(), free_port()
         self.host = addresses.reachable(host.strip("[]"))
@@ -53,7 +55,16 @@ class Service:
         self._mark = uuid.uuid4().hex
         self._generated = {}
         self._output = self.store.with_name(f"output-{self._mark}")
-        own = ["--host", host, "--port", self.port, "--grpc-port", self.grpc_port, "--store", store]
+        own = [
+            "--host",
+            host,
+            "--port",
+            self.port,
+            "--grpc-port",
+            self.grpc_port,
+            "--store",
+            url or store,
+        ]
         # Every process that it starts inherits this folder, and is found by it.
         self._folder = self.store.with_name(f"cwd-{self._mark}")
         self._folder.mkdir()
@@ -181,3 +192,15 @@ def relay(service, allowed, *flags):
             process.terminate()
             print(process.stderr.read())
     assert process.returncode == 0
+
+
+def push_sharded(service, *arguments):
+    """Two ranks push the models of seeds 1 and 2."""
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launcher += [f"--master-port={free_port()}", "-m", "tests.support.sharded_trainer"]
+    subprocess.run(
+        [sys.executable, *launcher, service.url, *map(str, arguments)],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        cwd=Path(__file__).parents[2],
+        check=True,
+    )

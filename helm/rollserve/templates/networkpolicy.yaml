@@ -15,7 +15,12 @@ spec:
           podSelector:
             matchLabels: {app.kubernetes.io/component: kuberay-operator}
       ports: [{port: 8265}, {port: {{ int .Values.port }}}]
-    - ports: [{port: {{ int .Values.port }}}, {port: {{ int .Values.grpcPort }}}]
+    - ports:
+        - port: {{ int .Values.port }}
+        - port: {{ int .Values.grpcPort }}
+        {{- with .Values.dataPort }}
+        - {port: {{ int . }}, endPort: {{ add . 15 }}}
+        {{- end }}
       {{- with .Values.networkPolicy.clients }}
       from: {{ toJson . }}
       {{- end }}

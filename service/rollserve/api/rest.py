@@ -1,7 +1,6 @@
 """The REST routes."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any
@@ -56,6 +55,7 @@ from rollserve.errors import BadRequestError, RollserveError, UnavailableError, 
 from rollserve.ingress.progress import GroupProgress
 from rollserve.ingress.rollout import Rollout, Switched
 from rollserve.logs import for_caller
+from rollserve.weights.parts import Verifier
 
 _BYTES = "application/octet-stream"
 _BINARY = {"type": "string", "format": "binary"}
@@ -221,11 +221,11 @@ async def get_weights(name: str, version: int, call: Call, part: int | None = No
 
 async def _checked_parts(call: Call, name: str, found: VersionDetail) -> AsyncGenerator[bytes]:
     """A corrupt file is cut short."""
-    digest = hashlib.sha256()
+    verifier = Verifier(found.digest)
     for index in range(found.parts):
         data = await call.registry.read_part(name, found.version, index)
-        await asyncio.to_thread(digest.update, data)
-        if index + 1 == found.parts and f"sha256:{digest.hexdigest()}" != found.digest:
+        await asyncio.to_thread(verifier.update, data)
+        if index + 1 == found.parts and not verifier.matches:
             raise RollserveError(f"the weights of {name}@{found.version} are corrupt")
         yield data
 

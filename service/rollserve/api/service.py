@@ -5,6 +5,7 @@ from typing import cast
 
 from rollserve import logs
 from rollserve.api.auth import Auth
+from rollserve.api.pushes import DirectRegistry
 from rollserve.api.rights import LimitedRegistry
 from rollserve.core.caller import Caller
 from rollserve.ingress.ingress import Fleet, Ingress
@@ -15,12 +16,14 @@ _KEYS_SECONDS = 2.0
 
 
 class Service:
-    def __init__(self, settings: Settings, registry: Registry, fleet: Fleet) -> None:
+    def __init__(
+        self, settings: Settings, registry: Registry, fleet: Fleet, node: str = "127.0.0.1"
+    ) -> None:
         self.settings = settings
         self.auth = Auth(settings)
         self.ingress = Ingress(settings, registry, fleet)
         self.metrics = lambda: registry.metrics()
-        self._registry = registry
+        self._registry = cast(Registry, DirectRegistry(settings, registry, node))
 
     def registry(self, caller: Caller) -> Registry:
         if caller.role == "admin":

@@ -34,7 +34,7 @@ class Common:
     """Print JSON, for scripts."""
 
     def client(self) -> Client:
-        return Client(self.url, retry_seconds=_RETRY_SECONDS)
+        return Client(self.url, retry_seconds=_RETRY_SECONDS, deltas=False)
 
     def show(self, data: Any, view: Any) -> None:
         show(self.json, data, view)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from rollserve.client.payload import Payload, in_file, in_memory, spec_of, values_in_file
+from rollserve.client.payload import Payload, Taker, in_file, spec_of, values_in_file
 from rollserve.core.schema import parse_json
 from rollserve.errors import BadRequestError
 from rollserve.weights import frozen
@@ -25,7 +25,8 @@ def without_wrapper(model: Any) -> Any:
     return model
 
 
-def open_adapter(source: Any, config: Any) -> Payload:
+def open_adapter(source: Any, config: Any, taker: Taker | None = None) -> Payload:
+    taker = taker or Taker()
     if isinstance(source, str | os.PathLike):
         try:
             return _from_folder(Path(source).expanduser(), config)
@@ -36,11 +37,11 @@ def open_adapter(source: Any, config: Any) -> Payload:
             ) from None
     if not isinstance(source, Mapping):
         source, own_config = _read_model(source)
-        return _from_tensors(source, config or own_config, whole=True)
+        return _from_tensors(source, config or own_config, taker, whole=True)
     if config is None:
         raise BadRequestError("a state dict needs its LoraConfig: pass config=")
     layers = (name for name in source if not frozen.is_embedding(name))
-    return _from_tensors(source, config, any(".base_layer." in name for name in layers))
+    return _from_tensors(source, config, taker, any(".base_layer." in name for name in layers))
 
 
 def _from_folder(folder: Path, config: Any) -> Payload:
@@ -52,12 +53,12 @@ def _from_folder(folder: Path, config: Any) -> Payload:
     if tensors is None:
         return open_adapter(_unpickled(pickled), config)
     samples = {
-        frozen.plain_name(spec.name): _sample(spec, values_in_file(spec, pieces, wanted))
-        for spec, pieces in tensors
+        frozen.plain_name(spec.name): _sample(spec, values_in_file(spec, read, wanted))
+        for spec, read in tensors
         if frozen.is_embedding(spec.name) and (wanted := frozen.elements(spec))
     }
     own = [each for each in tensors if not frozen.is_embedding(each[0].name)]
-    return Payload.of(_with_samples(config, samples), own)
+    return Payload(_with_samples(config, samples), own)
 
 
 def _unpickled(path: Path) -> Mapping[str, Any]:
@@ -72,7 +73,7 @@ def _unpickled(path: Path) -> Mapping[str, Any]:
     return found
 
 
-def _from_tensors(tensors: Mapping[str, Any], config: Any, whole: bool) -> Payload:
+def _from_tensors(tensors: Mapping[str, Any], config: Any, taker: Taker, whole: bool) -> Payload:
     """A `whole` model's state dict has all the frozen weights, and PEFT may add the embeddings."""
     own, samples = {}, {}
     for name, tensor in tensors.items():
@@ -80,7 +81,7 @@ def _from_tensors(tensors: Mapping[str, Any], config: Any, whole: bool) -> Paylo
             own[name] = tensor
         elif (spec := spec_of(name, tensor)) and (wanted := frozen.elements(spec)):
             samples[frozen.plain_name(name)] = _sample(spec, tensor.reshape(-1)[wanted].tolist())
-    return Payload.of(_with_samples(config, samples), in_memory(own))
+    return Payload(_with_samples(config, samples), taker.take(own))
 
 
 def _sample(spec: TensorSpec, values: list[float]) -> int | list[float]:

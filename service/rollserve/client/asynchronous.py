@@ -2,17 +2,15 @@
 
 import asyncio
 import os
-import warnings
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from rollserve.client import push
 from rollserve.client.batch import BatchRun
 from rollserve.client.endpoint import Endpoint, find_endpoint
 from rollserve.client.pull import pull
-from rollserve.client.push import Progress
+from rollserve.client.push import Pusher
 from rollserve.client.retry import RetryBudget
 from rollserve.client.rollout import (
     Groups,
@@ -24,7 +22,7 @@ from rollserve.client.rollout import (
     read_score,
 )
 from rollserve.client.transport import Transport
-from rollserve.client.weights import open_weights
+from rollserve.client.upload import Progress
 from rollserve.core.holds import (
     Pause,
     PauseMode,
@@ -40,7 +38,6 @@ from rollserve.core.policies import (
     PolicyInfo,
     PolicyList,
     Published,
-    Push,
     Rollback,
     UploadInfo,
     UploadList,
@@ -83,17 +80,20 @@ class AsyncClient:
         api_key: str | None = None,
         admin_key: str | None = None,
         retry_seconds: float = RETRY_SECONDS,
+        deltas: bool = True,
     ) -> None:
         self._endpoint = find_endpoint(url, api_key, admin_key)
         self._transport = _connect(self._endpoint)
         self._retry_seconds = retry_seconds
+        self._deltas = deltas
+        self._pusher = Pusher(self._transport, self._endpoint, retry_seconds, deltas)
         self._running: dict[BatchRun, str | None] = {}
         """With its request id."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy connects by itself. It has the keys."""
         given = {name: getattr(self._endpoint, name) for name in ("url", "api_key", "admin_key")}
-        return given | {"retry_seconds": self._retry_seconds}
+        return given | {"retry_seconds": self._retry_seconds, "deltas": self._deltas}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         AsyncClient.__init__(self, **state)
@@ -105,6 +105,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        await self._pusher.wait()
         await self._transport.close()
 
     async def push(
@@ -119,18 +120,22 @@ class AsyncClient:
         progress: Progress | None = None,
     ) -> int:
         """Tensors are read while they upload, so take no optimizer step until this returns."""
-        opened = await asyncio.to_thread(open_weights, weights, config, draft)
         fields = {"policy": policy, "metadata": metadata, "expected_version": expected_version}
-        published = await push.send(
-            self._transport,
-            parse(Push, fields | {"config": opened.config}),
-            opened,
-            progress or push.report_when_slow(policy),
-            RetryBudget(self._retry_seconds),
-        )
-        for warning in published.warnings or []:
-            warnings.warn(f"pushing {policy}: {warning}", stacklevel=2)
-        return published.version
+        return await self._pusher.push(fields, (weights, config, draft), progress)
+
+    async def start_push(
+        self,
+        policy: str,
+        weights: Any,
+        config: Any = None,
+        *,
+        draft: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+        expected_version: int | None = None,
+        progress: Progress | None = None,
+    ) -> asyncio.Task[int | None]:
+        fields = {"policy": policy, "metadata": metadata, "expected_version": expected_version}
+        return await self._pusher.start(fields, (weights, config, draft), progress)
 
     async def pull(self, policy: str, folder: str | os.PathLike[str]) -> VersionInfo:
         return await pull(self._call, policy, Path(folder))
@@ -152,7 +157,7 @@ class AsyncClient:
         self, sequences: Iterable[PromptLike], **options: Unpack[ScoreOptions]
     ) -> list[Score]:
         groups = await self._gather(build_scoring(sequences, options))
-        return [read_score(group, min(groups.metadata, default=0)) for group in groups]
+        return [read_score(group, groups._versions.get(group.index, 0)) for group in groups]
 
     async def abort(self, request_id: str) -> bool:
         found = await self._remove("Abort", request_id=check_identifier(request_id))
@@ -226,20 +231,23 @@ class AsyncClient:
 
     async def _gather(self, batch: Batch) -> Groups:
         groups = Groups()
-        groups.metadata = {}
-        async with aclosing(self._events(batch)) as events:
+        groups.metadata, groups._versions = {}, {}
+        async with aclosing(self._events(batch, groups._versions)) as events:
             async for event in events:
                 if event.group is not None:
                     groups.append(event.group)
                 elif event.start is not None:
                     groups.request_id = event.start.request_id
+                    groups._newest_only = bool(event.start.newest_only)
                 metadata = event.start.metadata if event.start else event.metadata or {}
                 groups.metadata |= {int(version): data for version, data in metadata.items()}
         groups.sort(key=lambda group: group.index)
         return groups
 
-    async def _events(self, batch: Batch) -> AsyncGenerator[RolloutEvent]:
-        run = BatchRun(self._transport, batch, RetryBudget(self._retry_seconds))
+    async def _events(
+        self, batch: Batch, versions: dict[int, int] | None = None
+    ) -> AsyncGenerator[RolloutEvent]:
+        run = BatchRun(self._transport, batch, RetryBudget(self._retry_seconds), versions)
         self._running[run] = batch.request_id
         try:
             async with aclosing(run.events()) as events:

@@ -1,7 +1,8 @@
 """Sends a batch of any size, and after a fault asks again for the groups that it lacks.
 
 - What fits goes as one request. A larger batch goes in parts, several at a time, under one id.
-- One part starts at a time, so the later ones can name the version that the first got.
+- One part starts at a time, so the later ones can name the version that the first got. With full
+  weights only the newest can be asked for, so they take that.
 - A prompt keeps the seeds of its place in the batch, in whichever request it goes.
 """
 
@@ -41,7 +42,15 @@ _DUMP: dict[str, Any] = {"exclude_unset": True, "by_alias": True}
 
 
 class BatchRun:
-    def __init__(self, transport: Transport, batch: Batch, retries: RetryBudget) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        batch: Batch,
+        retries: RetryBudget,
+        versions: dict[int, int] | None = None,
+    ) -> None:
+        """`versions` gets, by group, the version that it began on."""
+        self._versions = {} if versions is None else versions
         self._transport = transport
         self._batch = batch
         self._retries = retries
@@ -164,18 +173,20 @@ class BatchRun:
     async def _read(
         self, missing: dict[int, None], number: int, until_start: AsyncExitStack
     ) -> None:
-        places, started = list(missing), False
+        places, started, version = list(missing), False, 0
         try:
             async with aclosing(self._transport.stream(self._request(places, number))) as events:
                 async for event in events:
                     if event.start is not None:
                         self._running, started = self._running + 1, True
+                        version = min(map(int, event.start.metadata), default=0)
                         if not await self._note_start(event.start):
                             return
                         await until_start.aclose()
                     elif event.group is not None:
                         event.group.index = places[event.group.index]
                         del missing[event.group.index]
+                        self._versions[event.group.index] = version
                         await self._note_group(event.group)
                     elif event.metadata:
                         await self._events.put(event)
@@ -197,7 +208,7 @@ class BatchRun:
             if self._split:
                 request |= {"request_id": start.request_id, "part": number}
             # Otherwise the newest version is what the caller wants, and spans tell which it was.
-            if start.policy is not None and self._batch.on_update == "finish":
+            if start.policy and self._batch.on_update == "finish" and not start.newest_only:
                 request["policy"] = f"{start.policy}@{min(map(int, start.metadata))}"
         return request | {"prompts": prompts}
 

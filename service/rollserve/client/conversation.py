@@ -171,7 +171,7 @@ class _Turns(Generic[C]):
             )
         sample = group.samples[0]
         state.trajectory._add(group.prompt_token_ids[len(state.trajectory.token_ids) :], sample)
-        if not state.follow and policy and groups.metadata:
+        if policy and groups.metadata and not (state.follow or groups._newest_only):
             state.versions.setdefault(policy, f"{policy.partition('@')[0]}@{min(groups.metadata)}")
         state.samples.append(sample)
         if "messages" in prompt:
@@ -187,7 +187,7 @@ class _Turns(Generic[C]):
 class Conversation(_Turns[Client]):
     """Each turn's prompt is the last one's, then its sample, token for token, then what is new.
 
-    It stays on the version of its first turn, or with `follow` takes the newest at each turn.
+    It stays on the version of its first turn, or with `follow` or full weights takes the newest.
     `messages`, `samples` and `trajectory` hold what has happened so far. Under one `seed`, each
     `episode` samples other tokens; by default they count up from 0 for each client.
     """

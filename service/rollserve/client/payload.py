@@ -1,17 +1,22 @@
-"""What a push sends: a config, and a stream of safetensors bytes. No torch is imported."""
+"""What a push sends: a config, and a safetensors file that is read in any order. No torch."""
 
 import struct
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+import numpy as np
 
 from rollserve.core import limits
 from rollserve.errors import BadRequestError
 from rollserve.weights.tensors import (
     ALL_DTYPE_NAMES,
+    ALL_ITEM_BYTES,
     DTYPE_NAMES,
     ITEM_BYTES,
     TensorSpec,
@@ -19,44 +24,78 @@ from rollserve.weights.tensors import (
     read_layout,
 )
 
-Pieces = Callable[[], Iterable[Any]]
-Tensors = list[tuple[TensorSpec, Pieces]]
+Read = Callable[[int, int], Any]
+"""Gives a tensor's bytes from one place up to another."""
+Tensors = list[tuple[TensorSpec, Read]]
 
 
-@dataclass(frozen=True)
 class Payload:
-    config: dict[str, Any]
-    size: int
-    pieces: Pieces
+    def __init__(self, config: dict[str, Any], tensors: Tensors) -> None:
+        self.config = config
+        # The widest come first, so that no part's edge cuts an element.
+        self._tensors = sorted(tensors, key=lambda each: -ALL_ITEM_BYTES[each[0].dtype])
+        self.header = encode_header(spec for spec, _ in self._tensors)
+        sizes = (spec.size for spec, _ in self._tensors)
+        *self._starts, self.size = accumulate(sizes, initial=len(self.header))
 
-    @classmethod
-    def of(cls, config: dict[str, Any], tensors: Tensors) -> Self:
-        header = encode_header(spec for spec, _ in tensors)
+    def read(self, start: int, size: int) -> memoryview:
+        """A copy of at most `size` bytes."""
+        end, pieces = min(start + size, self.size), [self.header[start : start + size]]
+        for place in range(max(0, bisect_right(self._starts, start) - 1), len(self._starts)):
+            (spec, read), first = self._tensors[place], self._starts[place]
+            if first >= end:
+                break
+            if spec.size:
+                pieces.append(read(max(0, start - first), min(spec.size, end - first)))
+        return np.concatenate([np.frombuffer(each, np.uint8) for each in pieces]).data
 
-        def pieces() -> Iterator[Any]:
-            yield header
-            for _, own in tensors:
-                yield from own()
-
-        return cls(config, len(header) + sum(spec.size for spec, _ in tensors), pieces)
-
-    def parts(self, part_size: int) -> Iterator[bytes]:
-        """Holds one part and one tensor at a time."""
-        pending: list[memoryview] = []
-        room = part_size
-        for buffer in self.pieces():
-            piece = memoryview(buffer)
-            while len(piece) >= room:
-                yield b"".join([*pending, piece[:room]])
-                piece, pending, room = piece[room:], [], part_size
-            pending.append(piece)
-            room -= len(piece)
-        if room < part_size:
-            yield b"".join(pending)
+    def parts(self, part_size: int = limits.PART_BYTES) -> Iterator[memoryview]:
+        return (self.read(start, part_size) for start in range(0, self.size, part_size))
 
 
-def in_memory(tensors: Mapping[str, Any]) -> Tensors:
-    return [(_spec(name, each), partial(_raw_bytes, each)) for name, each in tensors.items()]
+@dataclass
+class Taker:
+    """How tensors are taken from a trainer's memory."""
+
+    dtype: str | None = None
+    """The engine's, for full weights."""
+    copies: bool = False
+    """At once, to the host, and not as they are sent."""
+    sharded_on: Any = None
+    """The device, once a tensor had to be gathered from all ranks."""
+
+    @property
+    def sends(self) -> bool:
+        return self.sharded_on is None or sys.modules["torch"].distributed.get_rank() == 0
+
+    def take(self, tensors: Mapping[str, Any]) -> Tensors:
+        return [self._take(name, tensor) for name, tensor in tensors.items()]
+
+    def host_copy(self, name: str, tensor: Any) -> Any:
+        if not hasattr(tensor, "detach"):
+            return tensor.copy()
+        return tensor.detach().to("cpu", self._sent_dtype(name, tensor), copy=True)
+
+    def _take(self, name: str, tensor: Any) -> tuple[TensorSpec, Read]:
+        spec = _spec(name, tensor)
+        if not hasattr(tensor, "detach"):
+            return spec, partial(_read_tensor, tensor.copy() if self.copies else tensor, None)
+        dtype = self._sent_dtype(name, tensor)
+        if sharded := hasattr(tensor, "full_tensor"):
+            self.sharded_on, tensor = tensor.device, tensor.detach().full_tensor()
+        if sharded or self.copies:
+            tensor = self.host_copy(name, tensor) if self.sends else None
+        return TensorSpec(name, _code(name, dtype), spec.shape), partial(
+            _read_tensor, tensor, dtype
+        )
+
+    def _sent_dtype(self, name: str, tensor: Any) -> Any:
+        """Rounding hides most changes of a step. vLLM may keep vectors and routers in float32."""
+        routes = name.endswith(".gate.weight") or "router" in name
+        wide = tensor.is_floating_point() and tensor.element_size() > 2 and tensor.ndim > 1
+        if wide and not routes and self.dtype in ("bfloat16", "float16"):
+            return getattr(sys.modules["torch"], self.dtype)
+        return tensor.dtype
 
 
 def in_file(path: Path) -> Tensors:
@@ -66,13 +105,13 @@ def in_file(path: Path) -> Tensors:
         except BadRequestError as error:
             raise BadRequestError(f"{path}: {error}") from None
     return [
-        (spec, partial(_read_file, path, layout.offsets[name], spec.size))
+        (spec, partial(_read_file, path, layout.offsets[name]))
         for name, spec in layout.specs.items()
     ]
 
 
-def values_in_file(spec: TensorSpec, pieces: Pieces, wanted: slice) -> list[float]:
-    data, width = b"".join(pieces()), ITEM_BYTES[spec.dtype]
+def values_in_file(spec: TensorSpec, read: Read, wanted: slice) -> list[float]:
+    data, width = read(0, spec.size), ITEM_BYTES[spec.dtype]
     # A bfloat16 is the upper half of a float32.
     padding, form = (
         bytes(2 * (spec.dtype == "BF16")),
@@ -85,33 +124,42 @@ def values_in_file(spec: TensorSpec, pieces: Pieces, wanted: slice) -> list[floa
 def spec_of(name: str, tensor: Any) -> TensorSpec | None:
     """None for what cannot be read here: it is sharded, quantized, or has no values."""
     try:
-        return _spec(name, tensor)
+        return None if hasattr(tensor, "full_tensor") else _spec(name, tensor)
     except BadRequestError:
         return None
 
 
-def _read_file(path: Path, start: int, size: int) -> Iterator[bytes]:
+def _read_file(path: Path, offset: int, start: int, end: int) -> bytes:
     with path.open("rb") as file:
-        file.seek(start)
-        for done in range(0, size, limits.PART_BYTES):
-            yield file.read(min(limits.PART_BYTES, size - done))
+        file.seek(offset + start)
+        if len(data := file.read(end - start)) != end - start:
+            raise BadRequestError(f"{path} was cut short while it was being read")
+        return data
 
 
 def _spec(name: str, tensor: Any) -> TensorSpec:
-    if hasattr(tensor, "full_tensor"):
-        # Gathering it here would hang unless every rank happened to push.
-        raise BadRequestError(f"{name} is sharded: call full_tensor() on every rank, then push")
     if getattr(tensor, "is_meta", False):
         raise BadRequestError(f"{name} is on the meta device and has no values")
-    dtype = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
-    if dtype not in ALL_DTYPE_NAMES:
-        raise BadRequestError(f"{name} is of type {dtype}; use {', '.join(DTYPE_NAMES)}")
-    return TensorSpec(name, ALL_DTYPE_NAMES[dtype], tuple(tensor.shape))
+    code = _code(name, getattr(tensor, "dtype", type(tensor).__name__))
+    return TensorSpec(name, code, tuple(tensor.shape))
 
 
-def _raw_bytes(tensor: Any) -> list[Any]:
-    if not hasattr(tensor, "detach"):
-        return [tensor.tobytes()]
-    flat = tensor.detach().cpu().contiguous().reshape(-1)
-    # A single element counts as contiguous whatever its stride.
-    return [flat.as_strided(flat.shape, [1]).view(sys.modules["torch"].uint8).numpy()]
+def _code(name: str, dtype: Any) -> str:
+    if (known := str(dtype).removeprefix("torch.")) not in ALL_DTYPE_NAMES:
+        raise BadRequestError(f"{name} is of type {known}; use {', '.join(DTYPE_NAMES)}")
+    return ALL_DTYPE_NAMES[known]
+
+
+def _read_tensor(tensor: Any, dtype: Any, start: int, end: int) -> Any:
+    """Touches only the rows that it needs. A numpy array has no `dtype` given."""
+    rows = tensor if tensor.ndim else tensor.reshape(1)
+    width = (dtype or tensor.dtype).itemsize
+    row = width * int(np.prod(rows.shape[1:]))
+    flat = rows[start // row : -(-end // row)].reshape(-1)
+    first = start % row
+    flat = flat[first // width : -(-(first + end - start) // width)]
+    if dtype is not None:
+        flat = flat.detach().to(dtype).cpu().contiguous()
+        # A single element counts as contiguous whatever its stride.
+        flat = flat.as_strided(flat.shape, [1]).view(sys.modules["torch"].uint8).numpy()
+    return np.ascontiguousarray(flat).view(np.uint8)[first % width :][: end - start]

@@ -1,7 +1,6 @@
 """Brings a version's weights back, as a folder that PEFT or transformers loads."""
 
 import asyncio
-import hashlib
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -20,6 +19,7 @@ from rollserve.core.policies import (
 )
 from rollserve.errors import BadRequestError, RollserveError
 from rollserve.weights.lora_keys import peft_key, read_key
+from rollserve.weights.parts import Verifier
 from rollserve.weights.tensors import unwrapped
 
 Call = Callable[..., Awaitable[dict[str, Any]]]
@@ -44,15 +44,15 @@ async def pull(call: Call, policy: str, folder: Path) -> VersionInfo:
 
 
 async def _download(call: Call, name: str, found: VersionDetail, path: Path) -> None:
-    digest = hashlib.sha256()
+    verifier = Verifier(found.digest)
     with path.open("wb") as file:
         for first in range(0, found.parts, _PARTS_AT_ONCE):
             indices = range(found.parts)[first : first + _PARTS_AT_ONCE]
             asked = (call("GetWeights", name=name, version=found.version, part=i) for i in indices)
             for part in await asyncio.gather(*asked):
                 await asyncio.to_thread(file.write, part["data"])
-                await asyncio.to_thread(digest.update, part["data"])
-    if f"sha256:{digest.hexdigest()}" != found.digest:
+                await asyncio.to_thread(verifier.update, part["data"])
+    if not verifier.matches:
         raise RollserveError(f"the weights of {name}@{found.version} are corrupt")
 
 
@@ -74,11 +74,11 @@ def _lay_out(pushed: Path, found: VersionDetail, folder: Path) -> None:
     for name, own in weights.items():
         if own:
             with (pushed.parent / f"{name}.safetensors").open("wb") as file:
-                file.writelines(Payload.of({}, own).pieces())
+                file.writelines(Payload({}, own).parts())
     pushed.unlink()
     for path in pushed.parent.iterdir():
         path.replace(folder / path.name)
 
 
 def _renamed(tensors: Tensors, rename: Callable[[str], str]) -> Tensors:
-    return [(replace(spec, name=rename(spec.name)), pieces) for spec, pieces in tensors]
+    return [(replace(spec, name=rename(spec.name)), read) for spec, read in tensors]

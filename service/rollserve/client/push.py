@@ -1,27 +1,132 @@
-"""Sends weights: whole if they are small, else in parts. Retries publish only once."""
+"""Takes a trainer's weights and publishes them. Retries publish only once."""
 
 import asyncio
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+import warnings
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from rollserve.client.payload import Payload
+from rollserve.client.endpoint import Endpoint
+from rollserve.client.payload import Payload, Taker
 from rollserve.client.retry import RetryBudget
 from rollserve.client.transport import Transport
+from rollserve.client.upload import Baseline, Progress, Uploader
+from rollserve.client.weights import is_whole_model, open_weights
 from rollserve.core import limits
-from rollserve.core.policies import Published, Push, Upload
-from rollserve.errors import NotFoundError, RollserveError, UnavailableError
+from rollserve.core.policies import FULL_WEIGHTS, Published, Push
+from rollserve.core.results import ErrorInfo
+from rollserve.core.schema import parse
+from rollserve.core.status import Status
+from rollserve.errors import RollserveError, UnavailableError
 
-Progress = Callable[[int, int], None]
-
-_PARTS_IN_FLIGHT = 4
 _REPORT_SECONDS = 5.0
-_CANCEL_SECONDS = 2.0
+
+Weights = tuple[Any, Any, Any]
+"""With their config and draft."""
 
 
-def report_when_slow(policy: str) -> Progress:
+class Pusher:
+    def __init__(
+        self, transport: Transport, endpoint: Endpoint, retry_seconds: float, deltas: bool
+    ) -> None:
+        self._transport = transport
+        self._uploader = Uploader(transport, endpoint)
+        self._retry_seconds = retry_seconds
+        self._deltas = deltas
+        self._baseline: Baseline = {}
+        self._started: dict[str, asyncio.Task[int | None]] = {}
+
+    async def push(
+        self, fields: dict[str, Any], weights: Weights, progress: Progress | None
+    ) -> int:
+        send = await self._prepare(fields, weights, taker := Taker(), progress)
+        if taker.sharded_on is None:
+            return await send()
+        outcome: list[Any] = [ErrorInfo(code="internal", message="the first rank's push failed")]
+        try:
+            if taker.sends:
+                outcome = [await send()]
+        except RollserveError as error:
+            outcome = [ErrorInfo.of(error)]
+        finally:
+            share = sys.modules["torch"].distributed.broadcast_object_list
+            await asyncio.to_thread(share, outcome, device=taker.sharded_on)
+        if isinstance(outcome[0], ErrorInfo):
+            raise outcome[0].exception()
+        return int(outcome[0])
+
+    async def start(
+        self, fields: dict[str, Any], weights: Weights, progress: Progress | None
+    ) -> asyncio.Task[int | None]:
+        send = await self._prepare(fields, weights, taker := Taker(copies=True), progress)
+
+        async def finish() -> int | None:
+            return await send() if taker.sends else None
+
+        self._started[fields["policy"]] = task = asyncio.create_task(finish())
+        return task
+
+    async def wait(self) -> None:
+        if started := list(self._started.values()):
+            await asyncio.wait(started)
+
+    async def _prepare(
+        self, fields: dict[str, Any], weights: Weights, taker: Taker, progress: Progress | None
+    ) -> Callable[[], Awaitable[int]]:
+        push, retries = parse(Push, fields | {"config": {}}), RetryBudget(self._retry_seconds)
+        if earlier := self._started.get(push.policy):
+            await asyncio.wait([earlier])
+        tied = False
+        if weights[1] is None and await asyncio.to_thread(is_whole_model, weights[0]):
+            status: Status = await retries.attempts()(self._status)
+            taker.dtype, tied = status.dtype, status.tied_head
+        try:
+            payload = await asyncio.to_thread(open_weights, *weights, taker, tied)
+            push = parse(Push, fields | {"config": payload.config})
+        except RollserveError as error:
+            if taker.sharded_on is None:
+                raise
+            failure = error  # The other ranks are waiting to hear of it.
+
+            async def fail() -> int:
+                raise failure
+
+            return fail
+        return lambda: self._send(
+            push, payload, progress or _report_when_slow(push.policy), retries
+        )
+
+    async def _status(self) -> Status:
+        status = Status(**await self._transport.call("GetStatus", {}))
+        if status.limits is None:
+            raise UnavailableError("the first replica is still starting")
+        return status
+
+    async def _send(
+        self, push: Push, payload: Payload, progress: Progress, retries: RetryBudget
+    ) -> int:
+        request, baseline = push.model_dump(exclude_none=True), None
+        if self._deltas and payload.config == FULL_WEIGHTS:
+            baseline, self._baseline = self._baseline, {}  # No two pushes share it.
+        try:
+            async for attempt in retries.attempts():
+                with attempt:
+                    if payload.size > limits.PART_BYTES:
+                        reply = await self._uploader.send(request, payload, baseline, progress)
+                    else:
+                        whole = bytes(await asyncio.to_thread(payload.read, 0, payload.size))
+                        reply = await self._transport.call("Push", request | {"weights": whole})
+                        progress(payload.size, payload.size)
+        finally:
+            self._baseline = baseline or self._baseline
+        published = Published.model_validate(reply)
+        for warning in published.warnings or []:
+            warnings.warn(f"pushing {push.policy}: {warning}", stacklevel=2)
+        return published.version
+
+
+def _report_when_slow(policy: str) -> Progress:
     reported_at = time.monotonic()
 
     def report(sent: int, total: int) -> None:
@@ -32,52 +137,3 @@ def report_when_slow(policy: str) -> Progress:
             print(f"rollserve: pushing {policy}: {done}", file=sys.stderr, flush=True)
 
     return report
-
-
-async def send(
-    transport: Transport, push: Push, payload: Payload, progress: Progress, retries: RetryBudget
-) -> Published:
-    request = push.model_dump(exclude_none=True)
-    async for attempt in retries.attempts():
-        with attempt:
-            if payload.size > limits.PART_BYTES:
-                reply = await _upload(transport, request, payload, progress)
-            else:
-                weights = await asyncio.to_thread(b"".join, payload.parts(limits.PART_BYTES))
-                reply = await transport.call("Push", request | {"weights": weights})
-                progress(payload.size, payload.size)
-    return Published.model_validate(reply)
-
-
-async def _upload(
-    transport: Transport, request: dict[str, Any], payload: Payload, progress: Progress
-) -> dict[str, Any]:
-    upload = Upload(**await transport.call("BeginUpload", request | {"size": payload.size}))
-    target = {"upload_id": upload.upload_id}
-    parts, reading = enumerate(payload.parts(upload.part_size)), asyncio.Lock()
-    sent = 0
-
-    async def send_parts() -> None:
-        nonlocal sent
-        while True:
-            async with reading:
-                part = await asyncio.to_thread(next, parts, None)
-            if part is None:
-                return
-            index, data = part
-            await transport.call("PutPart", target | {"index": index, "data": data})
-            sent += len(data)
-            progress(sent, payload.size)
-
-    senders = [asyncio.create_task(send_parts()) for _ in range(_PARTS_IN_FLIGHT)]
-    try:
-        await asyncio.gather(*senders)
-        return await transport.call("CommitUpload", target)
-    except BaseException as error:
-        for sender in senders:
-            sender.cancel()
-        if isinstance(error, NotFoundError):
-            raise UnavailableError(f"the service lost the upload: {error}") from error
-        with suppress(RollserveError, TimeoutError):
-            await asyncio.wait_for(transport.call("CancelUpload", target), _CANCEL_SECONDS)
-        raise

@@ -61,6 +61,8 @@ class Groups(list[Group]):
     request_id: str
     metadata: dict[int, dict[str, Any]]
     """By version, the metadata that it was pushed with."""
+    _versions: dict[int, int]
+    _newest_only = False
 
 
 class ScoreOptions(TypedDict, total=False):

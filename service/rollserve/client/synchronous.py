@@ -4,11 +4,12 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine, Generator, Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
 from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
-from rollserve.client.push import Progress
 from rollserve.client.rollout import Groups, PromptLike, RolloutOptions, ScoreOptions
+from rollserve.client.upload import Progress
 from rollserve.core.holds import PauseMode, Pin, Reservation
 from rollserve.core.policies import PolicyInfo, UploadInfo, VersionInfo
 from rollserve.core.results import Group, Score
@@ -25,6 +26,7 @@ class Client:
     they come from ROLLSERVE_API_KEY and ROLLSERVE_ADMIN_KEY, or from a local `rollserve serve`.
     A call that finds the service unreachable or overloaded is retried for `retry_seconds`.
     Unless that is 0, a rollout waits for as long as a full queue keeps moving.
+    With `deltas` it keeps a host copy of the last full weights, and sends only what has changed.
     """
 
     def __init__(
@@ -34,9 +36,10 @@ class Client:
         api_key: str | None = None,
         admin_key: str | None = None,
         retry_seconds: float = RETRY_SECONDS,
+        deltas: bool = True,
     ) -> None:
         self._client = AsyncClient(
-            url, api_key=api_key, admin_key=admin_key, retry_seconds=retry_seconds
+            url, api_key=api_key, admin_key=admin_key, retry_seconds=retry_seconds, deltas=deltas
         )
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
@@ -56,7 +59,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Also cancels the calls that other threads have running."""
+        """Waits for started pushes, and cancels the calls that other threads have running."""
         if self._thread.is_alive():
             self._run(self._client.close())
             self._loop.call_soon_threadsafe(self._closing.set)
@@ -76,7 +79,7 @@ class Client:
         """Publishes a PEFT model's adapter, a folder, or a state dict with its `config`.
 
         A service with `full_weights` takes a transformers model, its folder or its state dict
-        instead, and in the same forms an Eagle3 `draft`.
+        instead, and in the same forms an Eagle3 `draft`. With FSDP2, every rank calls this.
 
         Returns the new version once it is durable. `progress` is called with the bytes sent and
         their total; without it, a slow upload reports on standard error.
@@ -91,6 +94,34 @@ class Client:
             progress=progress,
         )
         return self._run(pushing)
+
+    def start_push(
+        self,
+        policy: str,
+        weights: Any,
+        config: Any = None,
+        *,
+        draft: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+        expected_version: int | None = None,
+        progress: Progress | None = None,
+    ) -> Future[int | None]:
+        """`push` that copies the tensors to the host and returns, so that training can go on.
+
+        It first waits for the last one to that policy. With FSDP2, only rank 0 gets the version.
+        """
+        starting = self._client.start_push(
+            policy,
+            weights,
+            config,
+            draft=draft,
+            metadata=metadata,
+            expected_version=expected_version,
+            progress=progress,
+        )
+        return asyncio.run_coroutine_threadsafe(
+            asyncio.wait_for(self._run(starting), None), self._loop
+        )
 
     def pull(self, policy: str, folder: str | os.PathLike[str]) -> VersionInfo:
         """Writes `name@7`, or the newest of `name`, as a folder that PEFT or transformers loads."""

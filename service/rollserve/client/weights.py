@@ -1,30 +1,41 @@
 """Tells an adapter from a whole model, and reads the latter as a trainer holds it."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rollserve.client.adapter import ADAPTER_FILES, open_adapter, without_wrapper
-from rollserve.client.payload import Payload, Tensors, in_file, in_memory
+from rollserve.client.payload import Payload, Taker, Tensors, in_file
+from rollserve.core.limits import PART_BYTES
 from rollserve.core.policies import DRAFT, FULL_WEIGHTS
 from rollserve.core.schema import parse_json
 from rollserve.errors import BadRequestError
+from rollserve.weights.full_weights import untied
 
 _FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_HEAD = re.compile(r"\blm_head\.(_\w+\.)?weight$")
+_EMBEDDING = re.compile(r"\b(embed_tokens|embeddings?|word_embeddings|wte)\.(_\w+\.)?weight$")
 
 
-def open_weights(source: Any, config: Any, draft: Any) -> Payload:
+def open_weights(
+    source: Any, config: Any, draft: Any, taker: Taker | None = None, tied: bool = False
+) -> Payload:
+    taker = taker or Taker()
     if config is not None or not is_whole_model(source):
         if draft is not None:
             raise BadRequestError("a draft goes with full weights, not with an adapter")
-        return open_adapter(source, config)
-    tensors = _read(source)
+        return open_adapter(source, config, taker)
+    tensors = _read(source, taker, tied)
+    if tied and taker.sends:
+        tensors = _without_head(tensors)
     if draft is not None:
-        tensors += [(replace(spec, name=DRAFT + spec.name), own) for spec, own in _read(draft)]
-    return Payload.of(FULL_WEIGHTS, tensors)
+        own = _read(draft, taker, False)
+        tensors += [(replace(spec, name=DRAFT + spec.name), read) for spec, read in own]
+    return Payload(FULL_WEIGHTS, tensors)
 
 
 def is_whole_model(source: Any) -> bool:
@@ -38,15 +49,45 @@ def is_whole_model(source: Any) -> bool:
     return hasattr(model, "config") and not hasattr(model, "peft_config")
 
 
-def _read(source: Any) -> Tensors:
+def _read(source: Any, taker: Taker, tied: bool) -> Tensors:
     if not isinstance(source, str | os.PathLike):
         if not isinstance(source, Mapping) and not hasattr(source, "state_dict"):
             raise BadRequestError(f"a {type(source).__name__} is no model, folder or state dict")
-        return in_memory(source if isinstance(source, Mapping) else source.state_dict())
+        state = dict(source if isinstance(source, Mapping) else source.state_dict())
+        head, embedding = _ends(state) if tied else (None, None)
+        if head and embedding and _place(state[head]) == _place(state[embedding]):
+            del state[head]
+        return taker.take(state)
     try:
         return [each for path in _shards(Path(source).expanduser()) for each in in_file(path)]
     except OSError as error:
         raise BadRequestError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _ends(names: Collection[str]) -> tuple[str | None, str | None]:
+    """The head and the embedding."""
+    found = (filter(kind.search, names) for kind in (_HEAD, _EMBEDDING))
+    head, embedding = (next(each, None) for each in found)
+    return head, embedding
+
+
+def _place(tensor: Any) -> Any:
+    """A shard's differs by rank, and all ranks must gather the same."""
+    if not hasattr(tensor, "data_ptr") or hasattr(tensor, "full_tensor"):
+        return object()
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _without_head(tensors: Tensors) -> Tensors:
+    by_name = {spec.name: (spec, read) for spec, read in tensors}
+    head, embedding = _ends(by_name)
+    if head is None or embedding is None:
+        return tensors
+    (spec, read), (other, read_other) = by_name.pop(head), by_name[embedding]
+    spans = ((at, min(spec.size, at + PART_BYTES)) for at in range(0, spec.size, PART_BYTES))
+    if spec.size != other.size or any(bytes(read(*at)) != bytes(read_other(*at)) for at in spans):
+        raise untied(head, embedding)
+    return list(by_name.values())
 
 
 def _shards(folder: Path) -> list[Path]:

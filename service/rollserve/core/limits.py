@@ -31,12 +31,12 @@ CONFIG_BYTES = MIB
 PART_BYTES = 8 * MIB
 HEADER_BYTES = 16 * MIB
 UPLOADS = 16
+DATA_PORTS = 16
 UPLOAD_IDLE_SECONDS = 600
 UPLOAD_YIELD_SECONDS = 10
 # The largest float16. A trained weight is far below it, and beyond it an engine overflows.
 WEIGHT_MAGNITUDE = 65_504.0
 PADDING_ROWS = 8_192
-PARTS_AHEAD = 64
 
 ROLLOUTS_PER_INGRESS = 16_384
 LISTED_ROLLOUTS = 4_096
@@ -48,3 +48,7 @@ ROLLOUT_HOLD_SECONDS = 24 * 3600
 
 def part_count(size: int) -> int:
     return -(-size // PART_BYTES)
+
+
+def part_size(size: int, index: int) -> int:
+    return min(PART_BYTES, size - index * PART_BYTES)

@@ -89,6 +89,10 @@ class Push(Input):
 class UploadRequest(Push):
     size: Annotated[StrictInt, Field(ge=1, lt=2**63)]
     """The size of the safetensors file, in bytes."""
+    header: Annotated[str, Field(max_length=limits.HEADER_BYTES)] | None = None
+    """The SDK's own. With the file's header ahead, each part is checked and stored by itself."""
+    base: Annotated[str, Field(max_length=128)] | None = None
+    """The SDK's own: the digest of the weights that it could send a delta from."""
 
 
 class Rollback(Input):
@@ -101,6 +105,12 @@ class Rollback(Input):
 class Upload(Output):
     upload_id: str
     part_size: int
+    turn: int | None = None
+    """For the SDK, if a delta will do: which parts must come whole."""
+    data_host: str | None = None
+    """For the SDK, with the next two: a faster way for the parts. Absent means the URL's host."""
+    data_port: int | None = None
+    data_token: str | None = None
 
 
 class UploadInfo(Output):
@@ -133,6 +143,8 @@ class VersionInfo(Output):
     metadata: dict[str, Any]
     rollback_of: int | None = None
     """The earlier version that this one repeats."""
+    sent_bytes: int | None = None
+    """What its push had to send, which for a delta is less than its size."""
 
 
 class VersionDetail(VersionInfo):

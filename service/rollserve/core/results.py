@@ -109,6 +109,8 @@ class RolloutStart(Output):
     policy: str | None = None
     metadata: dict[str, dict[str, Any]]
     """By version, the metadata that it was pushed with."""
+    newest_only: bool | None = None
+    """With full weights: once there is a newer version, this one cannot be asked for."""
 
 
 class RolloutResult(RolloutStart):

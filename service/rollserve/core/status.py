@@ -59,6 +59,8 @@ class Status(Output):
     tuned: bool
     """False if it is switched off, or if any replica had to fall back."""
     full_weights: bool = False
+    tied_head: bool = False
+    """With full weights: the output head is the embedding."""
     limits: Limits | None = None
     """Absent until the first replica has started."""
     running_rollouts: int

@@ -30,18 +30,14 @@ class WeightState:
         return self.version != version and not self.failed_at(version)
 
 
-class Move(NamedTuple):
-    replica: str
-    version: VersionId
-
-
 @dataclass(frozen=True)
 class UpdatePlan:
     """What replicas hear."""
 
     newest: VersionId = BASE
     newest_is_served: bool = False
-    move: Move | None = None
+    moves: dict[str, VersionId] = field(default_factory=dict)
+    """By replica, the version that it should take now."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Sends a file's rows to the fleet, on one version, and writes their results in order."""
+"""Sends a file's rows to the fleet, and writes their results in order.
+
+The run stays on one version. With full weights it cannot, and each row says which it got.
+"""
 
 import asyncio
 import itertools
@@ -67,6 +70,10 @@ class Outcome:
     policy: str | None
 
 
+class _Sampled(Group):
+    policy: str | None
+
+
 async def evaluate(
     client: AsyncClient, task: Task, report: Callable[[int, int, list[Result]], None]
 ) -> Outcome:
@@ -79,7 +86,7 @@ async def evaluate(
         journal.begin(plan)
         resumed, pin_id = journal.rows, f"eval-{derive_seed(str(task.output.resolve()), plan)}"
         report(resumed, total, [])
-        if plan.policy is not None and resumed < total:
+        if plan.policy is not None and "@" in plan.policy and resumed < total:
             # Its running rollouts hold the version too.
             with suppress(ForbiddenError, OverloadedError, TimeoutError, UnavailableError):
                 async with asyncio.timeout(_HOLD_CALL_SECONDS):
@@ -110,7 +117,8 @@ async def _plan(client: AsyncClient, task: Task, earlier: Plan | None) -> Plan:
     if task.policy is not None:
         # A rollout finds the version, since the sampling key may ask for one.
         probe = await client.rollout([[0]], policy=task.policy, max_tokens=1)
-        plan.policy = f"{split_reference(task.policy)[0]}@{min(probe.metadata)}"
+        if not probe._newest_only:
+            plan.policy = f"{split_reference(task.policy)[0]}@{min(probe.metadata)}"
     return plan
 
 
@@ -169,7 +177,11 @@ class _Batches:
         left = list(range(len(prompts)))
         for _ in range(_TRIES):
             again = [prompts[place] | {"seed_index": place} for place in left]
-            groups.update(zip(left, await self._client.rollout(again, **options), strict=True))
+            found = await self._client.rollout(again, **options)
+            for place, group in zip(left, found, strict=True):
+                version = found._versions.get(group.index)
+                policy = self._policy and f"{split_reference(self._policy)[0]}@{version}"
+                groups[place] = _Sampled.model_construct(**dict(group), policy=policy)
             if not (left := [place for place in left if _abort_cause(groups[place])]):
                 break
         for place in left:
@@ -196,7 +208,7 @@ class _Batches:
             if group.error.code not in _OWN_FAULTS:
                 raise group.error.exception()
             return result | {"error": group.error.wire()}
-        result["policy"] = self._policy
+        result["policy"] = getattr(group, "policy", None)
         if not self._score:
             return result | group.model_dump(exclude={"index"}, exclude_none=True)
         start, tokens = group.continuation_start, group.prompt_token_ids

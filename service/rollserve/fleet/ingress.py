@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -27,7 +28,8 @@ def _build_app() -> FastAPI:
 class Ingress(GrpcMethods):
     def __init__(self, settings: Settings, replicas: DeploymentHandle) -> None:
         logs.start(settings, "ingress")
-        self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas))
+        node = ray.util.get_node_ip_address()
+        self.service = Service(settings, registry.connect(settings), ReplicaLink(replicas), node)
         _constructed.append(self.service)
         spawn(self.service.keep_up())
         spawn(leave_with_node(lambda: None, lambda: self.service.ingress.busy))

@@ -42,7 +42,10 @@ class RegistryLink:
         method = getattr(self._actor, name)
 
         async def call(*arguments: Any) -> Any:
-            sent = [await _share(each) if type(each) is bytes else each for each in arguments]
+            sent = [
+                await _share(each) if type(each) in (bytes, memoryview) else each
+                for each in arguments
+            ]
             with own_errors(UnavailableError("the registry cannot be reached")):
                 async with asyncio.timeout(_REGISTRY_SECONDS):
                     return await method.remote(*sent)

@@ -1,30 +1,22 @@
-"""The registry as a named actor, passing weights on through Ray's object store."""
+"""The registry as a named actor."""
 
-from typing import Any, cast
+from typing import cast
 
-import numpy as np
 import ray
 
 from rollserve import logs
 from rollserve.fleet.links import RegistryLink
 from rollserve.registry.registry import Registry
-from rollserve.registry.uploads import Part
 from rollserve.settings import Settings
 
 # Every replica and ingress keeps a long poll open.
 _CONCURRENT_CALLS = 100_000
 
 
-def _share(data: Any) -> Part:
-    # Replicas read arrays in place, and would get a copy of bytes.
-    handle = ray.put(np.frombuffer(data, np.uint8))
-    return Part(handle, ray.get(handle))
-
-
 class RegistryActor(Registry):
     def __init__(self, settings: Settings) -> None:
         logs.start(settings, "registry")
-        super().__init__(settings, _share)
+        super().__init__(settings)
         logs.tell("ready")
 
 

@@ -18,18 +18,16 @@ from rollserve.core.jobs import ChunkBatch, Format, GroupJob, GroupReply, ParseJ
 from rollserve.core.limits import MIB
 from rollserve.core.messages import DesiredState
 from rollserve.core.pacing import INLINE_SIZE, offload
-from rollserve.core.policies import VersionId
 from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import collect_rarely, spawn
-from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
+from rollserve.errors import RollserveError, UnavailableError
 from rollserve.fleet import registry
 from rollserve.fleet.leaving import leave_with_node
-from rollserve.fleet.links import own_errors
 from rollserve.replica.backend import Backend
 from rollserve.replica.full_weight_runner import FullWeightRunner
 from rollserve.replica.group_runner import GroupRunner
+from rollserve.replica.source import Source
 from rollserve.settings import Settings
-from rollserve.store.layout import Weights
 from rollserve.weights.checkpoint import locate
 
 _PULSE_SECONDS = 0.5
@@ -57,6 +55,7 @@ class Replica:
         self._desired = DesiredState()
         self._reports_without_metrics = 0
         self._report_due = asyncio.Event()
+        self.source = await Source.open(self._registry, self._status.id, self._status.node)
         self._reporting = spawn(logs.repeat(self._report, 0))
         try:
             backend = await self.start_backend(settings, context.rank.rank if context.rank else 0)
@@ -70,7 +69,7 @@ class Replica:
             await self._registry.report(self._status)
             raise
         self._runner = runner = (
-            FullWeightRunner(backend, self._status.id, self._fetch_part, self._report_due.set)
+            FullWeightRunner(backend, self._status.id, self.source.reader, self._report_due.set)
             if settings.full_weights
             else GroupRunner(backend, self._status.id)
         )
@@ -159,19 +158,11 @@ class Replica:
         await importing
         from rollserve.engine.engine import Engine
 
-        return await Engine.start(settings, checkpoint, rank, self.fetch, self._enter)
+        return await Engine.start(settings, checkpoint, rank, self.source.fetch, self._enter)
 
     def _enter(self, phase: str) -> None:
         self._status.phase = phase
         logs.tell("starting", replica=self._status.id, phase=phase)
-
-    async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
-        config, handles = await self._registry.fetch(version)
-        return config, await _read(version, handles)
-
-    async def _fetch_part(self, version: VersionId, index: int) -> tuple[Weights, Any]:
-        weights, handles = await self._registry.fetch_part(version, index)
-        return weights, (await _read(version, handles))[0]
 
     async def _report(self) -> None:
         """Returns when the next one is due."""
@@ -181,7 +172,7 @@ class Replica:
         skips = self._reports_without_metrics
         metrics = runner.metrics() if runner and not skips else None
         state = runner.weight_state if runner else None
-        allowed = await self._registry.report(self._status, metrics, state)
+        allowed = await self._registry.report(self._status, metrics, state, self.source.port)
         self._reports_without_metrics = skips - 1 if skips else allowed
         with suppress(TimeoutError):
             async with asyncio.timeout(_REPORT_SECONDS if runner else _PULSE_SECONDS):
@@ -206,12 +197,6 @@ def _next_message(unsent: deque[tuple[str, GroupReply]]) -> Iterator[tuple[str, 
 def _tell_end(reply: Callable[[GroupReply], None], task: asyncio.Task[None]) -> None:
     error = None if task.cancelled() else task.exception()
     reply(None if error is None else logs.for_caller(error))
-
-
-async def _read(version: VersionId, handles: list[Any]) -> list[Any]:
-    # They are lost with the registry that made them. The next try gets new ones.
-    with own_errors(ReplicaLostError(f"the weights of {version} were lost on their way")):
-        return list(await asyncio.gather(*handles))
 
 
 async def _exit_when_dead(backend: Backend) -> None:

@@ -162,6 +162,7 @@ class Rollout:
             request_id=as_given(self.lease.id.request_id),
             policy=version.policy if version else None,
             metadata=self._metadata(),
+            newest_only=self._ingress.settings.full_weights or None,
         )
         self._events.put_nowait(start)
         self.lease.on_switch = lambda: self._events.put_nowait(Switched(self._metadata()))

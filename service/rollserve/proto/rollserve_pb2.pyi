@@ -55,16 +55,18 @@ class ScoreRequest(_message.Message):
     def __init__(self, sequences: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., policy: _Optional[str] = ..., temperature: _Optional[float] = ..., logprobs: _Optional[int] = ..., request_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class ScoreResult(_message.Message):
-    __slots__ = ("request_id", "policy", "metadata_json", "scores")
+    __slots__ = ("request_id", "policy", "metadata_json", "scores", "newest_only")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_ONLY_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     policy: str
     metadata_json: str
     scores: _containers.RepeatedCompositeFieldContainer[Scored]
-    def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Scored, _Mapping]]] = ...) -> None: ...
+    newest_only: bool
+    def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Scored, _Mapping]]] = ..., newest_only: _Optional[bool] = ...) -> None: ...
 
 class Scored(_message.Message):
     __slots__ = ("index", "id_json", "token_ids", "logprobs", "top_logprobs", "continuation_start", "version", "error")
@@ -230,16 +232,18 @@ class RolloutInfo(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., caller: _Optional[str] = ..., policy: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., priority: _Optional[int] = ..., open_samples: _Optional[int] = ..., started_at: _Optional[float] = ...) -> None: ...
 
 class RolloutResult(_message.Message):
-    __slots__ = ("request_id", "policy", "metadata_json", "groups")
+    __slots__ = ("request_id", "policy", "metadata_json", "groups", "newest_only")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_ONLY_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     policy: str
     metadata_json: str
     groups: _containers.RepeatedCompositeFieldContainer[Group]
-    def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ...) -> None: ...
+    newest_only: bool
+    def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., newest_only: _Optional[bool] = ...) -> None: ...
 
 class RolloutEvent(_message.Message):
     __slots__ = ("start", "group", "metadata_json")
@@ -252,14 +256,16 @@ class RolloutEvent(_message.Message):
     def __init__(self, start: _Optional[_Union[RolloutStart, _Mapping]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., metadata_json: _Optional[str] = ...) -> None: ...
 
 class RolloutStart(_message.Message):
-    __slots__ = ("request_id", "policy", "metadata_json")
+    __slots__ = ("request_id", "policy", "metadata_json", "newest_only")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_ONLY_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     policy: str
     metadata_json: str
-    def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ...) -> None: ...
+    newest_only: bool
+    def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ..., newest_only: _Optional[bool] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("index", "prompt_token_ids", "samples", "prompt_logprobs", "prompt_top_logprobs", "error", "continuation_start", "id_json", "images")
@@ -382,28 +388,40 @@ class PushRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ..., config_json: _Optional[str] = ..., metadata_json: _Optional[str] = ..., expected_version: _Optional[int] = ..., idempotency_key: _Optional[str] = ..., weights: _Optional[bytes] = ...) -> None: ...
 
 class UploadRequest(_message.Message):
-    __slots__ = ("policy", "config_json", "metadata_json", "expected_version", "idempotency_key", "size")
+    __slots__ = ("policy", "config_json", "metadata_json", "expected_version", "idempotency_key", "size", "header", "base")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     policy: str
     config_json: str
     metadata_json: str
     expected_version: int
     idempotency_key: str
     size: int
-    def __init__(self, policy: _Optional[str] = ..., config_json: _Optional[str] = ..., metadata_json: _Optional[str] = ..., expected_version: _Optional[int] = ..., idempotency_key: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+    header: str
+    base: str
+    def __init__(self, policy: _Optional[str] = ..., config_json: _Optional[str] = ..., metadata_json: _Optional[str] = ..., expected_version: _Optional[int] = ..., idempotency_key: _Optional[str] = ..., size: _Optional[int] = ..., header: _Optional[str] = ..., base: _Optional[str] = ...) -> None: ...
 
 class Upload(_message.Message):
-    __slots__ = ("upload_id", "part_size")
+    __slots__ = ("upload_id", "part_size", "turn", "data_host", "data_port", "data_token")
     UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
     PART_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    DATA_HOST_FIELD_NUMBER: _ClassVar[int]
+    DATA_PORT_FIELD_NUMBER: _ClassVar[int]
+    DATA_TOKEN_FIELD_NUMBER: _ClassVar[int]
     upload_id: str
     part_size: int
-    def __init__(self, upload_id: _Optional[str] = ..., part_size: _Optional[int] = ...) -> None: ...
+    turn: int
+    data_host: str
+    data_port: int
+    data_token: str
+    def __init__(self, upload_id: _Optional[str] = ..., part_size: _Optional[int] = ..., turn: _Optional[int] = ..., data_host: _Optional[str] = ..., data_port: _Optional[int] = ..., data_token: _Optional[str] = ...) -> None: ...
 
 class UploadList(_message.Message):
     __slots__ = ("uploads",)
@@ -476,20 +494,22 @@ class PolicyInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[VersionInfo, _Mapping]]] = ...) -> None: ...
 
 class VersionInfo(_message.Message):
-    __slots__ = ("version", "digest", "size", "created_at", "metadata_json", "rollback_of")
+    __slots__ = ("version", "digest", "size", "created_at", "metadata_json", "rollback_of", "sent_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     ROLLBACK_OF_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: int
     digest: str
     size: int
     created_at: float
     metadata_json: str
     rollback_of: int
-    def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., created_at: _Optional[float] = ..., metadata_json: _Optional[str] = ..., rollback_of: _Optional[int] = ...) -> None: ...
+    sent_bytes: int
+    def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., created_at: _Optional[float] = ..., metadata_json: _Optional[str] = ..., rollback_of: _Optional[int] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
 
 class VersionName(_message.Message):
     __slots__ = ("name", "version")
@@ -500,7 +520,7 @@ class VersionName(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class VersionDetail(_message.Message):
-    __slots__ = ("version", "digest", "size", "created_at", "metadata_json", "rollback_of", "config_json", "parts", "files")
+    __slots__ = ("version", "digest", "size", "created_at", "metadata_json", "rollback_of", "config_json", "parts", "files", "sent_bytes")
     class FilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -517,6 +537,7 @@ class VersionDetail(_message.Message):
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: int
     digest: str
     size: int
@@ -526,7 +547,8 @@ class VersionDetail(_message.Message):
     config_json: str
     parts: int
     files: _containers.ScalarMap[str, str]
-    def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., created_at: _Optional[float] = ..., metadata_json: _Optional[str] = ..., rollback_of: _Optional[int] = ..., config_json: _Optional[str] = ..., parts: _Optional[int] = ..., files: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    sent_bytes: int
+    def __init__(self, version: _Optional[int] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., created_at: _Optional[float] = ..., metadata_json: _Optional[str] = ..., rollback_of: _Optional[int] = ..., config_json: _Optional[str] = ..., parts: _Optional[int] = ..., files: _Optional[_Mapping[str, str]] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
 
 class WeightsRequest(_message.Message):
     __slots__ = ("name", "version", "part")
@@ -641,7 +663,7 @@ class ReservationList(_message.Message):
     def __init__(self, reservations: _Optional[_Iterable[_Union[Reservation, _Mapping]]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name", "full_weights")
+    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name", "full_weights", "tied_head")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -657,6 +679,7 @@ class Status(_message.Message):
     PAUSE_FIELD_NUMBER: _ClassVar[int]
     SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     FULL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TIED_HEAD_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     dtype: str
@@ -672,7 +695,8 @@ class Status(_message.Message):
     pause: Pause
     served_model_name: str
     full_weights: bool
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ..., full_weights: _Optional[bool] = ...) -> None: ...
+    tied_head: bool
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ..., full_weights: _Optional[bool] = ..., tied_head: _Optional[bool] = ...) -> None: ...
 
 class Scale(_message.Message):
     __slots__ = ("min_replicas", "max_replicas", "wanted_replicas", "reserved_replicas")

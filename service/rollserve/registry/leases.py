@@ -122,9 +122,12 @@ class Leases:
         peak, self._peak_samples = self._peak_samples, self.samples
         return peak
 
-    def needed(self, newest: VersionId) -> set[VersionId]:
-        """The versions that some replica must hold."""
-        return {each for each, yields in self._needs if not (yields and newest.supersedes(each))}
+    def needed(self, newest: VersionId) -> Counter[VersionId]:
+        """The open samples of each version in use, less those that would give way to `newest`."""
+        found = Counter[VersionId]()
+        for (version, yields), samples in self._needs.items():
+            found[version] += 0 if yields and newest.supersedes(version) else samples
+        return found
 
     def touch(self, version: VersionId, hold_seconds: float = 0) -> None:
         until = self._clock() + hold_seconds
@@ -203,7 +206,7 @@ class Leases:
             _add(self._users, version, sign)
             self.touch(version, claim.origin.hold_seconds)
         if claim.needs is not None and claim.samples:
-            _add(self._needs, (claim.needs, claim.yields), sign)
+            _add(self._needs, (claim.needs, claim.yields), sign * claim.samples)
 
 
 def _add(counts: Counter[Any], key: Any, change: int) -> None:

@@ -7,13 +7,14 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from prometheus_client.core import Metric
 
 from rollserve import logs
 from rollserve.core import holds, limits, policies
+from rollserve.core.data_port import Access
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.messages import (
     Claim,
@@ -30,7 +31,13 @@ from rollserve.core.policies import BASE, VersionId, check_identifier, check_nam
 from rollserve.core.status import Limits, ReplicaStatus, RolloutList, Scale, Status
 from rollserve.core.tasks import Signal, spawn, uninterrupted
 from rollserve.core.updates import WeightState
-from rollserve.errors import ExpiredError, RollserveError, UnavailableError
+from rollserve.errors import (
+    BadRequestError,
+    ExpiredError,
+    NotFoundError,
+    RollserveError,
+    UnavailableError,
+)
 from rollserve.registry.leases import Leases
 from rollserve.registry.members import Members
 from rollserve.registry.metrics import FleetMetrics
@@ -38,11 +45,12 @@ from rollserve.registry.publisher import Publisher
 from rollserve.registry.retention import Retention
 from rollserve.registry.rolling_update import RollingUpdate
 from rollserve.registry.scaling import Rules, Scaler
-from rollserve.registry.uploads import Share
+from rollserve.registry.uploads import Uploads
 from rollserve.settings import Settings
 from rollserve.store.catalog import Catalog, describe_version
 from rollserve.store.holds import Holds
 from rollserve.store.layout import Manifest, Store, Weights, location
+from rollserve.store.receiver import Note, Plan, Receiver
 from rollserve.weights import adapters
 
 _POLL_SECONDS = 1.0
@@ -57,51 +65,92 @@ _THREADS = 128
 
 
 class Registry:
-    def __init__(self, settings: Settings, share: Share) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._changed = Signal()
         self._store = Store(location(settings))
         self._record = self._store.model()
         self._catalog = Catalog(self._store, self._changed.send)
         self._holds = Holds(self._store)
-        self._publisher = Publisher(self._catalog, self._store.bucket, share, self._model, settings)
+        self._publisher = Publisher(self._catalog, self._store.bucket, self._model, settings)
+        self._uploads = Uploads(self._store.bucket, time.monotonic)
+        self._receiver = Receiver(self, self._store.bucket)
         self._leases = Leases(time.monotonic, settings.max_queued_samples)
-        self._retention = Retention(
-            settings, self._catalog, self._holds, self._leases, self._publisher.forget
-        )
+        self._retention = Retention(settings, self._catalog, self._holds, self._leases)
         self._members = Members(time.monotonic)
         self._metrics = FleetMetrics(time.monotonic)
         self._scaler = Scaler(time.monotonic)
         self._rolling_update: RollingUpdate | None = None
         if settings.full_weights:
             self._rolling_update = RollingUpdate(
-                self._catalog, self._members, self._leases, self._changed.send
+                self._catalog, self._members, self._leases, self._seats, self._changed.send
             )
         self._scale: Scale | None = None
         self._chores: list[asyncio.Task[None]] = []
 
-    # Pushes and policies
+    # Bytes, for those who cannot reach the store
 
     async def push(self, push: policies.Push, weights: bytes) -> policies.Published:
-        return self._touch(await uninterrupted(self._publisher.push(push, weights)))
-
-    async def begin_upload(self, request: policies.UploadRequest) -> policies.Upload:
-        return await uninterrupted(self._publisher.begin(request))
+        return await self._receiver.push(push, weights)
 
     async def put_part(self, upload_id: str, index: int, data: bytes) -> None:
-        await uninterrupted(self._publisher.put_part(upload_id, index, data))
+        await self._receiver.put_part(upload_id, index, data)
 
     async def commit_upload(self, upload_id: str) -> policies.Published:
-        return self._touch(await uninterrupted(self._publisher.commit(upload_id)))
+        return await self._receiver.commit_upload(upload_id)
+
+    async def read_part(self, name: str, number: int, index: int) -> bytes:
+        return await self._receiver.read_part(name, number, index)
+
+    async def read_object(self, key: str, start: int, size: int) -> bytes | None:
+        data = await asyncio.to_thread(self._store.bucket.read_range, key, start, size)
+        return None if data is None else bytes(data)
+
+    async def find_store(self) -> tuple[str, float | None]:
+        return location(self._settings), await asyncio.to_thread(self._store.stamp)
+
+    # Pushes and policies
+
+    async def admit_push(self, request: policies.UploadRequest) -> Plan:
+        return await self._publisher.admit(request)
+
+    async def begin_upload(self, request: policies.UploadRequest) -> policies.Upload:
+        plan = await self.admit_push(request)
+        upload_id = await uninterrupted(self._uploads.begin(plan))
+        return policies.Upload(upload_id=upload_id, part_size=limits.PART_BYTES, turn=plan.turn)
+
+    async def upload_plan(self, upload_id: str) -> Plan:
+        return self._uploads.plan(upload_id)
+
+    async def note_part(self, upload_id: str, index: int, note: Note) -> None:
+        await self._uploads.note(upload_id, index, note)
+
+    async def refuse_upload(self, upload_id: str, error: RollserveError) -> None:
+        if policy := await uninterrupted(self._uploads.refuse(upload_id, error)):
+            self._publisher.note_refusal(policy, error)
+
+    async def close_upload(self, upload_id: str) -> list[Note]:
+        return self._uploads.close(upload_id)
 
     async def cancel_upload(self, upload_id: str) -> None:
-        await uninterrupted(self._publisher.uploads.cancel(upload_id))
+        await uninterrupted(self._uploads.cancel(upload_id))
 
     async def list_uploads(self) -> policies.UploadList:
-        return policies.UploadList(uploads=self._publisher.uploads.describe())
+        return policies.UploadList(uploads=self._uploads.describe())
+
+    async def note_refusal(self, policy: str, error: RollserveError) -> None:
+        self._publisher.note_refusal(policy, error)
+
+    async def publish_weights(
+        self, push: policies.Push, weights: Weights, base: VersionId | None, began_at: float
+    ) -> policies.Published:
+        publishing = self._publisher.publish(push, weights, base, began_at)
+        return self._touch(await uninterrupted(publishing))
 
     async def rollback(self, name: str, request: policies.Rollback) -> policies.Published:
-        self._leases.touch(VersionId(check_name(name), request.version))
+        check_name(name)
+        with suppress(ExpiredError, NotFoundError):  # An earlier try may have published it.
+            await self.manifest(name, request.version)
         return self._touch(await uninterrupted(self._publisher.rollback(name, request)))
 
     async def list_policies(self) -> policies.PolicyList:
@@ -111,15 +160,18 @@ class Registry:
         return await self._catalog.describe(check_name(name))
 
     async def version(self, name: str, number: int) -> policies.VersionDetail:
-        manifest = await self._in_use(name, number)
+        manifest = await self.manifest(name, number)
         info = describe_version(manifest)
-        parts = limits.part_count(info.size)
+        if not (parts := limits.part_count(info.size)):
+            raise BadRequestError(f"{manifest.id} is the base model, so load that instead")
         return policies.VersionDetail(
             **dict(info), config=manifest.config, parts=parts, files=self._model().files
         )
 
-    async def read_part(self, name: str, number: int, index: int) -> bytes:
-        return await self._publisher.read_part(await self._in_use(name, number), index)
+    async def manifest(self, name: str, number: int) -> Manifest:
+        manifest = await self._catalog.resolve(check_name(name), number)
+        await self._retention.protect(manifest.id)
+        return manifest
 
     async def delete_policy(self, name: str) -> policies.PolicyInfo:
         return await uninterrupted(self._catalog.delete(check_name(name)))
@@ -190,6 +242,7 @@ class Registry:
         if self._record is not None:
             card = self._record.card
             status.revision, status.dtype = card.identity.revision, card.dtype
+            status.tied_head = any(each.tied_to for each in self._record.tensors.values())
             status.limits = Limits(
                 **card.model_dump(), max_adapter_bytes=adapters.max_adapter_bytes(self._record)
             )
@@ -271,12 +324,13 @@ class Registry:
         report: ReplicaStatus,
         metrics: list[Metric] | None = None,
         state: WeightState | None = None,
+        port: Access | None = None,
     ) -> int:
         """Returns how many reports may go by without metrics, which are the costly part."""
         before = self._members.replicas.get(report.id)
         if before is not None and report.generated_tokens > before.generated_tokens:
             self._leases.note_progress()
-        self._members.note_replica(report, state)
+        self._members.note_replica(report, state, port)
         if metrics is not None:
             self._metrics.add(report.id, metrics)
         return len(self._members.replicas) // _METRICS_PER_SECOND
@@ -290,16 +344,14 @@ class Registry:
             await self._next_change()
         return self._desired_state()
 
-    async def fetch(self, version: VersionId) -> tuple[dict[str, Any], list[Any]]:
-        return await self._publisher.fetch(version)
+    async def locate(self, version: VersionId) -> Manifest:
+        return await self._catalog.manifest(version)
 
-    async def fetch_part(self, version: VersionId, index: int) -> tuple[Weights, list[Any]]:
-        return await self._publisher.fetch_part(version, index)
+    async def find_parent(self, replica: str) -> Access | None:
+        return self._members.parent(replica)
 
-    async def _in_use(self, name: str, number: int) -> Manifest:
-        manifest = await self._catalog.resolve(check_name(name), number)
-        await self._retention.protect(manifest.id)
-        return manifest
+    def _seats(self) -> int:
+        return self._record.card.max_sequences if self._record else 1
 
     def _model(self) -> ModelRecord:
         if self._record is None:
@@ -360,4 +412,4 @@ class Registry:
         self._leases.drop_stale()
         self._members.drop_stale()
         self._metrics.drop_stale()
-        await self._publisher.uploads.drop_stale()
+        await self._uploads.drop_stale()

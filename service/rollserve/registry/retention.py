@@ -5,7 +5,6 @@ an older version says so, and then reads what they are about to remove. So one s
 """
 
 import asyncio
-from collections.abc import Callable
 
 from rollserve.core.policies import VersionId
 from rollserve.errors import ExpiredError
@@ -16,19 +15,11 @@ from rollserve.store.holds import Holds
 
 
 class Retention:
-    def __init__(
-        self,
-        settings: Settings,
-        catalog: Catalog,
-        holds: Holds,
-        leases: Leases,
-        on_removed: Callable[[VersionId], None],
-    ) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, holds: Holds, leases: Leases) -> None:
         self._settings = settings
         self._catalog = catalog
         self._holds = holds
         self._leases = leases
-        self._on_removed = on_removed
         self._expiring: set[VersionId] = set()
         self._confirming: set[VersionId] = set()
         """Declared to be in use, but not yet known to be there."""
@@ -46,8 +37,6 @@ class Retention:
         announced = due & self._expiring
         await self._catalog.remove(announced)
         self._expiring = due - announced
-        for version in announced:
-            self._on_removed(version)
 
     async def protect(self, version: VersionId) -> None:
         """Keeps every cluster's retention off a version for now, or raises if it is too late."""

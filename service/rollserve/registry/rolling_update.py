@@ -1,25 +1,35 @@
 """The registry's part in full weights: who serves which version, and whose turn it is."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 from rollserve.core.policies import BASE, VersionId
-from rollserve.core.updates import Move, Placements, UpdatePlan, WeightState
+from rollserve.core.updates import Placements, UpdatePlan, WeightState
 from rollserve.errors import ExpiredError
 from rollserve.registry.leases import Leases
 from rollserve.registry.members import Members
 from rollserve.store.catalog import Catalog
 
+# A busy replica waits while one in this many is updating. An idle one never waits.
+_BUSY_SHARE = 4
+
 
 class RollingUpdate:
     def __init__(
-        self, catalog: Catalog, members: Members, leases: Leases, on_change: Callable[[], None]
+        self,
+        catalog: Catalog,
+        members: Members,
+        leases: Leases,
+        seats: Callable[[], int],
+        on_change: Callable[[], None],
     ) -> None:
         self.plan = UpdatePlan()
         self.placements = Placements()
         self._catalog = catalog
         self._members = members
         self._leases = leases
+        self._seats = seats
         self._on_change = on_change
 
     def check_is_newest(self, version: VersionId) -> None:
@@ -28,12 +38,14 @@ class RollingUpdate:
             raise ExpiredError(f"{asked} has expired: with full weights, only {newest} is served")
 
     async def step(self) -> None:
-        newest, states, move = self._newest(), self._members.states, None
+        newest, states, moves = self._newest(), self._members.states, {}
         # After a restart, a replica that is moving or a rollout that is running may be unheard yet.
         if self._members.complete:
-            move = next_move(self.plan.move, states, newest, self._leases.needed(newest))
+            loads = {key: each.running_samples for key, each in self._members.replicas.items()}
+            needed = self._leases.needed(newest)
+            moves = next_moves(self.plan.moves, states, loads, newest, needed, self._seats())
         placements = place(states, newest)
-        plan = UpdatePlan(newest, newest in placements.serving, move)
+        plan = UpdatePlan(newest, newest in placements.serving, moves)
         if (plan, placements) != (self.plan, self.placements):
             self.plan, self.placements = plan, placements
             self._on_change()
@@ -59,41 +71,47 @@ def place(states: Mapping[str, WeightState], newest: VersionId) -> Placements:
     )
 
 
-def next_move(
-    last: Move | None,
+def next_moves(
+    last: Mapping[str, VersionId],
     states: Mapping[str, WeightState],
+    loads: Mapping[str, int],
     newest: VersionId,
-    needed: Collection[VersionId],
-) -> Move | None:
-    """One replica moves at a time. `needed` are the versions that rollouts cannot do without.
+    needed: Mapping[VersionId, int],
+    seats: int,
+) -> dict[str, VersionId]:
+    """By replica, the version to take. `needed` is as `Leases.needed` gives it."""
+    moves = {key: to for key, to in last.items() if key in states and states[key].can_take(to)}
+    moves |= {key: state.moving_to for key, state in states.items() if state.moving_to}
+    holders = Counter(moves.get(key, state.version) for key, state in states.items())
+    quotas = _quotas(holders, newest, needed, seats)
+    busy = {key: bool(loads.get(key)) or state.version in needed for key, state in states.items()}
+    turns = max(1, len(states) // _BUSY_SHARE) - len(moves)
+    for version, quota in quotas.items():
+        for key in sorted(states, key=lambda key: (busy[key], loads.get(key, 0), key)):
+            own = states[key].version
+            spare = key not in moves and holders[own] > quotas.get(own, 0)
+            may = states[key].can_take(version) and (turns > 0 or not busy[key])
+            if spare and may and holders[version] < quota:
+                moves[key], turns = version, turns - 1
+                holders.update({version: 1, own: -1})
+    return moves
 
-    The oldest of those come first, and keep a replica. No rollout can start on them any more, so
-    they come to an end, while the newest may be needed for good.
+
+def _quotas(
+    holders: Counter[VersionId], newest: VersionId, needed: Mapping[VersionId, int], seats: int
+) -> dict[VersionId, int]:
+    """How many replicas each version should have.
+
+    Older ones come first, with one each. No rollout can start on them any more, so they come to an
+    end, while the newest may be needed for good. They keep further replicas that they can fill,
+    up to their share of all open samples.
     """
-    moves = (Move(replica, each.moving_to) for replica, each in states.items() if each.moving_to)
-    if moving := next(moves, None):
-        return moving
-    if last and last.replica in states and states[last.replica].can_take(last.version):
-        return last
-
-    def age(version: VersionId) -> tuple[bool, VersionId]:
-        return version == newest, version
-
-    holders = Counter(state.version for state in states.values())
-
-    def keeps(replica: str) -> bool:
-        version = states[replica].version
-        return version in needed and holders[version] == 1
-
-    for version in [*sorted(set(needed) - holders.keys() - {newest}, key=age), newest]:
-        able = [
-            replica
-            for replica, state in states.items()
-            if state.can_take(version)
-            and not (keeps(replica) and age(state.version) < age(version))
-        ]
-        if able:
-            # One that nobody needs is the cheapest to take.
-            chosen = min(able, key=lambda key: (keeps(key), states[key].version in needed, key))
-            return Move(chosen, version)
-    return None
+    older = sorted(version for version, samples in needed.items() if samples and version != newest)
+    quotas = dict.fromkeys(older[: holders.total()], 1)
+    left = holders.total() - len(quotas)
+    for version in quotas:
+        share = holders.total() * needed[version] // sum(needed.values())
+        wanted = min(holders[version], math.ceil(needed[version] / seats), share)
+        more = max(0, min(wanted - 1, left - bool(needed.get(newest))))
+        quotas[version], left = 1 + more, left - more
+    return quotas | {newest: left}

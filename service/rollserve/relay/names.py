@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollserve.client.asynchronous import AsyncClient
+from rollserve.client.weights import is_whole_model
 from rollserve.errors import BadRequestError, ForbiddenError, NotFoundError, RollserveError, quote
 
 # Some trainers never unload. Older names last for as long as retention keeps their versions.
@@ -18,6 +19,8 @@ class Names:
     """A name that is loaded again stands for the new weights, so a second run just starts."""
 
     def __init__(self, client: AsyncClient, policy: str, folders: Sequence[Path]) -> None:
+        self.whole: str | None = None
+        """What the base model's name stands for, once full weights have come."""
         self._client = client
         self._policy = policy
         self._folders = [folder.expanduser().resolve() for folder in folders]
@@ -42,6 +45,15 @@ class Names:
             self._versions.pop(name, None)
             self._versions[name] = version
             await self._pin(renew=False)
+
+    async def load_whole(self, path: str) -> str:
+        folder = await asyncio.to_thread(self._check, path)
+        if not await asyncio.to_thread(is_whole_model, folder):
+            raise BadRequestError(f"{quote(path)} holds no whole model in safetensors")
+        async with self._changing:
+            version = await self._client.push(self._policy, folder)
+            self.whole = self._policy
+        return f"{self._policy}@{version}"
 
     async def unload(self, name: str) -> None:
         async with self._changing:

@@ -51,6 +51,7 @@ class Relay:
             (("/tokenize", "/detokenize"), self._tokenize),
             (("/v1/load_lora_adapter", "/load_lora_adapter"), self._load),
             (("/v1/unload_lora_adapter", "/unload_lora_adapter"), self._unload),
+            (("/update_weights", "/areal_update_weights"), self._update),
             (("/pause", "/areal_pause_generation"), self._begin_pause),
             (("/resume", "/areal_continue_generation"), self._resume),
             (("/reset_prefix_cache",), self._reset_cache),
@@ -90,7 +91,9 @@ class Relay:
             name = body.pop("model", None)
             if not isinstance(name, str | None):
                 raise BadRequestError("model must be text")
-            body["model"] = None if name in self._base_names else self._names.resolve(name or "")
+            body["model"] = (
+                self._names.whole if name in self._base_names else self._names.resolve(name or "")
+            )
             renamed = (
                 [_model_field(model) for model in (body["model"], name)] if body["model"] else []
             )
@@ -146,6 +149,10 @@ class Relay:
             raise BadRequestError("lora_name is the base model's name")
         await self._names.load(name, path)
         return _done(f"{name} is {self._names.resolve(name)}")
+
+    async def _update(self, request: web.Request) -> web.Response:
+        (path,) = await _fields(request, "model_path" if "areal" in request.path else "weight_dir")
+        return _done(f"the model is {await self._names.load_whole(path)}")
 
     async def _unload(self, request: web.Request) -> web.Response:
         (name,) = await _fields(request, "lora_name")

@@ -17,8 +17,8 @@ from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import spawn
 from rollserve.core.updates import Failure, UpdatePlan, WeightState
 from rollserve.replica.backend import Backend
-from rollserve.replica.download import Download, FetchPart
 from rollserve.replica.group_runner import GroupRunner, RunningGroup
+from rollserve.replica.mirror import Mirror, OpenReader
 
 _DRAIN_POLL_SECONDS = 0.02
 _RETRY_SECONDS = 10.0
@@ -26,14 +26,13 @@ _RETRY_SECONDS = 10.0
 
 class FullWeightRunner(GroupRunner):
     def __init__(
-        self, backend: Backend, replica: str, fetch: FetchPart, on_change: Callable[[], None]
+        self, backend: Backend, replica: str, open_reader: OpenReader, on_change: Callable[[], None]
     ) -> None:
         super().__init__(backend, replica)
         self.weight_state: WeightState = WeightState()
-        self._fetch = fetch
+        self._mirror = Mirror(open_reader)
         self._on_change = on_change
         self._plan = UpdatePlan()
-        self._download: Download | None = None
         self._retry_at = 0.0
 
     def describe(self, status: ReplicaStatus) -> None:
@@ -50,13 +49,12 @@ class FullWeightRunner(GroupRunner):
             self._change(failure=None)
         if self.weight_state.moving_to is not None:
             return
-        mine = plan.move is not None and plan.move.replica == self.replica
-        wanted = plan.move.version if mine and plan.move else plan.newest
+        wanted = plan.moves.get(self.replica, plan.newest)
         if not self.weight_state.can_take(wanted):
             return
         # All replicas fetch the newest at once, so a turn takes only the drain and the load.
-        self._prepare(wanted)
-        if mine:
+        self._mirror.prepare(wanted)
+        if self.replica in plan.moves:
             self._change(moving_to=wanted)
             spawn(self._move(wanted))
 
@@ -77,16 +75,9 @@ class FullWeightRunner(GroupRunner):
         self.weight_state = replace(self.weight_state, **changes)
         self._on_change()
 
-    def _prepare(self, version: VersionId) -> None:
-        """Keeps one download at most. The base model needs none."""
-        if self._download is None or self._download.version != version:
-            if self._download is not None:
-                spawn(self._download.discard())
-            self._download = Download(version, self._fetch) if version != BASE else None
-
     async def _move(self, version: VersionId) -> None:
         try:
-            file = await self._download.file() if self._download else None
+            file = await self._mirror.file(version)
         except Exception as error:
             logs.warn("weights cannot be fetched", **version._asdict(), error=error)
             self._retry_at = time.monotonic() + _RETRY_SECONDS
@@ -95,7 +86,6 @@ class FullWeightRunner(GroupRunner):
             )
         else:
             await self._replace(version, file)
-        self._prepare(BASE)
 
     async def _replace(self, version: VersionId, file: Path | None) -> None:
         self._change(closed=True)

@@ -1,6 +1,7 @@
 """Objects in a folder or an object store. A write that has returned survives a power cut."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,17 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from rollserve.errors import UnavailableError
 
 # obstore's default is three minutes, and the caller's own retries do better.
-_RETRIES: Any = {"max_retries": 5, "retry_timeout": timedelta(seconds=20)}
+_RETRIES: Any = {
+    "max_retries": 30,
+    "retry_timeout": timedelta(seconds=20),
+    "backoff": {
+        "init_backoff": timedelta(seconds=0.1),
+        "max_backoff": timedelta(seconds=3),
+        "base": 2,
+    },
+}
+# S3 takes an object in at most 10,000 pieces.
+_MOST_PIECES, _SMALLEST_PIECE_BYTES = 9_000, 10 * 2**20
 _RESERVE_KEY = "drafts/reserve"
 _RESERVE_BYTES = 256 * 1024
 
@@ -67,7 +78,7 @@ class Bucket:
         return None
 
     def read_range(self, key: str, start: int, size: int) -> Any:
-        """None if there is no such key."""
+        """At most `size` bytes. None if there is no such key."""
         with _reporting(f"read {key}"), suppress(FileNotFoundError):
             return self._objects.get_range(key, start=start, length=size)
         return None
@@ -77,16 +88,21 @@ class Bucket:
             return self._objects.head(key)["size"]
         return None
 
-    def writer(self, key: str) -> "Writer":
+    def modified_at(self, key: str) -> float | None:
+        with _reporting(f"read {key}"), suppress(FileNotFoundError):
+            return self._objects.head(key)["last_modified"].timestamp()
+        return None
+
+    def writer(self, key: str, size: int) -> "Writer":
         """For a key that nothing refers to yet."""
         with _reporting(f"write {key}"):
             if self.folder is None:
-                return Writer(self, key, obstore.open_writer(self._objects, key))
-            self._keep_reserve()
+                piece = max(_SMALLEST_PIECE_BYTES, size // _MOST_PIECES)
+                return Writer(self, key, obstore.open_writer(self._objects, key, buffer_size=piece))
             (self.folder / key).parent.mkdir(exist_ok=True)
             return Writer(self, key, (self.folder / key).open("xb"))
 
-    def create(self, key: str, data: bytes, urgent: bool = False) -> bool:
+    def create(self, key: str, data: Any, urgent: bool = False) -> bool:
         """Writes only if the key is absent, and tells whether it was."""
         with _reporting(f"write {key}"), suppress(AlreadyExistsError):
             (self._place_urgently if urgent else self._place)(key, data, overwrite=False)
@@ -101,10 +117,18 @@ class Bucket:
         with _reporting(f"delete {key}"), suppress(FileNotFoundError):
             self._objects.delete(key)
 
-    def _keep_reserve(self) -> None:
+    def delete_folder(self, prefix: str) -> None:
+        with _reporting(f"delete {prefix}"), suppress(FileNotFoundError):
+            if self.folder is not None:
+                shutil.rmtree(self.folder / prefix)
+            elif keys := list(self.entries(prefix)):
+                self._objects.delete(keys)
+
+    def keep_reserve(self) -> None:
         """Weights never take the last of a disk, so that what makes room can still be written."""
-        if self.size(_RESERVE_KEY) is None:
-            self._objects.put(_RESERVE_KEY, os.urandom(_RESERVE_BYTES))
+        if self.folder is not None and self.size(_RESERVE_KEY) is None:
+            with _reporting(f"write {_RESERVE_KEY}"):
+                self._objects.put(_RESERVE_KEY, os.urandom(_RESERVE_BYTES))
 
     def _place_urgently(self, key: str, data: bytes, overwrite: bool) -> None:
         try:
@@ -124,7 +148,8 @@ class Bucket:
         # The name must not reach the disk before the bytes do.
         draft = f"drafts/{uuid.uuid4().hex}"
         try:
-            self._objects.put(draft, data)
+            (self.folder / "drafts").mkdir(exist_ok=True)
+            (self.folder / draft).write_bytes(data)
             self.sync(draft)
             self._objects.rename(draft, key, overwrite=overwrite)
             self.sync(key)

@@ -3,10 +3,9 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 from weakref import WeakValueDictionary
 
 from rollserve import logs
@@ -20,11 +19,13 @@ from rollserve.errors import (
     UnavailableError,
 )
 from rollserve.store.layout import Manifest, Store, Weights
-from rollserve.store.weights import read_weights
+from rollserve.store.weights import upload_folder
 
 # Longer than any push takes, in this cluster or another.
 _ORPHAN_SECONDS = 24 * 3600
-_OWN_OBJECT = re.compile(r"weights/[0-9a-f]{32}\.safetensors|drafts/[0-9a-f]{32}")
+_OWN_OBJECT = re.compile(
+    r"weights/[0-9a-f]{32}\.(safetensors|json)|drafts/[0-9a-f]{32}|parts/[0-9a-f]{32}/[0-9]+"
+)
 
 
 @dataclass
@@ -43,7 +44,9 @@ class _History:
 
 def describe_version(manifest: Manifest) -> VersionInfo:
     assert manifest.weights is not None
-    return VersionInfo(**dict(manifest) | dict(manifest.weights))
+    sent = [manifest.weights.size, *manifest.weights.uploads.values()][-1]
+    sent *= manifest.rollback_of is None
+    return VersionInfo(**dict(manifest) | dict(manifest.weights), sent_bytes=sent)
 
 
 class Catalog:
@@ -71,20 +74,28 @@ class Catalog:
         for version in [each for each, weights in self._kept.items() if weights.key not in keys]:
             self._withdraw(version)
 
-    async def publish(self, push: Push, weights: Weights, rollback_of: int | None) -> Manifest:
-        """Takes over weights that are already stored, and removes them if they are not needed."""
+    async def publish(
+        self, push: Push, weights: Weights, rollback_of: int | None, base: VersionId | None = None
+    ) -> Manifest:
+        """Takes over weights that are already stored, and removes them if they are not needed.
+
+        The `base` of a delta must still be the newest version, which no retention touches.
+        """
         try:
             manifest = await self._append(
-                push.policy, lambda: self._next(push, weights, rollback_of)
+                push.policy, lambda: self._next(push, weights, rollback_of, base)
             )
         except RollserveError as error:
             # If a remote write failed, the manifest may exist after all, and needs its weights.
-            if isinstance(error, ConflictError) or await self._is_orphan(push.policy, weights):
-                await asyncio.to_thread(self._store.bucket.delete, weights.key)
+            if error.status < 500 or await self._is_orphan(push.policy, weights):
+                await self.discard(push.policy, weights)
             raise
         if manifest.weights != weights:
-            await asyncio.to_thread(self._store.bucket.delete, weights.key)
+            await self.discard(push.policy, weights)
         return manifest
+
+    def newest(self, policy: str) -> Manifest | None:
+        return self._history(policy).newest
 
     async def delete(self, policy: str) -> PolicyInfo:
         info = await self.describe(policy)
@@ -135,13 +146,9 @@ class Catalog:
         """Also of a deleted policy, whose rollouts run on."""
         if len(self._history(version.policy).manifests) < version.version:
             await self.catch_up(version.policy)
-        return self._history(version.policy).manifests[version.version - 1]
-
-    def read(self, version: VersionId) -> Iterator[Any]:
-        """Iterating blocks."""
         if version not in self._kept:
             raise ExpiredError(f"{version} has expired")
-        return read_weights(self._store.bucket, version, self._kept[version])
+        return self._history(version.policy).manifests[version.version - 1]
 
     async def confirm(self, version: VersionId) -> bool:
         """Whether its weights are still there, since another cluster may have removed them."""
@@ -164,20 +171,37 @@ class Catalog:
 
     async def remove(self, versions: Collection[VersionId]) -> None:
         # All are withdrawn before the first await, so that no rollout can start on one.
-        for weights in filter(None, [self._withdraw(version) for version in versions]):
-            await asyncio.to_thread(self._store.bucket.delete, weights.key)
+        for version, weights in [(each, self._withdraw(each)) for each in versions]:
+            if weights is not None:
+                await self.discard(version.policy, weights)
 
     async def remove_orphans(self) -> None:
         """What crashes left of pushes. If any policy cannot be read, nothing is removed."""
         bucket, oldest = self._store.bucket, time.time() - _ORPHAN_SECONDS
         entries = await asyncio.to_thread(bucket.entries, "weights")
         entries |= await asyncio.to_thread(bucket.entries, "drafts")
+        uploads = await asyncio.to_thread(bucket.folders, "parts")
         await self._catch_up_all()
         manifests = (each for history in self._policies.values() for each in history.manifests)
         named = {manifest.weights.key for manifest in manifests if manifest.weights}
+        for upload in self._unneeded(uploads):
+            entries |= await asyncio.to_thread(bucket.entries, upload_folder(upload))
         for key, entry in entries.items():
             if key not in named and entry.modified_at < oldest and _OWN_OBJECT.fullmatch(key):
                 await asyncio.to_thread(bucket.delete, key)
+
+    async def discard(self, policy: str, weights: Weights) -> None:
+        await asyncio.to_thread(self._store.bucket.delete, weights.key)
+        if weights.uploads:
+            # A rollback, here or in another cluster, may have just taken the same parts.
+            async with self._appending.setdefault(policy, asyncio.Lock()):
+                await self.catch_up(policy)
+                unneeded = self._unneeded(weights.uploads)
+            for upload in unneeded:
+                await asyncio.to_thread(self._store.bucket.delete_folder, upload_folder(upload))
+
+    def _unneeded(self, uploads: Iterable[str]) -> set[str]:
+        return set(uploads).difference(*(weights.uploads for weights in self._kept.values()))
 
     async def _catch_up_all(self) -> list[str]:
         names = await asyncio.to_thread(self._store.policy_names)
@@ -202,7 +226,9 @@ class Catalog:
         version = len(self._history(policy).manifests) + 1
         return Manifest(policy=policy, version=version, created_at=time.time())
 
-    def _next(self, push: Push, weights: Weights, rollback_of: int | None) -> Manifest:
+    def _next(
+        self, push: Push, weights: Weights, rollback_of: int | None, base: VersionId | None
+    ) -> Manifest:
         """The push's manifest: a new one, or the one that an earlier try of it left."""
         earlier = self.published_under(push.policy, push.idempotency_key)
         if earlier is not None and earlier.weights:
@@ -216,6 +242,10 @@ class Catalog:
                 f"expected_version is {push.expected_version}, but the policy {push.policy!r} is "
                 f"at version {current}"
             )
+        if rollback_of and weights.uploads:
+            self.find(push.policy, rollback_of)  # Its parts must not have expired meanwhile.
+        if base is not None and base.version != current:
+            raise ConflictError(f"the delta is from {base}, which is no longer the newest")
         fields = push.model_dump(include={"config", "metadata", "idempotency_key"})
         fields |= {"weights": weights, "rollback_of": rollback_of}
         return self._blank(push.policy).model_copy(update=fields)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import VersionId, is_name
 from rollserve.core.schema import M, Output
-from rollserve.errors import RollserveError, StartError
+from rollserve.errors import RollserveError, StartError, UnavailableError
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
 
@@ -33,6 +34,24 @@ class Weights(Output):
     key: str
     digest: str
     size: int
+    uploads: dict[str, int] = {}
+    """If `key` is an index: the uploads that hold its parts, oldest first, with their sizes."""
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.key.endswith(".json")
+
+
+class Index(Output):
+    """Of weights in parts. Without any, it stands for the base model."""
+
+    digests: list[str] = []
+    depths: list[int] = []
+    """How many of the last uploads make up each part. The first of those has it whole."""
+    header: str = ""
+    """Its digest."""
+    deltas: int = 0
+    """How many have been pushed since the last whole model."""
 
 
 class Manifest(Output):
@@ -62,6 +81,14 @@ def location(settings: Settings) -> str:
     return str(data / "rollserve" / re.sub(r"[^A-Za-z0-9._-]+", "--", name).strip("-.")[-200:])
 
 
+def reach(where: str, stamp: float | None) -> Bucket | None:
+    """The store, if this process finds there the one whose `Store.stamp` that is."""
+    with suppress(UnavailableError):
+        if (bucket := Bucket(where)).modified_at(_FORMAT_KEY) == stamp:
+            return bucket
+    return None
+
+
 class Store:
     """Calls block, so run them in a thread."""
 
@@ -82,6 +109,9 @@ class Store:
                 f"the server behind {where} ignores conditional writes (If-None-Match), so a "
                 "version could be overwritten; upgrade it or use another"
             )
+
+    def stamp(self) -> float | None:
+        return self.bucket.modified_at(_FORMAT_KEY)
 
     def model(self) -> ModelRecord | None:
         return self.read(ModelRecord, _MODEL_KEY)

@@ -1,62 +1,130 @@
-"""A version's weights, into the store and out of it, a part at a time and under their digest."""
+"""A version's weights, as one file or as an index of parts. Calls block."""
 
 import hashlib
 import uuid
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from pydantic import ValidationError
 
 from rollserve.core import limits
 from rollserve.core.policies import VersionId
 from rollserve.errors import ExpiredError, RollserveError
 from rollserve.store.bucket import Bucket
-from rollserve.store.layout import Weights
+from rollserve.store.layout import Index, Weights
+from rollserve.weights import parts
+
+_INDEX_BYTES = 64 * limits.MIB
+_READERS = 8
 
 
-class WeightsWriter:
-    """Calls block, so run them in a thread."""
+class Objects(Protocol):
+    def read_range(self, key: str, start: int, size: int) -> Any: ...
 
-    def __init__(self, bucket: Bucket) -> None:
-        self._key = f"weights/{uuid.uuid4().hex}.safetensors"
-        self._writer = bucket.writer(self._key)
-        self._digest = hashlib.sha256()
-        self._size = 0
 
-    def write(self, part: Any) -> None:
+def upload_folder(upload_id: str) -> str:
+    return f"parts/{upload_id}"
+
+
+def part_key(upload_id: str, index: int) -> str:
+    return f"{upload_folder(upload_id)}/{index}"
+
+
+def write_file(bucket: Bucket, size: int, pieces: Iterable[Any]) -> Weights:
+    key, digest = f"weights/{uuid.uuid4().hex}.safetensors", hashlib.sha256()
+    writer = bucket.writer(key, size)
+    try:
         with ThreadPoolExecutor(1) as beside:
-            hashing = beside.submit(self._digest.update, part)
-            self._writer.write(part)
-        hashing.result()
-        self._size += len(part)
-
-    def finish(self) -> Weights:
-        self._writer.close()
-        return Weights(key=self._key, digest=f"sha256:{self._digest.hexdigest()}", size=self._size)
-
-    def discard(self) -> None:
-        self._writer.discard()
+            for piece in pieces:
+                hashing = beside.submit(digest.update, piece)
+                writer.write(piece)
+                hashing.result()
+        writer.close()
+    except BaseException:
+        writer.discard()
+        raise
+    return Weights(key=key, digest=f"sha256:{digest.hexdigest()}", size=size)
 
 
-def corrupt(version: VersionId, weights: Weights) -> RollserveError:
-    return RollserveError(f"the store's {weights.key}, the weights of {version}, is corrupt")
+def write_index(bucket: Bucket, index: Index, size: int, uploads: dict[str, int]) -> Weights:
+    bucket.create(key := f"weights/{uuid.uuid4().hex}.json", index.model_dump_json().encode())
+    return Weights(key=key, digest=_digest(index), size=size, uploads=uploads)
 
 
-def read_part(bucket: Bucket, version: VersionId, weights: Weights, index: int) -> Any:
-    """Whoever reads all of them must check the digest."""
-    if index == 0 and bucket.size(weights.key) not in (weights.size, None):
-        raise corrupt(version, weights)
-    start = index * limits.PART_BYTES
-    part = bucket.read_range(weights.key, start, min(limits.PART_BYTES, weights.size - start))
-    if part is None:
-        raise ExpiredError(f"{version} has expired")
-    return part
+def copy_weights(bucket: Bucket, version: VersionId, weights: Weights) -> Weights:
+    """Of weights in parts, only the index."""
+    reader = Reader(bucket, version, weights)
+    if weights.is_indexed:
+        return write_index(bucket, reader.index, weights.size, weights.uploads)
+    return write_file(bucket, weights.size, reader.parts())
 
 
-def read_weights(bucket: Bucket, version: VersionId, weights: Weights) -> Iterator[Any]:
-    """The parts are known to be right only once the last has come without an error."""
-    digest, count = hashlib.sha256(), limits.part_count(weights.size)
-    for index in range(count):
-        digest.update(part := read_part(bucket, version, weights, index))
-        if index + 1 == count and f"sha256:{digest.hexdigest()}" != weights.digest:
-            raise corrupt(version, weights)
-        yield part
+class Reader:
+    def __init__(self, objects: Objects, version: VersionId, weights: Weights) -> None:
+        self.weights, self.count = weights, limits.part_count(weights.size)
+        self.index = Index()
+        self._objects = objects
+        self._version = version
+        if weights.is_indexed:
+            try:
+                self.index = Index.model_validate_json(
+                    bytes(self._read(weights.key, 0, _INDEX_BYTES))
+                )
+                sound = _digest(self.index) == weights.digest
+            except (ValidationError, ValueError):
+                sound = False
+            if not (sound and len(self.index.digests) == len(self.index.depths) == self.count):
+                raise self._corrupt(weights.key)
+
+    def parts(self, read: Callable[[int], Any] | None = None) -> Generator[Any]:
+        """In order, several at a time. They are right if the last has come without an error."""
+        verifier, coming = parts.Verifier(self.weights.digest), deque[Future[Any]]()
+        with ThreadPoolExecutor(_READERS) as pool:
+            for index in range(self.count):
+                for ahead in range(index + len(coming), min(self.count, index + 2 * _READERS)):
+                    coming.append(pool.submit(read or self.part, ahead))
+                part = coming.popleft().result()
+                if not self.weights.is_indexed:
+                    verifier.update(part)
+                    if index + 1 == self.count and not verifier.matches:
+                        raise self._corrupt(self.weights.key)
+                yield part
+
+    def part(self, index: int, held: tuple[str, Callable[[], bytearray]] | None = None) -> Any:
+        """`held` names an upload, and reads the part as that one left it."""
+        size = limits.part_size(self.weights.size, index)
+        if not self.weights.is_indexed:
+            is_last = index + 1 == self.count  # Then a byte more shows a file that is too long.
+            data = self._read(self.weights.key, index * limits.PART_BYTES, size + is_last)
+            if len(data) != size:
+                raise self._corrupt(self.weights.key)
+            return data
+        chain = list(self.weights.uploads)[-self.index.depths[index] :]
+        keys = [part_key(upload, index) for upload in chain]
+        if held is not None and held[0] in chain:
+            data, patches = held[1](), keys[chain.index(held[0]) + 1 :]
+        else:
+            data, patches = self._read(keys[0], 0, size), keys[1:]
+            data = bytearray(data) if patches else data
+        try:
+            for key in patches:
+                parts.apply(self._read(key, 0, size), data)
+        except ValueError:
+            raise self._corrupt(key) from None
+        if parts.digest(data).hex() != self.index.digests[index]:
+            raise self._corrupt(keys[-1])
+        return data
+
+    def _read(self, key: str, start: int, size: int) -> Any:
+        if (data := self._objects.read_range(key, start, size)) is None:
+            raise ExpiredError(f"{self._version} has expired")
+        return data
+
+    def _corrupt(self, key: str) -> RollserveError:
+        return RollserveError(f"the store's {key}, the weights of {self._version}, is corrupt")
+
+
+def _digest(index: Index) -> str:
+    return parts.joint_digest(map(bytes.fromhex, index.digests))

@@ -11,7 +11,7 @@ from rollserve.weights import experts
 from rollserve.weights.lora_config import read_config
 from rollserve.weights.lora_keys import read_key
 from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, encode_header
-from rollserve.weights.values import check_is_float, check_magnitude
+from rollserve.weights.values import check_is_float
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,6 @@ def neutral(record: ModelRecord) -> tuple[dict[str, Any], bytes]:
     ]
     config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": [name]}
     return config, encode_header(specs) + bytes(sum(spec.size for spec in specs))
-
-
-def check_values(layers: list[Layer], weights: TensorFile) -> None:
-    for layer in layers:
-        for name, scale in ((layer.a, 1.0), (layer.b, abs(layer.scale))):
-            check_magnitude(weights.specs[name], weights.read(name), scale)
 
 
 def _pair(weights: TensorFile, record: ModelRecord) -> dict[str, tuple[TensorSpec, TensorSpec]]:

@@ -1,20 +1,18 @@
-"""Checks a whole model's weights against the running one, as they stream past."""
+"""Checks the names and shapes of a whole model's weights against the running one."""
 
-import hashlib
 import math
 import re
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rollserve.core import limits
 from rollserve.core.model import Tensor
 from rollserve.core.policies import DRAFT
 from rollserve.errors import BadRequestError, quote
 from rollserve.weights.frozen import plain_name
-from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec, header_size, unwrapped
-from rollserve.weights.values import check_is_float, check_magnitude
+from rollserve.weights.tensors import ITEM_BYTES, TensorSpec, unwrapped
+from rollserve.weights.values import check_is_float
 
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _RENAMED = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -138,56 +136,7 @@ def _check_fits(spec: TensorSpec, tensor: Tensor) -> None:
         )
 
 
-class Scan:
-    """Takes a safetensors file piece by piece, and raises as soon as it shows a fault."""
-
-    def __init__(self, tensors: Mapping[str, Tensor], size: int) -> None:
-        self._tensors = tensors
-        self._size = size
-        self._unread = b""
-        """The start of the header, or of an element that a piece's end has cut."""
-        self._coming: deque[TensorSpec] | None = None
-        self._done_bytes = 0
-        """Of the first of those."""
-        self._ties: list[tuple[str, str]] = []
-        self._digests: dict[str, Any] = {}
-
-    def feed(self, piece: Any) -> None:
-        data = memoryview(self._unread + bytes(piece) if self._unread else piece)
-        if self._coming is None:
-            data = self._take_header(data)
-        while self._coming:
-            spec = self._coming[0]
-            count = min(len(data), spec.size - self._done_bytes)
-            count -= count % ITEM_BYTES.get(spec.dtype, 1)
-            if count and spec.dtype in ITEM_BYTES:
-                check_magnitude(spec, data[:count])
-            if spec.name in self._digests:
-                self._digests[spec.name].update(data[:count])
-            data, self._done_bytes = data[count:], self._done_bytes + count
-            if self._done_bytes < spec.size:
-                break
-            self._coming.popleft()
-            self._done_bytes = 0
-        self._unread = bytes(data)
-        if self._coming is not None and not self._coming:
-            self._check_ties()
-
-    def _take_header(self, data: memoryview) -> memoryview:
-        if len(data) < min(self._size, 8) or len(data) < (end := header_size(data, self._size)):
-            return data
-        specs = TensorFile([data], self._size).specs.values()
-        found = plan(specs, self._tensors)
-        for name, (spec, _) in found.items():
-            if (twin := self._tensors[name].tied_to) is not None:
-                self._ties.append((spec.name, found[twin].spec.name))
-        self._digests = {name: hashlib.sha256() for pair in self._ties for name in pair}
-        self._coming = deque(specs)
-        return data[end:]
-
-    def _check_ties(self) -> None:
-        for head, embedding in self._ties:
-            if self._digests[head].digest() != self._digests[embedding].digest():
-                raise BadRequestError(
-                    f"{quote(head)} differs from {quote(embedding)}, and this model ties them"
-                )
+def untied(head: str, embedding: str) -> BadRequestError:
+    return BadRequestError(
+        f"{quote(head)} differs from {quote(embedding)}, and this model ties them"
+    )

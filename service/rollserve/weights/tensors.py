@@ -22,8 +22,8 @@ DTYPE_NAMES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16":
 # A whole model may also hold tables.
 ALL_DTYPE_NAMES = DTYPE_NAMES | {"int64": "I64", "int32": "I32", "uint8": "U8", "bool": "BOOL"}
 
-_ALL_ITEM_BYTES = ITEM_BYTES | {"I64": 8, "I32": 4, "U8": 1, "BOOL": 1}
-_LENGTH_BYTES = 8
+ALL_ITEM_BYTES = ITEM_BYTES | {"I64": 8, "I32": 4, "U8": 1, "BOOL": 1}
+LENGTH_BYTES = 8
 _ALIGNMENT = 64
 _WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"}
 
@@ -36,7 +36,7 @@ class TensorSpec:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * _ALL_ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * ALL_ITEM_BYTES[self.dtype]
 
 
 def unwrapped(key: str) -> str:
@@ -53,24 +53,28 @@ def encode_header(specs: Iterable[TensorSpec]) -> bytes:
         entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": span}
         offset += spec.size
     header = json.dumps(entries).encode()
-    header += b" " * (-(_LENGTH_BYTES + len(header)) % _ALIGNMENT)
-    return len(header).to_bytes(_LENGTH_BYTES, "little") + header
+    header += b" " * (-(LENGTH_BYTES + len(header)) % _ALIGNMENT)
+    return with_length(header)
+
+
+def with_length(header: bytes) -> bytes:
+    return len(header).to_bytes(LENGTH_BYTES, "little") + header
 
 
 def header_size(start: Any, file_size: int) -> int:
     """From a file's first bytes, where its first tensor begins."""
-    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
-    if length > limits.HEADER_BYTES or _LENGTH_BYTES + length > file_size:
+    length = int.from_bytes(start[:LENGTH_BYTES], "little")
+    if length > limits.HEADER_BYTES or LENGTH_BYTES + length > file_size:
         raise BadRequestError("the weights are not a safetensors file, or it is cut short")
-    return _LENGTH_BYTES + length
+    return LENGTH_BYTES + length
 
 
 def read_layout(file: BinaryIO) -> "TensorFile":
     """An open file's specs and offsets, without its tensors."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    start = file.read(_LENGTH_BYTES)
-    return TensorFile([start + file.read(header_size(start, size) - _LENGTH_BYTES)], size)
+    start = file.read(LENGTH_BYTES)
+    return TensorFile([start + file.read(header_size(start, size) - LENGTH_BYTES)], size)
 
 
 class TensorFile:
@@ -105,8 +109,8 @@ class TensorFile:
         return memoryview(joined)
 
     def _read_header(self) -> None:
-        position = data = header_size(self._read(0, min(self.size, _LENGTH_BYTES)), self.size)
-        text = bytes(self._read(_LENGTH_BYTES, data - _LENGTH_BYTES))
+        position = data = header_size(self._read(0, min(self.size, LENGTH_BYTES)), self.size)
+        text = bytes(self._read(LENGTH_BYTES, data - LENGTH_BYTES))
         header = parse_json(text, "the safetensors header")
         if not isinstance(header, dict):
             raise BadRequestError("the safetensors header is not a JSON object")
@@ -132,7 +136,7 @@ def _parse_entry(name: str, entry: Any) -> tuple[int, int, TensorSpec]:
         } if len(shape) <= 8 and all(
             type(length) is int and 0 <= length < 2**63 for length in shape
         ):
-            if dtype not in _ALL_ITEM_BYTES:
+            if dtype not in ALL_ITEM_BYTES:
                 raise BadRequestError(
                     f"{quote(name)} has the dtype {quote(dtype)}; use {', '.join(DTYPE_NAMES)}"
                 )

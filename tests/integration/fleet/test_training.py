@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import rollserve
-from tests.support.models import with_adapter
-from tests.support.service import wait_for
+from tests.support.models import assert_exact, with_adapter
+from tests.support.service import push_sharded, wait_for
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 LONG = {"max_tokens": 1000, "ignore_eos": True, "n": 8}
@@ -99,3 +99,10 @@ def test_a_pickled_client_connects_by_itself(each_client):
     with pickle.loads(pickle.dumps(each_client)) as twin:
         assert twin.status().model == each_client.status().model
     assert each_client.rollout([[5]], max_tokens=1)
+
+
+def test_two_ranks_push_a_sharded_adapter(service, client, base, model_folder, name):
+    push_sharded(service, model_folder, "lora", name)
+    for seed in (1, 2):
+        groups = client.rollout([[5, 6]], policy=f"{name}@{seed}", max_tokens=4)
+        assert_exact(with_adapter(base, seed), groups, seed)

@@ -5,9 +5,8 @@ from contextlib import aclosing
 
 import pytest
 
-from rollserve.client import push as sdk_push
-from rollserve.client.adapter import open_adapter
 from rollserve.client.batch import BatchRun
+from rollserve.client.push import Pusher
 from rollserve.client.retry import RetryBudget
 from rollserve.client.rollout import build_batch
 from rollserve.core.policies import Push
@@ -45,6 +44,19 @@ class FlakyTransport:
         return published.wire()
 
 
+async def test_with_full_weights_a_retry_goes_on_under_the_newest_version(tmp_path):
+    asked = build_batch([[index] for index in range(8)], {"policy": "p", "max_tokens": 10})
+    async with cluster(tmp_path, full_weights=True) as (fleet, ingress):
+        transport, began_on = FlakyTransport(fleet, ingress, 1), {}
+        await fleet.publish(1)
+        run = BatchRun(transport, asked, RetryBudget(60), began_on)
+        groups = [event.group async for event in run.events() if event.group]
+    assert len(groups) == 8
+    assert max(began_on.values()) > 1
+    for group in groups:
+        assert_scripted(group, {began_on[group.index]: fleet.marks[began_on[group.index]]})
+
+
 @pytest.mark.parametrize("on_update", ["finish", "switch"])
 @pytest.mark.parametrize("seed", range(4))
 async def test_the_sdk_asks_again_for_what_it_lacks(tmp_path, seed, on_update):
@@ -72,10 +84,11 @@ async def test_the_sdk_asks_again_for_what_it_lacks(tmp_path, seed, on_update):
 
 
 async def test_a_push_whose_reply_is_lost_publishes_once(tmp_path):
-    push = Push(policy="p", config=CONFIG, expected_version=0)
-    adapter = open_adapter(tensors(), CONFIG)
+    fields = {"policy": "p", "expected_version": 0}
     async with cluster(tmp_path) as (fleet, _):
         transport = FlakyTransport(fleet, None, seed=1)
-        published = await sdk_push.send(transport, push, adapter, lambda *_: None, RetryBudget(9))
+        version = await Pusher(transport, None, 9, True).push(
+            fields, (tensors(), CONFIG, None), None
+        )
         assert transport.faults > 0
-        assert published.version == (await fleet.policy("p")).version == 1
+        assert version == (await fleet.policy("p")).version == 1

@@ -17,7 +17,7 @@ from rollserve.errors import (
     RollserveError,
     StartError,
 )
-from rollserve.registry.rolling_update import next_move
+from rollserve.registry.rolling_update import next_moves
 from tests.support.adapters import CONFIG, weights
 from tests.support.in_process import cluster, request, samples, start, until
 from tests.support.scripted import POISON, SCRIPTED, assert_scripted
@@ -44,15 +44,40 @@ def check(result, fleet):
 )
 def test_moves_end_with_the_oldest_needed_versions_held_and_the_rest_on_the_newest(start, needed):
     holdings = {str(index): WeightState(version) for index, version in enumerate(start)}
-    newest, move = VERSIONS[-1], None
+    newest, moves, open_samples = VERSIONS[-1], {}, dict.fromkeys(needed, 1)
     for _ in range(len(holdings) * len(VERSIONS)):
-        if (move := next_move(move, holdings, newest, needed)) is None:
+        if not (moves := next_moves(moves, holdings, {}, newest, open_samples, 256)):
             break
-        assert next_move(move, holdings, newest, set()) == move
-        holdings[move.replica] = WeightState(move.version)
-    assert move is None
+        assert next_moves(moves, holdings, {}, newest, open_samples, 256) == moves
+        assert sum(holdings[key].version in needed for key in moves) <= 1
+        holdings |= {key: WeightState(version) for key, version in moves.items()}
+    assert not moves
     expected = [*sorted(needed - {newest}), *[newest] * len(start)][: len(start)]
     assert sorted(holding.version for holding in holdings.values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "staying"),
+    [(0, 0, 0), (1, 0, 1), (600, 0, 3), (9000, 0, 8), (9000, 1, 7), (9000, 9000, 4)],
+)
+def test_a_backlog_keeps_the_replicas_that_it_fills_and_idle_ones_move_at_once(old, new, staying):
+    first, newest = VERSIONS[1:3]
+    holdings, rounds = {str(index): WeightState(first) for index in range(8)}, 0
+    needed = {version: count for version, count in ((first, old), (newest, new)) if count}
+    while moves := next_moves({}, holdings, {}, newest, needed, 256):
+        holdings |= {key: WeightState(version) for key, version in moves.items()}
+        rounds += 1
+    assert sum(each.version == first for each in holdings.values()) == staying
+    assert rounds == (-(-(8 - staying) // 2) if old else 1)
+
+
+async def test_of_two_first_pushes_one_wins_and_goes_on(tmp_path):
+    async with cluster(tmp_path, 0, full_weights=True) as (fleet, _):
+        pushes = (fleet.publish(1, policy) for policy in "pq")
+        outcomes = await asyncio.gather(*pushes, return_exceptions=True)
+        assert {type(each) for each in outcomes} == {int, ConflictError}
+        assert await fleet.publish(2, "pq"[outcomes.index(1)]) == 2
+        assert len(list((tmp_path / "weights").iterdir())) == 2
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
@@ -68,7 +93,7 @@ async def test_finish_drains_a_replica_and_serves_queued_groups_first(tmp_path, 
         await until(lambda: held(fleet) == [2] * replicas)
 
 
-async def test_replicas_update_one_at_a_time_while_the_rest_serve(tmp_path):
+async def test_busy_replicas_update_in_turn_while_the_rest_serve(tmp_path):
     async with cluster(tmp_path, 4, full_weights=True) as (fleet, ingress):
         await fleet.publish(1)
         await until(lambda: held(fleet) == [1] * 4)
@@ -79,7 +104,7 @@ async def test_replicas_update_one_at_a_time_while_the_rest_serve(tmp_path):
         while held(fleet) != [2] * 4:
             seen.add(sum(groups.weight_state.closed for groups in fleet.groups.values()))
             await asyncio.sleep(0.002)
-        assert seen == {0, 1}
+        assert 0 < max(seen) < 4
         assert check(await running, fleet) == {(1, 2)}
 
 
@@ -131,6 +156,8 @@ async def test_older_versions_expire_but_can_be_rolled_back_to(tmp_path):
             await fleet.push(Push(policy="p", config=CONFIG), weights())
         fleet.marks[(await fleet.rollback("p", Rollback(version=1))).version] = 1
         assert check(await ingress.run(request(policy="p")), fleet) == {(3,)}
+        fleet.marks[(await fleet.rollback("p", Rollback(version=0))).version] = 0
+        assert check(await ingress.run(request(policy="p")), fleet) == {(4,)}
         await fleet.delete_policy("p")
         assert check(await ingress.run(request()), fleet) == {(0,)}
         await fleet.publish(7, "q")

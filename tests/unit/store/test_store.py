@@ -24,7 +24,6 @@ from rollserve.errors import (
     OverloadedError,
     RollserveError,
     StartError,
-    UnavailableError,
 )
 from rollserve.registry import leases
 from rollserve.settings import Settings
@@ -35,50 +34,16 @@ from rollserve.weights.checkpoint import locate
 from tests.support import programs
 from tests.support.adapters import CARD, CONFIG, RECORD, weights
 from tests.support.in_process import cluster, request, start, until
-from tests.support.ports import free_port
 from tests.support.scripted import assert_scripted
-from tests.support.service import wait_for
 
 FORMAT_1 = Path(__file__).parents[2] / "stores/format-1"
 QUICK_RETENTION = {"keep_versions": 1, "keep_idle_seconds": 0}
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    folder, ports = tmp_path_factory.mktemp("s3"), {}
-    for part in ("master", "volume", "filer", "s3"):
-        ports |= {f"{part}.port": free_port(), f"{part}.port.grpc": free_port()}
-    flags = [f"-{name}={port}" for name, port in ports.items()]
-    flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", "-s3.port.iceberg=0", "-volume.max=20"]
-    flags += [f"-dir={folder}", "-master.volumeSizeLimitMB=64", "-master.telemetry=false"]
-    given = {
-        "ACCESS_KEY_ID": "tester",
-        "SECRET_ACCESS_KEY": uuid.uuid4().hex,
-        "REGION": "us-east-1",
-    }
-    given |= {"ENDPOINT": f"http://127.0.0.1:{ports['s3.port']}", "ALLOW_HTTP": "true"}
-
-    def takes_writes():
-        with suppress(UnavailableError):
-            return Bucket("s3://bucket").create("probe", b"The first write makes the bucket.")
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in given.items():
-            patch.setenv(f"AWS_{name}", value)
-        with programs.running(folder / "log", "weed", "server", *flags, cwd=folder):
-            wait_for(takes_writes)
-            yield "s3://bucket"
-    for port in ports.values():
-        for socket in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
-            socket.unlink()
-
-
-@pytest.fixture(params=["folder", "s3"])
-def store(request, tmp_path, monkeypatch):
+@pytest.fixture
+def store(either_store, monkeypatch):
     monkeypatch.setattr(leases, "LEASE_SECONDS", 0.5)
-    if request.param == "s3":
-        return f"{request.getfixturevalue('s3')}/{uuid.uuid4().hex}"
-    return str(tmp_path)
+    return either_store
 
 
 def stored_weights(store):
@@ -318,12 +283,14 @@ async def test_parts_come_in_any_order_or_twice_and_must_have_their_size(store):
 
 
 async def test_abandoned_uploads_make_room_in_time_and_a_retry_needs_none(store, monkeypatch):
-    *requests, late = (UploadRequest(**dict(push()), size=1) for _ in range(limits.UPLOADS + 1))
+    *requests, late = (
+        UploadRequest(**dict(push()), size=limits.PART_BYTES + 1) for _ in range(limits.UPLOADS + 1)
+    )
     monkeypatch.setattr(limits, "UPLOAD_YIELD_SECONDS", 3600)
     async with cluster(store) as (fleet, _):
         for asked in [*requests, requests[0]]:
             upload = await fleet.begin_upload(asked)
-            await fleet.put_part(upload.upload_id, 0, b"a")
+            await fleet.put_part(upload.upload_id, 1, b"a")
         with pytest.raises(OverloadedError):
             await fleet.begin_upload(late)
         _, *others = (await fleet.list_uploads()).uploads
@@ -333,8 +300,8 @@ async def test_abandoned_uploads_make_room_in_time_and_a_retry_needs_none(store,
             (each.upload_id, each.received) for each in (await fleet.list_uploads()).uploads
         ] == [*((each.upload_id, 1) for each in others), (upload.upload_id, 0)]
         monkeypatch.setattr(limits, "UPLOAD_IDLE_SECONDS", 0)
-        await until(lambda: not fleet.registry._publisher.uploads._arriving)
-        await until(lambda: not stored_weights(store))
+        await until(lambda: not fleet.registry._uploads._arriving)
+        await until(lambda: not Bucket(store).entries("parts"))
 
 
 async def test_what_a_crash_left_is_removed_after_a_time(store, monkeypatch):
@@ -437,7 +404,7 @@ async def test_a_store_of_format_1_opens_whole(tmp_path):
     async with cluster(tmp_path, recorded=False) as (fleet, _):
         (policy,) = (await fleet.list_policies()).policies
         assert [(info.version, info.metadata) for info in policy.versions] == [(3, {"step": 7})]
-        assert await fleet.fetch(VersionId("p", 3)) == (CONFIG, [weights()])
+        assert await fetch(fleet, 3) == weights()
         assert (await fleet.push(push(idempotency_key="third"), weights())).version == 3
         assert [(pin.pin_id, pin.version) for pin in (await fleet.list_pins()).pins] == [
             ("best", 3)

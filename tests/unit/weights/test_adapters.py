@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from rollserve.client.adapter import open_adapter
 from rollserve.errors import BadRequestError
 from rollserve.weights import adapters, lora_config
-from rollserve.weights.tensors import TensorFile
+from rollserve.weights.checks import Checks
+from rollserve.weights.tensors import TensorFile, header_size
 from rollserve.weights.values import _largest_magnitude
 from tests.support.adapters import CONFIG, RECORD, A, B, tensors, weights
 
@@ -38,10 +39,10 @@ JSON = st.recursive(
 
 
 def check(config=CONFIG, data=None):
-    file = TensorFile([weights() if data is None else data])
-    layers = adapters.plan(config, file, RECORD)
-    adapters.check_values(layers, file)
-    return layers
+    data = weights() if data is None else bytes(data)
+    header = data[: header_size(data, len(data))]
+    list(Checks.of(config, header, len(data), RECORD).scan([data]))
+    return adapters.plan(config, TensorFile([data]), RECORD)
 
 
 def test_every_option_of_peft_has_been_considered():

@@ -14,10 +14,12 @@ from rollserve.core import limits
 from rollserve.core.policies import DRAFT, FULL_WEIGHTS, Push, UploadRequest
 from rollserve.errors import BadRequestError, ConflictError, TooLargeError
 from rollserve.weights import full_weights
-from rollserve.weights.tensors import TensorFile
+from rollserve.weights.checks import Checks
+from rollserve.weights.tensors import TensorFile, header_size
 from tests.support import adapters
 from tests.support.full_models import padded
 from tests.support.in_process import cluster
+from tests.support.scripted import FULL
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.0.up.weight"
 
@@ -53,9 +55,9 @@ def sent(source, draft=None):
 
 
 def scan(data, piece=10**6, tensors=TENSORS):
-    scanning = full_weights.Scan(tensors, len(data))
-    for start in range(0, len(data), piece):
-        scanning.feed(data[start : start + piece])
+    record = FULL.model_copy(update={"tensors": tensors})
+    checks = Checks.of(FULL_WEIGHTS, data[: header_size(data, len(data))], len(data), record)
+    list(checks.scan(data[start : start + piece] for start in range(0, len(data), piece)))
 
 
 @pytest.mark.parametrize(
@@ -126,9 +128,8 @@ def test_shards_are_sent_as_one_file(tmp_path):
         sent(tmp_path)
 
 
-async def test_parts_are_checked_stored_and_dropped_as_they_come(tmp_path, monkeypatch):
+async def test_plain_parts_are_joined_and_checked_at_the_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "PART_BYTES", 16)
-    monkeypatch.setattr(limits, "PARTS_AHEAD", 3)
     async with cluster(tmp_path, 0, full_weights=True) as (fleet, _):
 
         async def begin(data):
@@ -137,22 +138,19 @@ async def test_parts_are_checked_stored_and_dropped_as_they_come(tmp_path, monke
             return (await fleet.begin_upload(asked)).upload_id, parts
 
         upload, parts = await begin(data := adapters.weights())
-        with pytest.raises(BadRequestError, match="part 0 has not come"):
-            await fleet.put_part(upload, 3, parts[3])
         for index in [2, 1, 0, 1, *range(3, len(parts))]:
             await fleet.put_part(upload, index, parts[index])
         with pytest.raises(ConflictError, match="other bytes"):
             await fleet.put_part(upload, 1, parts[2])
-        assert fleet.registry._publisher.uploads.find(upload).parts() == []
         await fleet.commit_upload(upload)
 
         upload, parts = await begin(adapters.weights(np.nan))
-        with pytest.raises(BadRequestError, match="holds NaN"):  # noqa: PT012
-            for index, part in enumerate(parts):
-                await fleet.put_part(upload, index, part)
+        for index, part in enumerate(parts):
+            await fleet.put_part(upload, index, part)
         with pytest.raises(BadRequestError, match="holds NaN"):
             await fleet.commit_upload(upload)
         assert [path.read_bytes() for path in (tmp_path / "weights").iterdir()] == [data]
+        assert not list((tmp_path / "parts").iterdir())
         with pytest.raises(TooLargeError):
             await fleet.begin_upload(UploadRequest(policy="p", config=FULL_WEIGHTS, size=2**30))
 

@@ -80,7 +80,9 @@ def describe_layers(manager: Any, ends: Ends) -> dict[str, Any]:
     mapper = compat.name_mapper(manager.model)
     modules: dict[str, Any] = {}
     refused: dict[str, str] = {}
-    reorders = any(hasattr(each, "permute_qk_weight_for_rotary") for each in manager.model.modules())
+    reorders = any(
+        hasattr(each, "permute_qk_weight_for_rotary") for each in manager.model.modules()
+    )
     for name, layer in manager.modules.items():
         if not isinstance(layer, BaseLinearLayerWithLoRA):
             continue

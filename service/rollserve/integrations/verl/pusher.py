@@ -6,9 +6,8 @@ from typing import Any
 
 from verl.workers.rollout.base import BaseRollout
 
+from rollserve.client.payload import Taker
 from rollserve.integrations.verl.run import Run
-
-_CASTS = {"bfloat16": "bfloat16", "float16": "half", "float32": "float"}
 
 
 class Pusher(BaseRollout):
@@ -29,7 +28,8 @@ class Pusher(BaseRollout):
         # Before the first adapter comes the frozen base, which the service has.
         client = None if peft_config is not None and not base_sync_done else self._client
         dtype = (await client.status()).dtype if client and peft_config is None else None
-        tensors = {name: _on_host(tensor, dtype) for name, tensor in weights if client}
+        # verl may reuse a tensor's memory for the next.
+        tensors = {name: Taker(dtype).host_copy(name, each) for name, each in weights if client}
         if client:
             metadata = {"global_steps": global_steps or 0, "run": self._run.name}
             await client.push(self._run.policy, tensors, peft_config, metadata=metadata)
@@ -38,9 +38,3 @@ class Pusher(BaseRollout):
         """The trainer's GPUs hold nothing of ours."""
 
     async def release(self) -> None: ...
-
-
-def _on_host(tensor: Any, dtype: str | None) -> Any:
-    """verl may reuse a tensor's memory for the next."""
-    cast = getattr(tensor, _CASTS[dtype])() if dtype and tensor.is_floating_point() else tensor
-    return cast.detach().to("cpu", copy=True)
