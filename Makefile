@@ -75,6 +75,7 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks.front_door
 	$(BIN)/python -m benchmarks.routing
+	$(BIN)/python -m benchmarks.tail
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.registry

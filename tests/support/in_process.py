@@ -184,6 +184,10 @@ class Cluster:
     def replicas(self):
         return list(self.groups)
 
+    async def recall(self, replica, job_ids):
+        if replica in self.groups:
+            self.groups[replica].recall(job_ids)
+
     async def generate(self, replica, job):
         self.jobs.append(copy.deepcopy(job))
         if (groups := self.groups.get(replica := self.misroute.get(replica, replica))) is None:

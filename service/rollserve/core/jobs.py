@@ -1,5 +1,6 @@
 """What passes between the ingress and a replica."""
 
+import uuid
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum
@@ -29,6 +30,8 @@ class HandBack(Enum):
     """The replica is leaving."""
     MOVED = "moved"
     """The replica holds other full weights."""
+    BALANCED = "balanced"
+    """The ingress has a replica with less to do."""
 
 
 Ending = Finish | HandBack
@@ -101,6 +104,7 @@ class GroupJob:
     samples: list[SampleJob]
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """They tell some parsers whether there is reasoning, which a grammar must wait for."""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass(frozen=True, slots=True)

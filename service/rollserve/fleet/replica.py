@@ -83,9 +83,9 @@ class Replica:
         collect_rarely()
 
     async def generate(
-        self, _replica: str, jobs: dict[str, GroupJob]
+        self, _replica: str, jobs: list[GroupJob]
     ) -> AsyncGenerator[list[tuple[str, GroupReply]]]:
-        """Runs groups, by their ids. The first argument is for the router."""
+        """Runs groups. The first argument is for the router."""
         unsent: deque[tuple[str, GroupReply]] = deque()
         arrived, left = asyncio.Event(), len(jobs)
 
@@ -95,9 +95,9 @@ class Replica:
             unsent.append((group_id, news))
             arrived.set()
 
-        for group_id, job in jobs.items():
-            self._running[group_id] = task = spawn(self._run(job, partial(reply, group_id)))
-            task.add_done_callback(partial(_tell_end, partial(reply, group_id)))
+        for job in jobs:
+            self._running[job.id] = task = spawn(self._run(job, partial(reply, job.id)))
+            task.add_done_callback(partial(_tell_end, partial(reply, job.id)))
         try:
             while left or unsent:
                 await arrived.wait()
@@ -107,12 +107,16 @@ class Replica:
                     yield list(_next_message(unsent))
                     await asyncio.sleep(0)
         finally:
-            for group_id in jobs:
-                self._running.pop(group_id).cancel()
+            for job in jobs:
+                self._running.pop(job.id).cancel()
 
     async def cancel(self, _replica: str, group_ids: set[str]) -> None:
         for group_id in group_ids & self._running.keys():
             self._running[group_id].cancel()
+
+    async def recall(self, _replica: str, job_ids: set[str]) -> None:
+        if self._runner is not None:
+            self._runner.recall(job_ids)
 
     async def _run(self, job: GroupJob, reply: Callable[[ChunkBatch], None]) -> None:
         assert self._runner is not None

@@ -6,7 +6,6 @@ when groups come quickly, those for one replica share a call.
 
 import asyncio
 import time
-import uuid
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -29,7 +28,6 @@ _TOKENS_IN_A_CALL = 2**21
 @dataclass(eq=False)
 class _Group:
     job: GroupJob
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     replies: asyncio.Queue[GroupReply] = field(default_factory=asyncio.Queue)
     call: "_Call | None" = None
 
@@ -44,7 +42,7 @@ class _Call:
     ) -> None:
         self._generate, self._cancel = generate, cancel
         self._replica = replica
-        self._open = {group.id: group for group in groups}
+        self._open = {group.job.id: group for group in groups}
         self._unwanted: set[str] = set()
         self._cancelling: asyncio.Task[None] | None = None
         self._reading = spawn(self._read())
@@ -59,7 +57,7 @@ class _Call:
             self._cancelling = spawn(self._send_cancellations())
 
     async def _read(self) -> None:
-        jobs = {group.id: group.job for group in self._open.values()}
+        jobs = [group.job for group in self._open.values()]
         replies, last = None, None
         try:
             with own_errors(ReplicaLostError("the replica died")):
@@ -110,6 +108,7 @@ class ReplicaLink:
         self._describe_format = replicas.options(method_name="describe_format")
         self._generate = replicas.options(stream=True, method_name="generate")
         self._cancel = replicas.options(method_name="cancel")
+        self._recall = replicas.options(method_name="recall")
         self._unsent: dict[str, deque[_Group]] = {}
         self._due_at: dict[str, float] = {}
 
@@ -128,9 +127,13 @@ class ReplicaLink:
                 raise reply
         finally:
             if group.call is not None:
-                group.call.cancel(group.id)
+                group.call.cancel(job.id)
             elif group in unsent:
                 unsent.remove(group)
+
+    async def recall(self, replica: str, job_ids: set[str]) -> None:
+        with suppress(ReplicaLostError), own_errors(ReplicaLostError()):
+            await self._recall.remote(replica, job_ids)
 
     async def parse(self, job: ParseJob) -> list[dict[str, Any]]:
         with own_errors(ReplicaLostError("the replica died")):

@@ -64,6 +64,7 @@ class Dispatcher:
         self._backlog: deque[GroupProgress] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unsent: set[GroupProgress] = set()
+        self._targets: dict[GroupProgress, str | None] = {}
         self._paused_tasks = 0
         self._ended: asyncio.Queue[GroupProgress] = asyncio.Queue()
 
@@ -181,6 +182,7 @@ class Dispatcher:
             if retries.suspect:
                 await until_first_token.enter_async_context(ingress.quarantine)
             ticket = self._ticket(group)
+            ticket.target = self._targets.pop(group, None)
             with self._waiting(ticket.route.load.samples):
                 await stack.enter_async_context(ingress.scheduler.place(ticket))
             ingress.metrics.note_waited(self._owner, time.monotonic() - ticket.queued_at)
@@ -203,6 +205,9 @@ class Dispatcher:
                         self._live,
                     )
                 )
+                # With vLLM's own sampler, a move would change a seed's tokens.
+                if group.sampling.can_continue and group.sampling.seed is None:
+                    ticket.job_id = job.id
                 self._unsent.discard(group)
                 self._feed()
                 async with aclosing(ingress.fleet.generate(ticket.replica, job)) as batches:
@@ -214,6 +219,8 @@ class Dispatcher:
                             await until_first_token.aclose()
         if cause is HandBack.DRAINED:
             ingress.scheduler.router.shun(ticket.replica)
+        elif cause is HandBack.BALANCED:
+            self._targets[group] = ticket.target
         elif cause is HandBack.MOVED:
             await asyncio.sleep(_MOVED_SECONDS)
         elif cause is HandBack.PAUSE_KEEP:

@@ -15,6 +15,7 @@ from rollserve.core.model import ModelCard
 from rollserve.core.pacing import breathe
 from rollserve.core.policies import check_identifier
 from rollserve.core.results import Aborted
+from rollserve.core.tasks import spawn
 from rollserve.errors import (
     ConflictError,
     NotFoundError,
@@ -44,6 +45,9 @@ class Fleet(Protocol):
 
     def generate(self, replica: str, job: GroupJob) -> AsyncGenerator[ChunkBatch]:
         """Raises ReplicaLostError if the replica dies."""
+
+    async def recall(self, replica: str, job_ids: set[str]) -> None:
+        """Has it hand those groups back, if it still runs them."""
 
     async def parse(self, job: ParseJob) -> list[dict[str, Any]]:
         """On any replica, since the parsers are vLLM's."""
@@ -147,7 +151,12 @@ class Ingress:
             logs.repeat(self._take_aborts, 0),
             logs.repeat(self._load_tokenizer, _GLANCE_SECONDS),
             logs.repeat(self._end_the_overdue, _GLANCE_SECONDS),
+            logs.repeat(self._rebalance, _GLANCE_SECONDS),
         )
+
+    async def _rebalance(self) -> None:
+        for replica, job_ids in self.scheduler.rebalance().items():
+            spawn(self.fleet.recall(replica, job_ids))
 
     def _rollouts(self) -> list[OpenRollout]:
         return [rollout for parts in self._open.values() for rollout in parts.values()]

@@ -62,7 +62,7 @@ class RolloutMetrics:
         # A series that appears with its first count shows no increase, and no alert fires.
         for outcome in ("finished", "internal", "overloaded", "unavailable"):
             self._rollouts.labels(outcome)
-        for cause in ("lost", "restart", "update", "kept", "drained", "moved"):
+        for cause in ("lost", "restart", "update", "kept", "drained", "moved", "balanced"):
             self._continuations.labels(cause)
 
     def note_ended(self, outcome: str, seconds: float) -> None:

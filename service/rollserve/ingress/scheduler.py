@@ -17,6 +17,7 @@ from rollserve.core.jobs import Flow
 from rollserve.core.messages import FleetState
 from rollserve.core.policies import VersionId
 from rollserve.errors import UnavailableError
+from rollserve.ingress.balancer import Running, plan_moves
 from rollserve.ingress.fair_queue import FairQueue
 from rollserve.ingress.routing import Load, Route, Router
 
@@ -40,6 +41,10 @@ class Ticket:
     replica: str = ""
     load: Load = field(default_factory=Load)
     awaits_version: bool = False
+    target: str | None = None
+    """The replica that it is being moved to."""
+    job_id: str | None = None
+    """Once it is sent, if it may be moved."""
     queued_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -59,6 +64,7 @@ class Scheduler:
         self._version_wait_seconds = version_wait_seconds
         self._queue: FairQueue[Ticket] = FairQueue()
         self._waiting: dict[Ticket, asyncio.Future[None]] = {}
+        self._placed: set[Ticket] = set()
         self._awaiting_version: defaultdict[VersionId, set[Ticket]] = defaultdict(set)
         self._dispatch_due = self._review_due = False
 
@@ -70,8 +76,10 @@ class Scheduler:
         self._dispatch_soon()
         try:
             await placed
+            self._placed.add(ticket)
             yield
         finally:
+            self._placed.discard(ticket)
             self._withdraw(ticket)
             if ticket.replica:
                 self.update(ticket, ticket.replica, Load())
@@ -100,6 +108,26 @@ class Scheduler:
                 del self._awaiting_version[ticket.version]
         ticket.replica, ticket.load, ticket.awaits_version = replica, load, awaits_version
 
+    def rebalance(self) -> dict[str, set[str]]:
+        """By replica, the jobs to recall. While groups wait here, they fill any gap for free."""
+        recalls: defaultdict[str, set[str]] = defaultdict(set)
+        if self._waiting or len(loads := self.router.loads()) < 2:
+            return recalls
+        placements = self._state().placements
+
+        def running(ticket: Ticket) -> Running[Ticket]:
+            left = ticket.load.tokens // ticket.load.samples
+            able = placements.serving.get(ticket.version, ()) if placements else loads
+            sizes = ticket.load.samples, len(ticket.route.prompt), ticket.max_tokens - left, left
+            targets = able if ticket.job_id and ticket.replica in loads else ()
+            return Running(ticket, ticket.target or ticket.replica, *sizes, targets)
+
+        busy = (running(each) for each in self._placed if each.load.samples)
+        for ticket, target in plan_moves(busy, loads):
+            recalls[ticket.replica].add(ticket.job_id or "")
+            ticket.target, ticket.job_id = target, None
+        return recalls
+
     def _withdraw(self, ticket: Ticket) -> None:
         if self._waiting.pop(ticket, None) is not None:
             self._queue.remove(ticket.flow, ticket)
@@ -119,7 +147,8 @@ class Scheduler:
                 return
             ticket, free = found
             if not (placed := self._waiting[ticket]).done():
-                replica = self.router.choose(ticket.route, free)
+                wanted = [each for each in free if each == ticket.target]
+                replica, ticket.target = self.router.choose(ticket.route, wanted or free), None
                 self.update(ticket, replica, ticket.route.load, len(ticket.route.prompt))
                 placed.set_result(None)
             self._withdraw(ticket)

@@ -125,6 +125,11 @@ class GroupRunner:
             if group.hand_back is None and group.job.sampling.can_continue:
                 group.stop(HandBack.DRAINED)
 
+    def recall(self, job_ids: set[str]) -> None:
+        for group in self._groups:
+            if group.hand_back is None and group.job.id in job_ids:
+                group.stop(HandBack.BALANCED)
+
     async def generate(self, job: GroupJob) -> AsyncGenerator[ChunkBatch]:
         if self.backend.dead:
             raise ReplicaLostError("the engine is dead")

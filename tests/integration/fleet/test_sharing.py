@@ -1,6 +1,7 @@
 """Several callers, and batches of any size, on real engines."""
 
 import json
+import re
 
 import pytest
 
@@ -103,3 +104,24 @@ def test_a_full_queue_that_moves_is_waited_out(service, pool):
                 hasty.rollout([[5]])
         assert filler.abort("full")
         full.result()
+
+
+def test_groups_move_to_the_replica_that_has_finished(service, client, http, base, pool, name):
+    def moves():
+        return re.search(r'continuations_total.*"balanced".*', http.get("/metrics").text)[0]
+
+    # Equal groups go to the replicas in turn, and those of one end at their first token.
+    short, long = {"stop_token_ids": [9], "allowed_token_ids": [9]}, {"ignore_eos": True}
+    prompts = [{"token_ids": [20 + at], "sampling": (short, long)[at % 2]} for at in range(8)]
+    before = service.wait_until_idle() and moves()
+    running = pool.submit(client.rollout, prompts, n=16, max_tokens=1000, request_id=name)
+    wait_for(lambda: moves() != before)
+    moved = [each.generated_tokens for each in service.status().replicas]
+    wait_for(
+        lambda: all(
+            now.generated_tokens > then + 500
+            for now, then in zip(service.status().replicas, moved, strict=True)
+        )
+    )
+    client.abort(name)
+    assert_exact(base, running.result()[1::2], 0)
