@@ -26,7 +26,10 @@ spec:
           podSelector:
             matchLabels: {app.kubernetes.io/component: kuberay-operator}
       ports: [{port: 8265}, {port: 8000}]
-    - ports: [{port: 8000}, {port: 9000}]
+    - ports:
+        - port: 8000
+        - port: 9000
+        - {port: 9100, endPort: 9115}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -163,7 +166,7 @@ spec:
             app.kubernetes.io/component: head
             app.kubernetes.io/instance: rollserve
             app.kubernetes.io/part-of: rollserve
-            rollserve/generation: 5ba59c096f6afab5
+            rollserve/generation: 879f314a02e53218
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
             rollserve/checksum: 8d86da8229951992
@@ -194,12 +197,16 @@ spec:
                   value: "true"
                 - name: ROLLSERVE_CAPACITY_TIMEOUT_SECONDS
                   value: "1800"
+                - name: ROLLSERVE_DATA_PORT
+                  value: "9100"
                 - name: ROLLSERVE_DTYPE
                   value: "auto"
                 - name: ROLLSERVE_ENGINE_ARGS
                   value: "{}"
                 - name: ROLLSERVE_ENGINE_LOG_FILE
                   value: "/proc/1/fd/2"
+                - name: ROLLSERVE_EXPERT_ADAPTERS
+                  value: "false"
                 - name: ROLLSERVE_FULL_WEIGHTS
                   value: "false"
                 - name: ROLLSERVE_GRPC_PORT
@@ -208,6 +215,8 @@ spec:
                   value: "180"
                 - name: ROLLSERVE_HOST
                   value: "0.0.0.0"
+                - name: ROLLSERVE_IMAGE_HOSTS
+                  value: "[]"
                 - name: ROLLSERVE_KEEP_IDLE_SECONDS
                   value: "120"
                 - name: ROLLSERVE_KEEP_VERSIONS
@@ -269,7 +278,7 @@ spec:
                 - {name: models, mountPath: /models}
                 - {name: store, mountPath: /store}
           volumes:
-            - {name: autoscaler, configMap: {name: rollserve-autoscaler}}
+            - {name: autoscaler, configMap: {name: rollserve-autoscaler, optional: true}}
             - name: models
               persistentVolumeClaim:
                 claimName: "rollserve-models"
@@ -292,7 +301,7 @@ spec:
               app.kubernetes.io/component: gpu
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: 5ba59c096f6afab5
+              rollserve/generation: 879f314a02e53218
             annotations:
               rollserve/checksum: 2a521c2492b9ed0f
           spec:
@@ -306,7 +315,7 @@ spec:
               seccompProfile: {type: RuntimeDefault}
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: 1830
-            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"5ba59c096f6afab5"}},"topologyKey":"kubernetes.io/hostname"}]}}
+            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"879f314a02e53218"}},"topologyKey":"kubernetes.io/hostname"}]}}
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
             containers:
               - name: ray
@@ -323,12 +332,16 @@ spec:
                     value: "true"
                   - name: ROLLSERVE_CAPACITY_TIMEOUT_SECONDS
                     value: "1800"
+                  - name: ROLLSERVE_DATA_PORT
+                    value: "9100"
                   - name: ROLLSERVE_DTYPE
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
                     value: "{}"
                   - name: ROLLSERVE_ENGINE_LOG_FILE
                     value: "/proc/1/fd/2"
+                  - name: ROLLSERVE_EXPERT_ADAPTERS
+                    value: "false"
                   - name: ROLLSERVE_FULL_WEIGHTS
                     value: "false"
                   - name: ROLLSERVE_GRPC_PORT
@@ -337,6 +350,8 @@ spec:
                     value: "180"
                   - name: ROLLSERVE_HOST
                     value: "0.0.0.0"
+                  - name: ROLLSERVE_IMAGE_HOSTS
+                    value: "[]"
                   - name: ROLLSERVE_KEEP_IDLE_SECONDS
                     value: "120"
                   - name: ROLLSERVE_KEEP_VERSIONS
@@ -420,7 +435,7 @@ spec:
               app.kubernetes.io/component: ingress
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: 5ba59c096f6afab5
+              rollserve/generation: 879f314a02e53218
             annotations:
               rollserve/checksum: 8d86da8229951992
           spec:
@@ -449,12 +464,16 @@ spec:
                     value: "true"
                   - name: ROLLSERVE_CAPACITY_TIMEOUT_SECONDS
                     value: "1800"
+                  - name: ROLLSERVE_DATA_PORT
+                    value: "9100"
                   - name: ROLLSERVE_DTYPE
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
                     value: "{}"
                   - name: ROLLSERVE_ENGINE_LOG_FILE
                     value: "/proc/1/fd/2"
+                  - name: ROLLSERVE_EXPERT_ADAPTERS
+                    value: "false"
                   - name: ROLLSERVE_FULL_WEIGHTS
                     value: "false"
                   - name: ROLLSERVE_GRPC_PORT
@@ -463,6 +482,8 @@ spec:
                     value: "180"
                   - name: ROLLSERVE_HOST
                     value: "0.0.0.0"
+                  - name: ROLLSERVE_IMAGE_HOSTS
+                    value: "[]"
                   - name: ROLLSERVE_KEEP_IDLE_SECONDS
                     value: "120"
                   - name: ROLLSERVE_KEEP_VERSIONS
