@@ -163,9 +163,11 @@ def save_family(family, folder, **outer):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family.model_type, **given, **outer)
     model = auto.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():  # Norms and biases start as ones and zeros, which would hide a mix-up.
+    with torch.no_grad():  # What starts as ones or zeros would hide a mix-up.
         for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)
+            parameter += (
+                0.1 * torch.randn_like(parameter) * (parameter.dim() == 1 or not parameter.any())
+            )
     state = model.state_dict()
     if family.model_type == "qwen3_vl_moe":  # As published. transformers reads both, and vLLM one.
         state |= {name: each.mT.contiguous() for name, each in state.items() if ".experts." in name}
