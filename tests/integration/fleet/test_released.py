@@ -11,18 +11,6 @@ from rollserve import Group
 from tests.support.chart import ROOT
 from tests.support.models import assert_exact, with_adapter
 
-RELEASE = "3abe190"
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE, "service"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a clone that has the commit {RELEASE}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder / "service"
-
 
 @pytest.mark.parametrize("protocol", ["rest", "grpc"])
 def test_the_released_sdk_works(service, released, base, name, tmp_path, protocol):
