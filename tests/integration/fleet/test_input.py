@@ -62,7 +62,7 @@ def test_a_prompt_may_fill_the_context_but_for_one_token(each_client):
         ({"prompts": [{"messages": [{"content": "a"}]}]}, "role"),
         (
             {"prompts": [{"messages": [{"role": "user", "content": [{"type": "image"}]}]}]},
-            "text parts",
+            "text and image_url parts",
         ),
         (
             {
