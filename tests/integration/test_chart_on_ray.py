@@ -61,9 +61,11 @@ def test_reasoning_is_given_apart(cluster, model_folder, tokenizer, stream):
             stream=stream,
             extra_body=own,
         )
-        (choice,) = next(iter(reply)).choices if stream else reply.choices
-    message = choice.delta if stream else choice.message
-    reasoning, _, content = tokenizer.decode(choice.token_ids).partition("</think>")
+        choices = [each.choices[0] for each in (reply if stream else [reply])]
+    messages = [each.delta if stream else each.message for each in choices]
+    ids = [token for each in choices for token in each.token_ids or []]
+    reasoning, _, content = tokenizer.decode(ids).partition("</think>")
     assert reasoning
     assert content
-    assert (message.reasoning, message.content) == (reasoning, content)
+    for field, text in (("reasoning", reasoning), ("content", content)):
+        assert "".join(getattr(each, field, None) or "" for each in messages) == text

@@ -69,6 +69,7 @@ class Grammar:
     """Those of vLLM's `StructuredOutputsParams`."""
     matcher: Any = None
     eos: int | None = None
+    covers_reasoning: bool = False
 
     async def check(self, prompt: Sequence[int], tokens: Sequence[int], reasoner: Any) -> None:
         """A stop of the caller's own may cut a sample anywhere, as its length may."""
@@ -79,7 +80,7 @@ class Grammar:
 
     def _matches(self, prompt: Sequence[int], tokens: Sequence[int], reasoner: Any) -> bool:
         seen, rest = list(prompt), iter(tokens)
-        if reasoner and not reasoner.is_reasoning_end(seen):
+        if reasoner and not self.covers_reasoning and not reasoner.is_reasoning_end(seen):
             for token in rest:
                 seen.append(token)
                 if reasoner.is_reasoning_end_streaming(seen, [token]):
@@ -130,7 +131,8 @@ class Grammars:
             problems = [str(error) or type(error).__name__]
         if problem := next(filter(None, problems), None):
             return quote(problem)
-        return Grammar(fields, matcher, self._backend.ll_tokenizer.eos_token)
+        covers_reasoning = self._config.structured_outputs_config.enable_in_reasoning
+        return Grammar(fields, matcher, self._backend.ll_tokenizer.eos_token, covers_reasoning)
 
 
 def _tags(given: Any, special: set[bytes]) -> str:
