@@ -56,7 +56,15 @@ def test_every_setting_is_a_value_with_the_services_default(monkeypatch):
     assert list(VALUES)[: len(Settings.model_fields)] == list(map(to_camel, Settings.model_fields))
     plain, found = Settings(model="org/model"), pod_settings(monkeypatch)
     different = {name for name, value in found if value != getattr(plain, name)}
-    assert different == {"host", "api_key", "admin_key", "log_file", "engine_log_file", "store"}
+    assert different == {
+        "host",
+        "api_key",
+        "admin_key",
+        "log_file",
+        "engine_log_file",
+        "store",
+        "data_port",
+    }
     reaching = {name.removeprefix("ROLLSERVE_").lower() for name in os.environ}
     missing = {to_camel(name) for name in Settings.model_fields.keys() - reaching}
     assert missing == {*IN_PLACE, *(name for name, value in VALUES.items() if value is None)} - {

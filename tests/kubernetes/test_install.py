@@ -207,8 +207,7 @@ def test_a_trainer_connects_by_name(kubernetes, namespace, kube, monkeypatch):
         kubernetes.config("admin"),
         values=values | {"service": {"type": "LoadBalancer"}},
     )
-    service = kubernetes.items("v1", "Service", namespace)["rollserve-serve-svc"]
-    service |= {"apiVersion": "v1", "kind": "Service"}
+    service = kubernetes.path("v1", "Service", namespace) + "/rollserve-serve-svc"
     kubernetes.set_status(service, {"loadBalancer": {"ingress": [{"ip": "2001:db8::1"}]}})
     found = find_endpoint(f"kube://{namespace}/rollserve", None, None)
     assert (found.url, found.admin_key) == ("http://[2001:db8::1]:8000", keys["admin-key"])

@@ -231,8 +231,9 @@ class AsyncClient:
 
     async def _gather(self, batch: Batch) -> Groups:
         groups = Groups()
-        groups.metadata, groups._versions = {}, {}
-        async with aclosing(self._events(batch, groups._versions)) as events:
+        groups.metadata = {}
+        groups._versions = versions = dict[int, int]()
+        async with aclosing(self._events(batch, versions)) as events:
             async for event in events:
                 if event.group is not None:
                     groups.append(event.group)

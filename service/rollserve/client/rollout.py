@@ -61,7 +61,7 @@ class Groups(list[Group]):
     request_id: str
     metadata: dict[int, dict[str, Any]]
     """By version, the metadata that it was pushed with."""
-    _versions: dict[int, int]
+    _versions: Mapping[int, int] = {}
     _newest_only = False
 
 

@@ -1,6 +1,7 @@
 """A body gives the same request or the same error, whichever way its size sends it."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -42,5 +43,4 @@ async def test_a_helper_that_has_died_is_replaced(monkeypatch):
         assert (await parse({"prompts": [{"text": "a"}]}, PADDINGS[-1])).samples == 1
         helper = psutil.Process(parsing._threads.submit(lambda: parsing._own.helper.pid).result())
         helper.kill()
-        while helper.status() != psutil.STATUS_ZOMBIE:
-            pass
+        os.waitid(os.P_PID, helper.pid, os.WEXITED | os.WNOWAIT)  # For all of its threads.

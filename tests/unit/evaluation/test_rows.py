@@ -157,7 +157,7 @@ class Aborting:
     async def rollout(self, prompts, **_):
         self.tries.update(texts := [each["text"] for each in prompts])
         reasons = ("abort" if self.tries[text] <= int(text) else "stop" for text in texts)
-        return [Group(index=0, samples=[Sample(finish_reason=each)]) for each in reasons]
+        return Groups(Group(index=0, samples=[Sample(finish_reason=each)]) for each in reasons)
 
 
 async def test_an_aborted_row_is_drawn_again_or_fails(tmp_path):
