@@ -12,7 +12,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test test-clients test-gpu test-long test-matrix test-models test-operator chaos lint bench image manifests lock proto
+.PHONY: install demo test test-cluster test-rest test-clients test-gpu test-long test-matrix test-models test-operator chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -35,8 +35,15 @@ demo: install
 test: install
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra server --extra cpu \
 		--constraint requirements/cpu.txt --override requirements/cpu-overrides.txt > /dev/null
-	$(BIN)/pytest tests/kernels
-	$(BIN)/pytest
+	$(MAKE) --no-print-directory --keep-going --jobs 2 test-cluster test-rest
+
+test-cluster:
+	$(BIN)/pytest tests/integration tests/kubernetes
+
+# These use the time in which a cluster waits.
+test-rest:
+	nice -n 5 $(BIN)/pytest -q tests/models tests/unit
+	nice -n 5 $(BIN)/pytest -q tests/kernels
 
 test-gpu: install
 	@test $(DEVICE) = gpu || { echo "This needs a GPU"; exit 1; }
@@ -48,7 +55,7 @@ test-clients: install
 	$(BIN)/pytest -m long tests/clients
 
 test-long: install
-	$(BIN)/pytest -m long -s tests/integration/fleet tests/integration/test_*.py
+	$(BIN)/pytest -m long -s tests/unit tests/integration/fleet tests/integration/test_*.py
 
 test-operator: install
 	@test -x "$(KUBERAY_OPERATOR)" || { echo "Set KUBERAY_OPERATOR to KubeRay's operator binary. \

@@ -10,6 +10,8 @@ import pytest
 from tests.support.models import EOS, assert_matches
 from tests.support.service import Service, openai_client, wait_for
 
+pytestmark = pytest.mark.long
+
 KEY = "the-key-of-a-team"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 FUNCTION = {"name": "add", "description": "Adds.", "parameters": SCHEMA}

@@ -18,6 +18,8 @@ from tests.support import full_models
 from tests.support.models import assert_exact
 from tests.support.service import COMMAND, START_SECONDS, Service, push_sharded, relay, wait_for
 
+pytestmark = pytest.mark.long
+
 SIZES = {"intermediate_size": 4096}
 DYING = (
     "import os, sys, rollserve; "
@@ -88,7 +90,6 @@ def test_each_kind_of_trainer_pushes_whole_models(tmp_path):
         assert_served(service, client, model)
 
 
-@pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_fifty_deltas_among_kills(either_store, tmp_path):
     model = full_models.save_base(tmp_path / "model", True, **SIZES)

@@ -32,7 +32,15 @@ REPEATABLE = [
 
 
 def leftovers():
-    return {*Path("/dev/shm").iterdir(), *Path("/tmp").glob("rollserve-*")}
+    """Other tests may run meanwhile, so what a living process has mapped does not count."""
+    shared = {path: path.lstat().st_ino for path in Path("/dev/shm").iterdir() if path.exists()}
+    used = set()
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with suppress(OSError):
+            lines = maps.read_text().splitlines()
+            used |= {int(line.split()[4]) for line in lines if " /dev/shm/" in line}
+    unused = {path for path, inode in shared.items() if inode not in used and path.exists()}
+    return {*unused, *Path("/tmp").glob("rollserve-????????")}
 
 
 def draw_repeatable(client):

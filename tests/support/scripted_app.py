@@ -34,6 +34,10 @@ class SlowRegistry(registry.RegistryActor):
         super().__init__(settings)
         Bucket.read = read_slowly
 
+    async def find_store(self):
+        """As with the chart's volume, no other process finds the same store."""
+        return (await super().find_store())[0], 0.0
+
 
 def application(_arguments):
     registry.connect(Settings(), SlowRegistry)

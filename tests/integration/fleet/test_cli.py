@@ -121,7 +121,7 @@ def test_a_failure_is_one_plain_line(run, tmp_path):
     assert "admin key" in run("status", fails=True, ROLLSERVE_ADMIN_KEY=keys.find("api_key"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_base_install_is_light_and_can_push_and_sample(
     run, service, model, folder, name, tmp_path, source
 ):

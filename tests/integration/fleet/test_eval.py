@@ -21,6 +21,7 @@ def results(tmp_path):
     return [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_on_its_version_and_reports_bad_rows(
     client, base, name, command, tmp_path
 ):

@@ -19,7 +19,9 @@ DRAWING = ("/v1/rollouts", "/v1/completions", "/v1/chat/completions", "/inferenc
 ODD_VALUES = [None, True, -1, 0, 1e-300, 1e300, 2**70, "", "(a+)+$", [], [[]], {}, {"q_proj": 1e9}]
 
 
-@pytest.mark.parametrize("mode", GenerationMode)
+@pytest.mark.parametrize(
+    "mode", [GenerationMode.NEGATIVE, pytest.param(GenerationMode.POSITIVE, marks=pytest.mark.long)]
+)
 def test_schemathesis_finds_no_5xx(service, http, mode):
     schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
     statuses = []

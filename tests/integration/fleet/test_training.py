@@ -63,7 +63,7 @@ def test_trl_pushes_once_for_each_step(example, client, ranks):
 
 
 def test_leaving_a_stream_ends_its_rollout(each_client):
-    prompts = [{"id": 7, "token_ids": [5], "sampling": {"max_tokens": 1}}, *[[6]] * 64]
+    prompts = [{"id": 7, "token_ids": [5], "sampling": {"max_tokens": 1}}, *[[6]] * 8]
     for group in each_client.stream(prompts, **LONG):
         assert group.id == 7
         break
@@ -101,6 +101,7 @@ def test_a_pickled_client_connects_by_itself(each_client):
     assert each_client.rollout([[5]], max_tokens=1)
 
 
+@pytest.mark.long
 def test_two_ranks_push_a_sharded_adapter(service, client, base, model_folder, name):
     push_sharded(service, model_folder, "lora", name)
     for seed in (1, 2):

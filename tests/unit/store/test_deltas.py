@@ -85,6 +85,9 @@ def test_a_patch_gives_the_new_bytes(words, changes):
         assert (patched, parts.DIGEST_BYTES + len(patch) < len(new)) == (new, True)
 
 
+@pytest.mark.parametrize(
+    "either_store", ["folder", pytest.param("s3", marks=pytest.mark.long)], indirect=True
+)
 async def test_fifty_deltas_among_faults_leave_every_replica_exact(
     either_store, tmp_path, monkeypatch
 ):
