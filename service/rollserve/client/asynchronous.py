@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 from rollserve.client.batch import BatchRun
 from rollserve.client.endpoint import Endpoint, find_endpoint
 from rollserve.client.pull import pull
-from rollserve.client.push import Pusher
+from rollserve.client.push import Pusher, PushOptions
 from rollserve.client.retry import RetryBudget
 from rollserve.client.rollout import (
     Groups,
@@ -124,17 +124,10 @@ class AsyncClient:
         return await self._pusher.push(fields, (weights, config, draft), progress)
 
     async def start_push(
-        self,
-        policy: str,
-        weights: Any,
-        config: Any = None,
-        *,
-        draft: Any = None,
-        metadata: Mapping[str, Any] | None = None,
-        expected_version: int | None = None,
-        progress: Progress | None = None,
+        self, policy: str, weights: Any, config: Any = None, **options: Unpack[PushOptions]
     ) -> asyncio.Task[int | None]:
-        fields = {"policy": policy, "metadata": metadata, "expected_version": expected_version}
+        fields: dict[str, Any] = {"policy": policy, **options}
+        draft, progress = fields.pop("draft", None), fields.pop("progress", None)
         return await self._pusher.start(fields, (weights, config, draft), progress)
 
     async def pull(self, policy: str, folder: str | os.PathLike[str]) -> VersionInfo:

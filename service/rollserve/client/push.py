@@ -4,8 +4,8 @@ import asyncio
 import sys
 import time
 import warnings
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypedDict
 
 from rollserve.client.endpoint import Endpoint
 from rollserve.client.payload import Payload, Taker
@@ -24,6 +24,13 @@ _REPORT_SECONDS = 5.0
 
 Weights = tuple[Any, Any, Any]
 """With their config and draft."""
+
+
+class PushOptions(TypedDict, total=False):
+    draft: Any
+    metadata: Mapping[str, Any] | None
+    expected_version: int | None
+    progress: Progress | None
 
 
 class Pusher:

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
 from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
+from rollserve.client.push import PushOptions
 from rollserve.client.rollout import Groups, PromptLike, RolloutOptions, ScoreOptions
 from rollserve.client.upload import Progress
 from rollserve.core.holds import PauseMode, Pin, Reservation
@@ -96,32 +97,14 @@ class Client:
         return self._run(pushing)
 
     def start_push(
-        self,
-        policy: str,
-        weights: Any,
-        config: Any = None,
-        *,
-        draft: Any = None,
-        metadata: Mapping[str, Any] | None = None,
-        expected_version: int | None = None,
-        progress: Progress | None = None,
+        self, policy: str, weights: Any, config: Any = None, **options: Unpack[PushOptions]
     ) -> Future[int | None]:
         """`push` that copies the tensors to the host and returns, so that training can go on.
 
         It first waits for the last one to that policy. With FSDP2, only rank 0 gets the version.
         """
-        starting = self._client.start_push(
-            policy,
-            weights,
-            config,
-            draft=draft,
-            metadata=metadata,
-            expected_version=expected_version,
-            progress=progress,
-        )
-        return asyncio.run_coroutine_threadsafe(
-            asyncio.wait_for(self._run(starting), None), self._loop
-        )
+        started = self._run(self._client.start_push(policy, weights, config, **options))
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(started, None), self._loop)
 
     def pull(self, policy: str, folder: str | os.PathLike[str]) -> VersionInfo:
         """Writes `name@7`, or the newest of `name`, as a folder that PEFT or transformers loads."""

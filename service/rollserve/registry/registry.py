@@ -7,7 +7,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 
 from prometheus_client.core import Metric
@@ -34,23 +33,16 @@ from rollserve.core.updates import WeightState
 from rollserve.errors import (
     BadRequestError,
     ExpiredError,
-    NotFoundError,
     RollserveError,
     UnavailableError,
 )
-from rollserve.registry.leases import Leases
 from rollserve.registry.members import Members
 from rollserve.registry.metrics import FleetMetrics
-from rollserve.registry.publisher import Publisher
-from rollserve.registry.retention import Retention
 from rollserve.registry.rolling_update import RollingUpdate
 from rollserve.registry.scaling import Rules, Scaler
-from rollserve.registry.uploads import Uploads
+from rollserve.registry.weight_calls import WeightCalls
 from rollserve.settings import Settings
-from rollserve.store.catalog import Catalog, describe_version
-from rollserve.store.holds import Holds
-from rollserve.store.layout import Manifest, Store, Weights, location
-from rollserve.store.receiver import Note, Plan, Receiver
+from rollserve.store.catalog import describe_version
 from rollserve.weights import adapters
 
 _POLL_SECONDS = 1.0
@@ -64,19 +56,11 @@ _METRICS_PER_SECOND = 50
 _THREADS = 128
 
 
-class Registry:
+class Registry(WeightCalls):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
         self._changed = Signal()
-        self._store = Store(location(settings))
+        super().__init__(settings, self._model, self._changed.send)
         self._record = self._store.model()
-        self._catalog = Catalog(self._store, self._changed.send)
-        self._holds = Holds(self._store)
-        self._publisher = Publisher(self._catalog, self._store.bucket, self._model, settings)
-        self._uploads = Uploads(self._store.bucket, time.monotonic)
-        self._receiver = Receiver(self, self._store.bucket)
-        self._leases = Leases(time.monotonic, settings.max_queued_samples)
-        self._retention = Retention(settings, self._catalog, self._holds, self._leases)
         self._members = Members(time.monotonic)
         self._metrics = FleetMetrics(time.monotonic)
         self._scaler = Scaler(time.monotonic)
@@ -88,70 +72,7 @@ class Registry:
         self._scale: Scale | None = None
         self._chores: list[asyncio.Task[None]] = []
 
-    # Bytes, for those who cannot reach the store
-
-    async def push(self, push: policies.Push, weights: bytes) -> policies.Published:
-        return await self._receiver.push(push, weights)
-
-    async def put_part(self, upload_id: str, index: int, data: bytes) -> None:
-        await self._receiver.put_part(upload_id, index, data)
-
-    async def commit_upload(self, upload_id: str) -> policies.Published:
-        return await self._receiver.commit_upload(upload_id)
-
-    async def read_part(self, name: str, number: int, index: int) -> bytes:
-        return await self._receiver.read_part(name, number, index)
-
-    async def read_object(self, key: str, start: int, size: int) -> bytes | None:
-        data = await asyncio.to_thread(self._store.bucket.read_range, key, start, size)
-        return None if data is None else bytes(data)
-
-    async def find_store(self) -> tuple[str, float | None]:
-        return location(self._settings), await asyncio.to_thread(self._store.stamp)
-
-    # Pushes and policies
-
-    async def admit_push(self, request: policies.UploadRequest) -> Plan:
-        return await self._publisher.admit(request)
-
-    async def begin_upload(self, request: policies.UploadRequest) -> policies.Upload:
-        plan = await self.admit_push(request)
-        upload_id = await uninterrupted(self._uploads.begin(plan))
-        return policies.Upload(upload_id=upload_id, part_size=limits.PART_BYTES, turn=plan.turn)
-
-    async def upload_plan(self, upload_id: str) -> Plan:
-        return self._uploads.plan(upload_id)
-
-    async def note_part(self, upload_id: str, index: int, note: Note) -> None:
-        await self._uploads.note(upload_id, index, note)
-
-    async def refuse_upload(self, upload_id: str, error: RollserveError) -> None:
-        if policy := await uninterrupted(self._uploads.refuse(upload_id, error)):
-            self._publisher.note_refusal(policy, error)
-
-    async def close_upload(self, upload_id: str) -> list[Note]:
-        return self._uploads.close(upload_id)
-
-    async def cancel_upload(self, upload_id: str) -> None:
-        await uninterrupted(self._uploads.cancel(upload_id))
-
-    async def list_uploads(self) -> policies.UploadList:
-        return policies.UploadList(uploads=self._uploads.describe())
-
-    async def note_refusal(self, policy: str, error: RollserveError) -> None:
-        self._publisher.note_refusal(policy, error)
-
-    async def publish_weights(
-        self, push: policies.Push, weights: Weights, base: VersionId | None, began_at: float
-    ) -> policies.Published:
-        publishing = self._publisher.publish(push, weights, base, began_at)
-        return self._touch(await uninterrupted(publishing))
-
-    async def rollback(self, name: str, request: policies.Rollback) -> policies.Published:
-        check_name(name)
-        with suppress(ExpiredError, NotFoundError):  # An earlier try may have published it.
-            await self.manifest(name, request.version)
-        return self._touch(await uninterrupted(self._publisher.rollback(name, request)))
+    # Policies
 
     async def list_policies(self) -> policies.PolicyList:
         return policies.PolicyList(policies=await self._catalog.describe_all())
@@ -167,11 +88,6 @@ class Registry:
         return policies.VersionDetail(
             **dict(info), config=manifest.config, parts=parts, files=self._model().files
         )
-
-    async def manifest(self, name: str, number: int) -> Manifest:
-        manifest = await self._catalog.resolve(check_name(name), number)
-        await self._retention.protect(manifest.id)
-        return manifest
 
     async def delete_policy(self, name: str) -> policies.PolicyInfo:
         return await uninterrupted(self._catalog.delete(check_name(name)))
@@ -344,9 +260,6 @@ class Registry:
             await self._next_change()
         return self._desired_state()
 
-    async def locate(self, version: VersionId) -> Manifest:
-        return await self._catalog.manifest(version)
-
     async def find_parent(self, replica: str) -> Access | None:
         return self._members.parent(replica)
 
@@ -357,10 +270,6 @@ class Registry:
         if self._record is None:
             raise UnavailableError("the first replica is still starting")
         return self._record
-
-    def _touch(self, published: policies.Published) -> policies.Published:
-        self._leases.touch(VersionId(published.policy, published.version))
-        return published
 
     def _answer(self, ingress: str, call: LeaseRequest | Release) -> Lease | None:
         if isinstance(call, Release):
