@@ -13,10 +13,17 @@ ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 
 
 def begin(service, pool, client, prompts, **options):
-    """A rollout that has drawn some tokens."""
-    before = service.generated()
+    """A rollout that has drawn tokens on each of its replicas."""
+    before = {each.id: each.generated_tokens for each in service.wait_until_idle().replicas}
     running = pool.submit(client.rollout, prompts, **options)
-    wait_for(lambda: service.generated() > before + len(prompts))
+
+    def begun():
+        busy = [each for each in service.status().replicas if each.running_samples]
+        return sum(each.running_samples for each in busy) >= len(prompts) * options.get(
+            "n", 1
+        ) and all(each.generated_tokens > before[each.id] + each.running_samples for each in busy)
+
+    wait_for(lambda: running.done() or begun())
     return running
 
 
