@@ -104,7 +104,7 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
     # A fork after torch has run threads can hang.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     on_cpu = current_platform.is_cpu()
-    given = families.prepare(folder) | engine_arguments(settings, folder, on_cpu)
+    given = families.prepare(settings, folder) | engine_arguments(settings, folder, on_cpu)
     if on_cpu:
         compat.limit_cpu_cache(given)
         cores = sorted(os.sched_getaffinity(0))

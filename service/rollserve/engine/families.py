@@ -18,11 +18,12 @@ _SEEING = ("gemma3", "idefics3", "qwen2_5_vl", "qwen3_vl")
 _IMAGES = 16
 
 
-def prepare(folder: Path) -> dict[str, Any]:
+def prepare(settings: Settings, folder: Path) -> dict[str, Any]:
     """Gives the engine arguments that a family cannot start without."""
     os.environ[plugin.MODEL_TYPE_VARIABLE] = kind = _model_type(folder)
     plugin.prepare()
     mend = {
+        "gemma3": _with_whole_images if max_images(settings, folder) else None,
         "gemma4": _with_global_head_size,
         "gemma4_text": _with_global_head_size,
         "ministral3": _with_query_scaling,
@@ -43,6 +44,12 @@ def max_images(settings: Settings, folder: Path) -> int:
 
 def _model_type(folder: Path) -> str:
     return str(json.loads((folder / "config.json").read_bytes()).get("model_type", ""))
+
+
+def _with_whole_images(config: Any) -> Any:
+    """vLLM's layers see only the text's config, and would pick a kernel that is always causal."""
+    config.get_text_config().is_mm_prefix_lm = True
+    return config
 
 
 def _with_normalized_routing(config: Any) -> Any:

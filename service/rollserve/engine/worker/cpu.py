@@ -31,7 +31,7 @@ class _WholeImages:
         self, layer: Any, query: Any, key: Any, value: Any, cache: Any, metadata: Any, **rest: Any
     ) -> torch.Tensor:
         output = super().forward(layer, query, key, value, cache, metadata, **rest)  # type: ignore[misc]
-        for row, images in getattr(metadata, "mm_prefix_range", {}).items():
+        for row, images in (getattr(metadata, "mm_prefix_range", None) or {}).items():
             start, end = metadata.query_start_loc[row : row + 2].tolist()
             for first, last in images if end - start == metadata.seq_lens[row] else []:
                 places, back = torch.arange(last + 1), self.sliding_window[0]
