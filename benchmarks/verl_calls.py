@@ -2,7 +2,8 @@
 
     tests/clients/install && python -m benchmarks.verl_calls
 
-The engine takes no time. verl runs in its own environment, on a Ray of its own.
+The engine takes no time. verl runs in its own environment, on a Ray of its own. The most that any
+plug-in can reach is that of verl's calls to an actor that has its answer ready.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import cyclopts
@@ -23,16 +25,30 @@ _PROMPTS, _SAMPLES, _TOKENS = 250, 8, 512
 _PYTHON = Path(__file__).parents[1] / ".venv/clients/verl/bin/python"
 
 
+class _Ready:
+    def __init__(self, output: object) -> None:
+        self._output = output
+
+    async def generate(self, **_: object) -> object:
+        return self._output
+
+
 async def measure(url: str, model: str, rounds: int) -> None:
     import ray
     import torch
+    from verl.workers.rollout.llm_server import LLMServerClient
+    from verl.workers.rollout.replica import TokenOutput
+    from verl.workers.rollout.router import get_router_handle
 
     from tests.support.verl_run import configure, make_pusher, start_manager
 
     ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
     lengths = [f"rollout.{part}_length={_TOKENS}" for part in ("prompt", "response")]
     manager = await start_manager(config := configure(url, model, *lengths, "model.lora_rank=1"))
-    ours, theirs = rollserve.AsyncClient(url), manager.get_client()
+    output = TokenOutput(token_ids=list(range(_TOKENS)), log_probs=[-1.0] * _TOKENS)
+    ready = ray.remote(_Ready).options(num_cpus=0).remote(output)
+    alone = LLMServerClient(config, get_router_handle(servers={"ready": ready}))
+    ours = rollserve.AsyncClient(url)
     shapes = {"layer.lora_A.weight": (1, 2**18), "layer.lora_B.weight": (2**18, 1)}
     tensors = ((name, torch.ones(shape)) for name, shape in shapes.items())
     await make_pusher(config).update_weights(tensors, {"r": 1, "lora_alpha": 1})
@@ -41,17 +57,16 @@ async def measure(url: str, model: str, rounds: int) -> None:
         groups = await ours.rollout(prompts, policy="verl", n=_SAMPLES, max_tokens=_TOKENS)
         return sum(len(sample.logprobs) for group in groups for sample in group.samples)
 
-    async def calls(prompts: list[list[int]]) -> int:
+    async def calls(theirs: LLMServerClient, prompts: list[list[int]]) -> int:
         asked = (
             theirs.generate(str(place), prompt_ids=ids, sampling_params={"logprobs": True})
             for place, ids in enumerate(each for each in prompts for _ in range(_SAMPLES))
         )
         return sum(len(output.log_probs) for output in await asyncio.gather(*asked))
 
-    figures, arms = (
-        Figures(f"{os.cpu_count()} CPU cores", None),
-        [(OURS, calls), ("one batch", batch)],
-    )
+    figures = Figures(f"{os.cpu_count()} CPU cores", None)
+    arms = [(OURS, partial(calls, manager.get_client())), ("one batch", batch)]
+    arms.append(("verl alone", partial(calls, alone)))
     for number, (arm, run) in enumerate(alternating(arms, rounds + 1)):
         prompts, began = np.random.randint(999, size=(_PROMPTS, _TOKENS)).tolist(), time.monotonic()
         tokens = await run(prompts)
