@@ -61,7 +61,7 @@ test-operator: install
 	@test -x "$(KUBERAY_OPERATOR)" || { echo "Set KUBERAY_OPERATOR to KubeRay's operator binary. \
 	This also needs root, KUBERAY_CRDS, iproute2, nftables and wget."; exit 1; }
 	$(BIN)/python -m tests.support.programs etcd redis-server
-	GRPC_DNS_RESOLVER=native unshare --net --mount --pid --fork --kill-child --mount-proc \
+	CI=true GRPC_DNS_RESOLVER=native unshare --net --mount --pid --fork --kill-child --mount-proc \
 		$(BIN)/pytest -m long -s -x tests/operator
 
 test-models: install

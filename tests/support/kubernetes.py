@@ -75,8 +75,8 @@ class Kubernetes:
 @contextmanager
 def api_server(folder, crds, host="127.0.0.1"):
     paths = [Path(os.environ.get("KUBERAY_CRDS", "unset")) / f"ray.io_{each}.yaml" for each in crds]
-    if not all(path.is_file() for path in paths):
-        pytest.skip("set KUBERAY_CRDS to a folder with KubeRay's CRDs, as ray.io_rayservices.yaml")
+    if missing := [path.name for path in paths if not path.is_file()]:
+        pytest.skip(f"set KUBERAY_CRDS to a folder with KubeRay's {' and '.join(missing)}")
     made = Kubernetes(folder, host)
     key = rsa.generate_private_key(65537, 2048).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
