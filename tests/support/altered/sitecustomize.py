@@ -45,7 +45,7 @@ def script_engine(module):
     async def start_backend(self, settings, rank):
         from tests.support.scripted import ScriptedBackend
 
-        return ScriptedBackend(self.fetch, step_seconds=0.02)
+        return ScriptedBackend(self.source.fetch, step_seconds=0.02)
 
     module.Replica.start_backend = start_backend
 
