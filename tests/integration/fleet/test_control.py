@@ -31,7 +31,7 @@ def begin(service, pool, client, prompts, **options):
 def test_32_samples_switch_versions_with_true_spans(service, client, base, name, pool):
     models = {1: with_adapter(base, seed=1), 2: with_adapter(base, seed=2)}
     client.push(name, models[1], metadata={"step": 1})
-    options = {"policy": name, "n": 8, "on_update": "switch", "max_tokens": 70, "ignore_eos": True}
+    options = {"policy": name, "n": 8, "on_update": "switch"} | ENDLESS
     running = begin(service, pool, client, [[5 + index] for index in range(4)], **options)
     client.push(name, models[2], metadata={"step": 2})
     groups = running.result()
@@ -39,10 +39,8 @@ def test_32_samples_switch_versions_with_true_spans(service, client, base, name,
     for group in groups:
         assert_exact_by_span(models, group)
         for sample in group.samples:
-            assert ([span.version for span in sample.versions], len(sample.token_ids)) == (
-                [1, 2],
-                70,
-            )
+            assert [span.version for span in sample.versions] == [1, 2]
+            assert len(sample.token_ids) == ENDLESS["max_tokens"]
 
 
 def test_a_new_version_can_abort(service, each_client, base, name, pool):
