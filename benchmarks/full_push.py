@@ -7,6 +7,7 @@ the benchmark runs.
 """
 
 import asyncio
+import shutil
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -15,7 +16,6 @@ from typing import Any
 
 import cyclopts
 import torch
-from transformers import AutoModelForCausalLM
 
 from benchmarks import models
 from benchmarks.figures import OURS, Figures, alternating
@@ -74,13 +74,8 @@ def main(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         shape = shape if on_gpu else "small"
-        configs = [
-            models.save_config(folder / name, shape, tokenizer) for name in ("ours", "stock")
-        ]
-        with torch.device("cuda" if on_gpu else "cpu"):
-            model = AutoModelForCausalLM.from_config(configs[0], dtype=torch.bfloat16)
-        for name in ("ours", "stock"):
-            model.save_pretrained(folder / name)
+        model = models.save_model(folder / "ours", shape, tokenizer)
+        shutil.copytree(folder / "ours", folder / "stock")
         settings = {"dtype": "bfloat16", "max_model_len": 1024}
         engine = models.shared_engine_arguments(1)
         ours = settings | {"model": folder / "ours", "full_weights": True}

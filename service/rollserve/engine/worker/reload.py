@@ -4,8 +4,11 @@ vLLM's layerwise reload takes each layer back to its checkpoint's form, loads it
 quantizes it again, and copies the result to the addresses that CUDA graphs know.
 """
 
+import os
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +17,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import reload
 
+from rollserve.core.limits import MIB
 from rollserve.core.model import ModelRecord, Tensor
 from rollserve.core.policies import DRAFT
 from rollserve.engine import compat
@@ -21,12 +25,15 @@ from rollserve.engine.plain_adapter import TORCH_DTYPES
 from rollserve.weights import full_weights
 from rollserve.weights.tensors import TensorSpec, read_layout
 
+_READERS = 8
+_PIECE_BYTES, _AHEAD_BYTES = 8 * MIB, 256 * MIB
+
 
 class _Source:
-    """Files are read, not mapped, so that a worker holds only the layer that it is loading."""
+    """Threads read ahead into the device's memory, so a worker holds little more than a layer."""
 
     def __init__(
-        self, files: Sequence[BinaryIO], tensors: Mapping[str, Tensor], scale: float
+        self, files: Sequence[BinaryIO], tensors: Mapping[str, Tensor], scale: float, device: Any
     ) -> None:
         layouts = [(file, read_layout(file)) for file in files]
         self._places = {
@@ -38,24 +45,48 @@ class _Source:
         self.specs = full_weights.plan(specs, tensors)
         self._tensors = tensors
         self._scale = scale
+        self._device = device
+        self._stream = torch.cuda.current_stream() if device.type == "cuda" else None
 
     def read(self, draft: bool) -> Iterator[tuple[str, torch.Tensor]]:
         """In order of their names, since a layer is kept waiting until it has all of its own."""
-        for name in sorted(self.specs):
-            if name.startswith(DRAFT) == draft and self._tensors[name].tied_to is None:
-                yield name.removeprefix(DRAFT), self._read(name)
+        coming: deque[tuple[str, torch.Tensor, list[Future[None]]]] = deque()
+        with ThreadPoolExecutor(_READERS) as pool:
+            for name in sorted(self.specs):
+                if name.startswith(DRAFT) == draft and self._tensors[name].tied_to is None:
+                    coming.append((name, *self._begin(name, pool)))
+                while sum(tensor.nbytes for _, tensor, _ in coming) > _AHEAD_BYTES:
+                    yield self._finish(*coming.popleft())
+            while coming:
+                yield self._finish(*coming.popleft())
 
-    def _read(self, name: str) -> torch.Tensor:
+    def _begin(self, name: str, pool: Executor) -> tuple[torch.Tensor, list[Future[None]]]:
         spec, within = self.specs[name]
         # Padding is the last rows, so it is trimmed by not being read.
         trimmed = TensorSpec(name, spec.dtype, self._tensors[name].shape)
-        data = torch.empty(trimmed.size, dtype=torch.uint8, device="cpu")
+        data = torch.empty(trimmed.size, dtype=torch.uint8, device=self._device)
         file, offset = self._places[spec.name]
-        file.seek(offset + within)
-        if file.readinto(data.numpy()) != trimmed.size:  # type: ignore[attr-defined]
-            raise OSError(f"{file.name} ends inside {name}")
-        tensor = data.view(TORCH_DTYPES[spec.dtype]).view(trimmed.shape)
-        return tensor.mul_(self._scale) if self._scale != 1 and tensor.ndim == 2 else tensor
+        return data.view(TORCH_DTYPES[spec.dtype]).view(trimmed.shape), [
+            pool.submit(self._fill, piece, file, offset + within + index * _PIECE_BYTES)
+            for index, piece in enumerate(data.split(_PIECE_BYTES))
+        ]
+
+    @torch.inference_mode()
+    def _fill(self, piece: torch.Tensor, file: BinaryIO, offset: int) -> None:
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            staged = torch.empty_like(piece, device="cpu", pin_memory=piece.is_cuda)
+            if os.preadv(file.fileno(), [staged.numpy()], offset) != len(piece):
+                raise OSError(f"{file.name} ends inside a tensor")
+            piece.copy_(staged)
+
+    def _finish(
+        self, name: str, tensor: torch.Tensor, pieces: list[Future[None]]
+    ) -> tuple[str, torch.Tensor]:
+        for piece in pieces:
+            piece.result()
+        if self._scale != 1 and tensor.ndim == 2:
+            tensor.mul_(self._scale)
+        return name.removeprefix(DRAFT), tensor
 
 
 def replace_weights(runner: Any, paths: list[str], record: str, scale: float) -> None:
@@ -63,7 +94,8 @@ def replace_weights(runner: Any, paths: list[str], record: str, scale: float) ->
     config, model = runner.vllm_config, runner.get_model()
     with ExitStack() as stack:
         files = [stack.enter_context(Path(path).open("rb")) for path in paths]
-        source = _Source(files, ModelRecord.model_validate_json(record).tensors, scale)
+        tensors = ModelRecord.model_validate_json(record).tensors
+        source = _Source(files, tensors, scale, runner.device)
         # Quantized and fused layers look the config up while they process their weights.
         stack.enter_context(set_current_vllm_config(config))
         stack.enter_context(torch.no_grad())
