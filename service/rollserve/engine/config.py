@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from rollserve.core import limits
-from rollserve.engine import compat, families, grammars
+from rollserve.engine import compat, families, grammars, preload
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
@@ -103,6 +103,8 @@ def cpu_binding(cores: list[int], replica: int, replicas: int, ranks: int) -> st
 def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> VllmConfig:
     # A fork after torch has run threads can hang.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    if preload.has_begun() and not settings.engine_args.get("numa_bind"):
+        envs.VLLM_WORKER_MULTIPROC_METHOD = "forkserver"  # In this process alone.
     on_cpu = current_platform.is_cpu()
     given = families.prepare(settings, folder) | engine_arguments(settings, folder, on_cpu)
     if on_cpu:

@@ -20,6 +20,7 @@ from rollserve.core.messages import DesiredState
 from rollserve.core.pacing import INLINE_SIZE, offload
 from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import collect_rarely, spawn
+from rollserve.engine import preload
 from rollserve.errors import RollserveError, UnavailableError
 from rollserve.fleet import registry
 from rollserve.fleet.leaving import leave_with_node
@@ -154,6 +155,8 @@ class Replica:
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         if settings.engine_log_file:
             logs.redirect_output(settings.engine_log_file)
+        if ray.get_gpu_ids():
+            preload.begin()
         # Only replicas pay for importing vLLM, and they go on reporting meanwhile.
         importing = spawn(asyncio.to_thread(importlib.import_module, "rollserve.engine.engine"))
         self._enter("fetching the model")
