@@ -142,7 +142,7 @@ spec:
             app.kubernetes.io/component: head
             app.kubernetes.io/instance: rollserve
             app.kubernetes.io/part-of: rollserve
-            rollserve/generation: aca7dc52d1a25ec0
+            rollserve/generation: 944811d77ce16bcb
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
             rollserve/checksum: 8d86da8229951992
@@ -176,6 +176,8 @@ spec:
                   value: "1800"
                 - name: ROLLSERVE_DATA_PORT
                   value: "9100"
+                - name: ROLLSERVE_DRAFTS
+                  value: "true"
                 - name: ROLLSERVE_DTYPE
                   value: "auto"
                 - name: ROLLSERVE_ENGINE_ARGS
@@ -277,7 +279,7 @@ spec:
               app.kubernetes.io/component: gpu
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: aca7dc52d1a25ec0
+              rollserve/generation: 944811d77ce16bcb
             annotations:
               rollserve/checksum: 2a521c2492b9ed0f
           spec:
@@ -291,7 +293,7 @@ spec:
               seccompProfile: {type: RuntimeDefault}
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: 630
-            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"aca7dc52d1a25ec0"}},"topologyKey":"kubernetes.io/hostname"}]}}
+            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"944811d77ce16bcb"}},"topologyKey":"kubernetes.io/hostname"}]}}
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
             containers:
               - name: ray
@@ -310,6 +312,8 @@ spec:
                     value: "1800"
                   - name: ROLLSERVE_DATA_PORT
                     value: "9100"
+                  - name: ROLLSERVE_DRAFTS
+                    value: "true"
                   - name: ROLLSERVE_DTYPE
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
@@ -409,7 +413,7 @@ spec:
               app.kubernetes.io/component: ingress
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: aca7dc52d1a25ec0
+              rollserve/generation: 944811d77ce16bcb
             annotations:
               rollserve/checksum: 8d86da8229951992
           spec:
@@ -440,6 +444,8 @@ spec:
                     value: "1800"
                   - name: ROLLSERVE_DATA_PORT
                     value: "9100"
+                  - name: ROLLSERVE_DRAFTS
+                    value: "true"
                   - name: ROLLSERVE_DTYPE
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS

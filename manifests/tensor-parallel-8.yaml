@@ -166,7 +166,7 @@ spec:
             app.kubernetes.io/component: head
             app.kubernetes.io/instance: rollserve
             app.kubernetes.io/part-of: rollserve
-            rollserve/generation: 879f314a02e53218
+            rollserve/generation: b2ff07793a0efa75
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
             rollserve/checksum: 8d86da8229951992
@@ -199,6 +199,8 @@ spec:
                   value: "1800"
                 - name: ROLLSERVE_DATA_PORT
                   value: "9100"
+                - name: ROLLSERVE_DRAFTS
+                  value: "true"
                 - name: ROLLSERVE_DTYPE
                   value: "auto"
                 - name: ROLLSERVE_ENGINE_ARGS
@@ -301,7 +303,7 @@ spec:
               app.kubernetes.io/component: gpu
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: 879f314a02e53218
+              rollserve/generation: b2ff07793a0efa75
             annotations:
               rollserve/checksum: 2a521c2492b9ed0f
           spec:
@@ -315,7 +317,7 @@ spec:
               seccompProfile: {type: RuntimeDefault}
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: 1830
-            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"879f314a02e53218"}},"topologyKey":"kubernetes.io/hostname"}]}}
+            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"b2ff07793a0efa75"}},"topologyKey":"kubernetes.io/hostname"}]}}
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
             containers:
               - name: ray
@@ -334,6 +336,8 @@ spec:
                     value: "1800"
                   - name: ROLLSERVE_DATA_PORT
                     value: "9100"
+                  - name: ROLLSERVE_DRAFTS
+                    value: "true"
                   - name: ROLLSERVE_DTYPE
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS
@@ -435,7 +439,7 @@ spec:
               app.kubernetes.io/component: ingress
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: 879f314a02e53218
+              rollserve/generation: b2ff07793a0efa75
             annotations:
               rollserve/checksum: 8d86da8229951992
           spec:
@@ -466,6 +470,8 @@ spec:
                     value: "1800"
                   - name: ROLLSERVE_DATA_PORT
                     value: "9100"
+                  - name: ROLLSERVE_DRAFTS
+                    value: "true"
                   - name: ROLLSERVE_DTYPE
                     value: "auto"
                   - name: ROLLSERVE_ENGINE_ARGS

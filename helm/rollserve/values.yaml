@@ -39,6 +39,8 @@ selfCheck: true
 asyncScheduling: true
 # Use our kernels, prepare adapters off the engine's loop, and send tokens in chunks.
 tuned: true
+# Run several decode steps at once, and draft tokens from other samples, where that pays.
+drafts: true
 # vLLM's parser for the model's tool calls, such as hermes.
 toolCallParser: null
 # vLLM's parser for the model's reasoning, such as qwen3.

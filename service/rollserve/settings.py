@@ -72,6 +72,8 @@ class Settings(BaseSettings):
     """Let vLLM schedule a step while the last one runs, where it can."""
     tuned: bool = True
     """Use our kernels, prepare adapters off the engine's loop, and send tokens in chunks."""
+    drafts: bool = True
+    """Run several decode steps at once, and draft tokens from other samples, where that pays."""
     tool_call_parser: str | None = None
     """vLLM's parser for the model's tool calls, such as hermes."""
     reasoning_parser: str | None = None

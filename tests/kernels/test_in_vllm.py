@@ -1,4 +1,4 @@
-"""The LoRA kernels and the sampler inside real vLLM, in float32. Attention's needs 16 bits."""
+"""LoRA, the sampler and drafts inside real vLLM, in float32. Attention's kernel needs 16 bits."""
 
 import asyncio
 
@@ -7,7 +7,8 @@ import torch
 
 from rollserve.engine.kernels.truncation import reference
 from tests.support import models
-from tests.support.engine import bare_engine
+from tests.support.engine import bare_engine, real_cluster
+from tests.support.in_process import request, until
 from tests.support.kernels import ON_GPU
 
 PROMPT = list(range(10, 30))
@@ -19,17 +20,21 @@ def device():
     """The reference stays on the CPU."""
 
 
+def options(**engine):
+    engine |= {"kv_cache_memory_bytes": 2**26, "max_num_seqs": 24, "max_num_batched_tokens": 64}
+    if ON_GPU:
+        engine["gpu_memory_utilization"] = 0.05
+    else:
+        engine["worker_cls"] = "tests.support.interpreted_worker.Worker"
+    own = {"dtype": "float32", "max_model_len": 64, "max_lora_rank": 8, "self_check": False}
+    return own | {"engine_args": engine}
+
+
 async def test_one_batch_mixes_versions_and_settings_and_a_seed_survives_a_move(tmp_path):
     base = models.save_model(tmp_path, seed=0)
     trained = [models.with_adapter(base, 1), models.with_adapter(base, 2, r=3)]
-    arguments = {"kv_cache_memory_bytes": 2**26, "max_num_seqs": 8, "max_num_batched_tokens": 64}
-    if ON_GPU:
-        arguments["gpu_memory_utilization"] = 0.05
-    else:
-        arguments["worker_cls"] = "tests.support.interpreted_worker.Worker"
-    options = {"dtype": "float32", "max_model_len": 48, "max_lora_rank": 8, "self_check": False}
-    async with bare_engine(tmp_path, engine_args=arguments, **options) as bare:
-        assert bare.engine.build.kernels == ["lora", "sampler"]
+    async with bare_engine(tmp_path, **options()) as bare:
+        assert bare.engine.build.kernels == ["lora", "sampler", "drafts"]
         first, second = [await bare.push(each) for each in trained]
         cases = [
             (base, None, {}),
@@ -57,3 +62,56 @@ async def test_one_batch_mixes_versions_and_settings_and_a_seed_survives_a_move(
             assert sample.columns.mask_ids.tolist() == wanted.isfinite().nonzero()[:, 1].tolist()
             whole = models.pick(logits / own["temperature"], sample.token_ids.tolist())
             assert (whole - torch.tensor(sample.columns.untruncated)).abs().max() < models.TOLERANCE
+
+
+def accepted(engine):
+    (family,) = [each for each in engine.metrics() if each.name.endswith("num_accepted_tokens")]
+    return family.samples[0].value
+
+
+async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_replica(tmp_path):
+    base = models.save_model(tmp_path, seed=0)
+    trained = {version: models.with_adapter(base, version) for version in (1, 2)}
+    # That leaves LoRA to vLLM, which is far quicker than the interpreter.
+    settings = options(fully_sharded_loras=not ON_GPU)
+    async with real_cluster(tmp_path, tmp_path / "store", **settings) as (fleet, door):
+        kernels = fleet.backend.build.kernels
+        await fleet.push_model(trained[1])
+
+        async def run(*owns, drafts=True, **fields):
+            fleet.backend.build.kernels = kernels if drafts else kernels[:-1]
+            prompts = [{"token_ids": PROMPT, "seed_index": 0, "sampling": own} for own in owns]
+            fields |= {"max_tokens": 99, "seed": 3, "ignore_eos": True, "logprobs": 2}
+            groups = (await door.run(request(prompts, policy="p", **fields))).groups
+            for group in groups:
+                models.assert_exact_by_span(trained, group)
+            return [group.samples[0] for group in groups]
+
+        (whole,) = await run({}, drafts=False)
+        assert (len(whole.token_ids), accepted(fleet.backend)) == (64 - len(PROMPT), 0)
+        tokens, tokenizer = whole.token_ids, fleet.backend._llm.tokenizer
+        text = next(filter(str.isascii, map(tokenizer.decode, tokens[20:])))
+        cases = [{}, {"max_tokens": 33}, {"stop_token_ids": [tokens[26]]}, {"stop": text}]
+        cases.append({"seed": 4, "max_tokens": 40})
+        # The first run is all that the drafter knows. The last sample has nothing to draft from.
+        (first,), drafted = await run({}), await run(*cases)
+        await until(lambda: accepted(fleet.backend) > 20)
+        assert first.token_ids == tokens
+        for ours, plain in zip(drafted, await run(*cases, drafts=False), strict=True):
+            assert (ours.token_ids, ours.stop_reason) == (plain.token_ids, plain.stop_reason)
+            assert ours.top_logprobs[-1].token_ids == plain.top_logprobs[-1].token_ids
+
+        async def interrupted(**fields):
+            before = fleet.delivered
+            running = asyncio.create_task(run({}, {"seed": 5}, **fields))
+            await until(lambda: fleet.delivered > before + 2)
+            return running
+
+        running = await interrupted()
+        fleet.replace_replica(*fleet.replicas())
+        assert (await running)[0].token_ids == tokens
+        assert any(each.generated for each in fleet.jobs[-1].samples)
+
+        running = await interrupted(on_update="switch")
+        await fleet.push_model(trained[2])
+        assert len((await running)[1].versions) == 2

@@ -11,7 +11,7 @@ class EngineBuild(Output):
     fallback: str | None = None
     """Why the tuned path is off, though it was asked for."""
     kernels: list[str] = []
-    """Which of `attention`, `lora` and `sampler` run in rollserve's kernels instead of vLLM's."""
+    """Which of rollserve's kernels run: `attention`, `lora`, `sampler` and `drafts`."""
     warnings: list[str] = []
     """Why logprobs may differ from a trainer's, such as a family of models that is unverified."""
 

@@ -4,12 +4,14 @@ import inspect
 import os
 import pkgutil
 import re
+from types import SimpleNamespace
 from typing import Any
 
 import vllm
 from vllm.platforms import current_platform
 
 from rollserve.core.inputs import ModelInput
+from rollserve.core.limits import DRAFTS
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
@@ -41,6 +43,7 @@ _TUNED_PATH_NEEDS = {
     "vllm.v1.kv_cache_interface": "FullAttentionSpec",
     "vllm.v1.outputs:LogprobsLists": "cu_num_generated_tokens logprob_token_ids logprobs",
     "vllm.v1.outputs:ModelRunnerOutput": "logprobs prompt_logprobs_dict req_id_to_index",
+    "vllm.v1.spec_decode.metrics": "SpecDecodingStats",
     "vllm.v1.request:Request": "append_output_token_ids client_index is_finished max_tokens "
     "num_computed_tokens num_output_placeholders use_structured_output",
 }
@@ -116,6 +119,14 @@ def start_without_expert_adapters() -> None:
     lora = _find("vllm.lora.utils")
     if find := getattr(lora, "get_moe_expert_mapping", None):
         lora.get_moe_expert_mapping = lambda model: find(model) or [("", "unused", 0, "")]
+
+
+def count_drafts(llm: Any) -> None:
+    """vLLM has metrics for them, which it keeps only with a `speculative_config`."""
+    for each in llm.logger_manager.stat_loggers if llm.logger_manager else []:
+        if off := getattr(each, "spec_decoding_prom", None):
+            config, names = SimpleNamespace(num_speculative_tokens=DRAFTS), ["model_name", "engine"]
+            each.spec_decoding_prom = type(off)(config, names, each.per_engine_labelvalues)
 
 
 def engine_prompt(given: ModelInput, cache_salt: str | None) -> dict[str, Any]:

@@ -82,7 +82,10 @@ class Engine:
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
         enter("checking the engine")
         layers, *_ = await llm.collective_rpc("rollserve_attach", args=(os.getpid(),))
-        build.kernels, *_ = await llm.collective_rpc("rollserve_kernels")
+        drafts = settings.drafts and build.tuned
+        build.kernels, *_ = await llm.collective_rpc("rollserve_kernels", args=(drafts,))
+        if "drafts" in build.kernels:
+            compat.count_drafts(llm)
         build.warnings = families.warnings(llm.model_config)
         record = ModelRecord(card=_card(llm, checkpoint, settings), tensors=tensors, **layers)
         if getattr(llm.model_config, "enable_return_routed_experts", False):
@@ -99,9 +102,11 @@ class Engine:
         await loader.prepare()
         reloader = Reloader(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
         engine = cls(llm, record, build, loader, reloader, Parsers(parser_classes, llm.tokenizer))
-        if settings.self_check and tensors:
+        # vLLM's dummy weights are so small that no change shows.
+        checks = settings.self_check and config.load_config.load_format != "dummy"
+        if checks and tensors:
             await check_full_weights(record.card, engine.generate, reloader.probe())
-        elif settings.self_check and record.modules:
+        elif checks and record.modules:
             picture = await engine._images.probe() if record.card.max_images else None
             await withdraw_ignored_layers(record, engine.generate, loader.probe, picture)
         for warning in build.warnings:
@@ -132,9 +137,8 @@ class Engine:
             grammar = await self._grammars.compile(sampling.structured_outputs)
             options |= compat.for_reasoning_parser(job.chat_template_kwargs)
         try:
-            longest, our_sampler = self.record.card.max_model_len, "sampler" in self.build.kernels
-            fields = grammar.fields if grammar else None
-            params = sampling_params(job, sample, longest, our_sampler, fields)
+            longest, fields = self.record.card.max_model_len, grammar.fields if grammar else None
+            params = sampling_params(job, sample, longest, self.build.kernels, fields)
             if extras := self._extras.request(sampling):
                 params.extra_args[EXTRAS_ARGUMENT] = extras
             if pixels:

@@ -11,9 +11,8 @@ from rollserve.core.jobs import Chunk
 from rollserve.core.requests import Sampling
 from rollserve.core.tasks import SharedCalls
 from rollserve.engine import compat
+from rollserve.engine.translate import EXTRAS
 from rollserve.errors import BadRequestError
-
-_FIELDS = ("return_sampling_mask", "return_untruncated_logprobs", "return_routed_experts")
 
 
 class Extras:
@@ -26,13 +25,13 @@ class Extras:
     def request(self, sampling: Sampling) -> dict[str, Any] | None:
         """What goes to the worker with a sample, if it asks for anything."""
         if (
-            not (asked := [name for name in _FIELDS if getattr(sampling, name)])
+            not (asked := [name for name in EXTRAS if getattr(sampling, name)])
             or sampling.only_scores
         ):
             return None
         if self._llm.vllm_config.speculative_config or not compat.TAKES_OUR_KERNELS:
             raise BadRequestError(f"{asked[0]} needs vLLM 0.20, without speculative_config")
-        return {"key": uuid.uuid4().hex} | {name: name in asked for name in _FIELDS}
+        return {"key": uuid.uuid4().hex} | {name: name in asked for name in EXTRAS}
 
     async def add(self, chunk: Chunk, key: str, position: int) -> None:
         """`position` is that of the chunk's first token. One call serves all chunks that wait."""

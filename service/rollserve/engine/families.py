@@ -91,7 +91,7 @@ def _with_one_rope(config: Any) -> Any:
     return config
 
 
-def layers_but_experts(folder: Path, mapper: Any) -> list[str] | None:
+def layers_but_experts(folder: Path, mapper: Any) -> list[str]:
     """For `lora_target_modules`: the last part of each layer's name in the checkpoint."""
     names: list[str] = []
     for path in folder.glob("*.safetensors"):
@@ -100,7 +100,8 @@ def layers_but_experts(folder: Path, mapper: Any) -> list[str] | None:
                 name for name, spec in read_layout(file).specs.items() if len(spec.shape) == 2
             )
     names += mapper.apply_list(names) if mapper else []
-    return sorted({name.split(".")[-2] for name in names if "." in name} - {"experts"}) or None
+    found = {name.split(".")[-2] for name in names if "." in name} - {"experts"}
+    return sorted(found) or ["q_proj", "k_proj", "v_proj", "o_proj"]  # As with dummy weights.
 
 
 def warnings(model: Any) -> list[str]:

@@ -14,14 +14,17 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from rollserve.core.columns import Columns
 from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob
+from rollserve.core.requests import Sampling
 from rollserve.core.seeds import derive_seed
 from rollserve.engine import compat
 from rollserve.errors import BadRequestError, ReplicaLostError, RollserveError
 
 CHUNK_TOKENS_ARGUMENT = "rollserve_chunk_tokens"
 SEED_ARGUMENT = "rollserve_seed"
+SCOPE_ARGUMENT = "rollserve_scope"
 SCORE_ARGUMENT = "rollserve_score"
 EXTRAS_ARGUMENT = "rollserve_extras"
+EXTRAS = ("return_sampling_mask", "return_untruncated_logprobs", "return_routed_experts")
 
 # Stop strings are found outside the engine core, and what it generated past one is wasted.
 _CHUNK_TOKENS_WITH_STOP_STRINGS = 8
@@ -42,7 +45,7 @@ def sampling_params(
     job: GroupJob,
     sample: SampleJob,
     max_model_len: int,
-    our_sampler: bool,
+    kernels: Sequence[str],
     grammar: dict[str, Any] | None,
 ) -> SamplingParams:
     sampling = job.sampling
@@ -54,7 +57,9 @@ def sampling_params(
         extra[SCORE_ARGUMENT] = sampling.temperature or 1.0, job.prompt.token_ids[-1]
     if job.terms.live:
         extra[CHUNK_TOKENS_ARGUMENT] = 1
-    if our_sampler:
+    if "drafts" in kernels and _needs_no_host(sampling):
+        extra[SCOPE_ARGUMENT] = derive_seed(job.terms.cache_salt) or 1
+    if our_sampler := "sampler" in kernels:
         extra[SEED_ARGUMENT] = secrets.randbits(63) if sample.seed is None else sample.seed
     return compat.sampling_params(
         max_tokens=1 if sampling.only_scores else max_tokens,
@@ -80,6 +85,13 @@ def sampling_params(
         output_kind=RequestOutputKind.DELTA,
         extra_args=extra,
     )
+
+
+def _needs_no_host(sampling: Sampling) -> bool:
+    """Whether the sampler's kernel is all that lies between one step and the next."""
+    extras = any(getattr(sampling, name) for name in EXTRAS)
+    edits = sampling.min_tokens or sampling.logit_bias or sampling.allowed_token_ids
+    return sampling.can_continue and sampling.repetition_penalty == 1 and not (extras or edits)
 
 
 def _stock_seed(sample: SampleJob) -> int | None:

@@ -22,7 +22,7 @@ from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from rollserve.engine import translate
+from rollserve.engine import compat, translate
 from rollserve.engine.scheduler import chunker, chunking
 from tests.support.models import save_model
 
@@ -65,13 +65,15 @@ def make_scheduler(tmp_path_factory):
 class Core:
     """As in the engine core, an asynchronous scheduler is one step ahead of the outputs."""
 
-    def __init__(self, made):
-        self.scheduler, self.pending = made, deque()
+    def __init__(self, made, bursts=False):
+        self.scheduler, self.pending, self.bursts = made, deque(), bursts
+        self.chance, self.handed, self.burst_tokens = random.Random(0), {}, 0
         self.memory, self.tables, self.tokens, self.prompts = {}, {}, {}, {}
         self.received, self.sizes = defaultdict(list), defaultdict(list)
 
     def add(self, name, prompt, priority=0, **options):
         params = SamplingParams(**options)
+        params.extra_args = {translate.SCOPE_ARGUMENT: 1} if self.bursts and name[-1] != "7" else {}
         params.update_from_generation_config({}, END)
         hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
         request = Request(
@@ -100,24 +102,56 @@ class Core:
         ):
             kept = [] if name in cached.resumed_req_ids else self.tables[name]
             self.tables[name], starts[name] = kept + (blocks[0] if blocks else []), start
+        if burst := getattr(planned, "rollserve_burst", None):
+            return self.run_burst(burst, list(starts))
+        assert not any(self.handed.get(name) for name in starts)
         ends = {name: start + planned.num_scheduled_tokens[name] for name, start in starts.items()}
         for name, start in starts.items():
             for place in range(start, ends[name]):
-                self.memory[self.tables[name][place // BLOCK], place % BLOCK] = self.tokens[name][
-                    place
-                ]
-        rows, sampled = [], []
-        for name, end in ends.items():
-            table = self.tables[name]
-            rows.append(row([self.memory[table[at // BLOCK], at % BLOCK] for at in range(end)]))
-            sampled.append(rows[-1][0][:1] if end == len(self.tokens[name]) else [])
-            self.tokens[name] += sampled[-1]
-        ids, logprobs = (
-            np.array([each[part] for each in rows]).reshape(-1, WIDTH) for part in (0, 1)
-        )
-        arrays = LogprobsLists(ids, logprobs, ids[:, 0]) if rows else None
-        places = {name: index for index, name in enumerate(ends)}
-        return ModelRunnerOutput(list(ends), places, sampled, arrays, {}, pooler_output=None)
+                self.write(name, place, self.tokens[name][place])
+        rows = {name: [self.read(name, end)] for name, end in ends.items()}
+        sampled = [
+            rows[name][0][0][:1] if end == len(self.tokens[name]) else []
+            for name, end in ends.items()
+        ]
+        for name, tokens in zip(ends, sampled, strict=True):
+            self.tokens[name] += tokens
+        return self.output(rows, sampled, None)
+
+    def run_burst(self, burst, names):
+        """Any number of drafts may be right. The others leave wrong keys behind."""
+        for name, tokens in burst.tokens.items():
+            assert tokens == self.tokens[name][-len(tokens) :]
+            assert burst.steps or len(tokens) == self.handed.pop(name)
+        rows, right = {name: [] for name in names}, [0] * (1 + max(1, burst.drafts))
+        for name in names * burst.steps:
+            tokens, hits = self.tokens[name], self.chance.randrange(len(right))
+            right[hits] += 1
+            places = range(len(tokens) - 1, burst.limits[name])[: 1 + burst.drafts]
+            for at, place in enumerate(places):
+                self.write(name, place, tokens[-1] if at <= hits else 255)
+                if at <= hits:
+                    rows[name].append(self.read(name, place + 1))
+                    tokens.append(rows[name][-1][0][0])
+                    self.handed[name] = self.handed.get(name, 0) + 1
+                    self.burst_tokens += 1
+        sampled = [[ids[0] for ids, _ in own] for own in rows.values()]
+        output = self.output(rows, sampled, np.cumsum([0, *map(len, sampled)]).tolist())
+        output.rollserve_right = right
+        return output
+
+    def write(self, name, place, token):
+        self.memory[self.tables[name][place // BLOCK], place % BLOCK] = token
+
+    def read(self, name, end):
+        return row([self.memory[self.tables[name][at // BLOCK], at % BLOCK] for at in range(end)])
+
+    def output(self, rows, sampled, firsts):
+        flat = [each for own in rows.values() for each in own]
+        ids, logprobs = (np.array([each[at] for each in flat]).reshape(-1, WIDTH) for at in (0, 1))
+        arrays = LogprobsLists(ids, logprobs, ids[:, 0], firsts) if flat else None
+        places = {name: index for index, name in enumerate(rows)}
+        return ModelRunnerOutput(list(rows), places, sampled, arrays, {}, pooler_output=None)
 
     def receive(self, output):
         rows = output.new_logprobs
@@ -130,9 +164,9 @@ class Core:
             self.received[output.request_id].append((output.finish_reason, output.stop_reason))
 
 
-def play(made, seed):
+def play(made, seed, bursts=False):
     """Random arrivals, prefixes, stops and aborts, in so few blocks that some are preempted."""
-    core, chance, widths = Core(made), random.Random(seed), {}
+    core, chance, widths = Core(made, bursts), random.Random(seed), {}
     for index in range(40):
         name, prompt = str(index), [index % 3] * chance.randint(1, 60)
         widths[name] = chance.randint(1, WIDTH)
@@ -171,6 +205,20 @@ def test_chunks_add_up_to_the_stock_outputs(make_scheduler, stock, ours, seed):
         assert drawn == [next_token(core.prompts[name] + drawn[:at]) for at in range(len(drawn))]
     assert max(map(max, core.sizes.values())) == chunker.CHUNK_TOKENS
     assert not made._chunker._held
+
+
+@pytest.mark.skipif(not compat.TAKES_OUR_KERNELS, reason="bursts need our worker")
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("blocks", [30, 200])
+@pytest.mark.parametrize("kind", [chunking.ChunkingScheduler, chunking.AsyncChunkingScheduler])
+def test_bursts_give_the_stock_outputs(make_scheduler, kind, blocks, seed):
+    expected, _ = play(make_scheduler(Scheduler, blocks), seed)
+    made = make_scheduler(kind, blocks)
+    chance = random.Random(seed)
+    made._bursts._pace.choose = lambda _: (chance.randint(1, 3), chance.choice([0, 0, 1, 7]))
+    found, core = play(made, seed, bursts=True)
+    assert found == expected
+    assert core.burst_tokens > 200
 
 
 def test_tokens_leave_in_chunks_or_in_time_and_not_after_an_abort(make_scheduler, monkeypatch):

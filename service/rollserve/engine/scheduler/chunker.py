@@ -31,8 +31,8 @@ class _Held:
     limit: int
     stops: frozenset[int]
     started: bool = False
-    quiet_steps: int = 0
-    """For this many steps, nothing but a stop token can end the request or its chunk."""
+    quiet_tokens: int = 0
+    """For this many tokens, nothing but a stop token can end the request or its chunk."""
     tokens: list[int] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -59,12 +59,12 @@ class _StepLogprobs:
         self.ids = arrays.logprob_token_ids.ravel().tolist()
         self.logprobs = arrays.logprobs.ravel().tolist()
 
-    def copy_to(self, held: _Held, request_id: str, count: int) -> None:
-        index = self.indices[request_id]
-        first = index if self.first_rows is None else self.first_rows[index]
-        for start in range(first * self.width, (first + count) * self.width, self.width):
-            held.ids += self.ids[start : start + held.width]
-            held.logprobs += self.logprobs[start : start + held.width]
+    def copy_to(self, held: _Held, row: int, count: int) -> None:
+        first = (row if self.first_rows is None else self.first_rows[row]) * self.width
+        size = held.width if held.width < self.width else count * self.width
+        for start in range(first, first + count * self.width, max(size, self.width)):
+            held.ids += self.ids[start : start + size]
+            held.logprobs += self.logprobs[start : start + size]
 
 
 class Chunker:
@@ -95,17 +95,18 @@ class Chunker:
         """Takes the tokens of requests whose step was quiet. Returns the others."""
         arrays = model_output.logprobs
         self._step = step = _StepLogprobs(arrays, model_output.req_id_to_index) if arrays else None
-        if step is None or step.first_rows is not None or model_output.prompt_logprobs_dict:
+        if step is None or model_output.prompt_logprobs_dict:
             return scheduled
         rest, sampled = {}, model_output.sampled_token_ids
         for request_id, count in scheduled.items():
             held = self._held.get(request_id)
-            if held is None or count != 1 or held.quiet_steps <= 0:
+            if held is None or count != 1 or held.quiet_tokens <= 0:
                 rest[request_id] = count
                 continue
             request, row = held.request, step.indices[request_id]
             tokens = sampled[row]
-            if len(tokens) != 1 or tokens[0] in held.stops or request.status is not _RUNNING:
+            quiet = 0 < len(tokens) <= held.quiet_tokens and held.stops.isdisjoint(tokens)
+            if not quiet or request.status is not _RUNNING:
                 rest[request_id] = count
                 continue
             if COUNTS_TOKENS_IN_FLIGHT:
@@ -113,13 +114,11 @@ class Chunker:
                     rest[request_id] = count
                     continue
                 request.num_in_flight_tokens -= 1
-            request.append_output_token_ids(tokens[0])
-            request.num_output_placeholders -= self._placeholders
-            start = row * step.width
-            held.quiet_steps -= 1
+            request.append_output_token_ids(tokens)
+            request.num_output_placeholders -= self._placeholders * len(tokens)
+            held.quiet_tokens -= len(tokens)
             held.tokens += tokens
-            held.ids += step.ids[start : start + held.width]
-            held.logprobs += step.logprobs[start : start + held.width]
+            step.copy_to(held, row, len(tokens))
         return rest
 
     def end_step(self, step: dict[int, EngineCoreOutputs]) -> None:
@@ -140,7 +139,7 @@ class Chunker:
                 continue
             held.tokens += output.new_token_ids
             if self._step is not None and output.new_token_ids:
-                self._step.copy_to(held, request_id, len(output.new_token_ids))
+                self._step.copy_to(held, self._step.indices[request_id], len(output.new_token_ids))
             if output.finish_reason is not None:
                 del self._held[request_id]
             # The first output carries the prompt's logprobs and the prefill's statistics.
@@ -151,9 +150,9 @@ class Chunker:
                 or len(held.tokens) >= held.limit
             ):
                 yield held.empty_into(output)
-            held.started, held.quiet_steps = True, self._quiet_steps(held)
+            held.started, held.quiet_tokens = True, self._quiet_tokens(held)
 
-    def _quiet_steps(self, held: _Held) -> int:
+    def _quiet_tokens(self, held: _Held) -> int:
         request = held.request
         if not self._takes_steps or request.use_structured_output:
             return 0
@@ -168,4 +167,4 @@ class Chunker:
             if held.tokens:
                 outputs = step.setdefault(held.request.client_index, EngineCoreOutputs())
                 outputs.outputs.append(held.empty_into(EngineCoreOutput(request_id, [])))
-                held.quiet_steps = self._quiet_steps(held)
+                held.quiet_tokens = self._quiet_tokens(held)

@@ -15,7 +15,8 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.request import RequestStatus
 
 from rollserve.core.tasks import collect_rarely
-from rollserve.engine.compat import TAKES_QUIET_STEPS
+from rollserve.engine.compat import TAKES_OUR_KERNELS, TAKES_QUIET_STEPS
+from rollserve.engine.scheduler.bursts import Bursts
 from rollserve.engine.scheduler.chunker import CHUNK_SECONDS, Chunker
 
 _RUNNING = RequestStatus.RUNNING
@@ -56,14 +57,25 @@ class ChunkingScheduler(Scheduler):
         # Windows, recurrent state, drafts and connectors all have work to do at every step.
         busy = self.vllm_config.speculative_config or self.connector
         plain = TAKES_QUIET_STEPS and specs == [FullAttentionSpec] and not busy
+        asynchronous = isinstance(self, AsyncScheduler)
+        self._bursts = Bursts(self, asynchronous) if plain and TAKES_OUR_KERNELS else None
         if plain:
             self.kv_cache_manager: Any = _QuickCache(self.kv_cache_manager, self.block_size)
-        self._chunker = Chunker(plain, self.max_model_len, isinstance(self, AsyncScheduler))
+        self._chunker = Chunker(plain, self.max_model_len, asynchronous)
         self._stats_at = 0.0
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
         self._chunker.open(request)
+        if self._bursts is not None:
+            self._bursts.interrupt()
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        if self._bursts is None:
+            return super().schedule(*args, **kwargs)
+        if (output := self._bursts.schedule()) is None:
+            self._bursts.note_step(output := super().schedule(*args, **kwargs))
+        return output
 
     def finish_requests(self, *args: Any, **kwargs: Any) -> Any:
         finished = super().finish_requests(*args, **kwargs)
@@ -79,9 +91,14 @@ class ChunkingScheduler(Scheduler):
         if now - self._stats_at < CHUNK_SECONDS and self.running and not any(args):
             return None
         self._stats_at = now
-        return super().make_stats(*args, **kwargs)
+        stats = super().make_stats(*args, **kwargs)
+        if stats is not None and self._bursts is not None:
+            stats.spec_decoding_stats, self._bursts.stats = self._bursts.stats, None
+        return stats
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        if self._bursts is not None:
+            self._bursts.settle(scheduler_output, model_runner_output)
         rest, without_logprobs = copy.copy(scheduler_output), copy.copy(model_runner_output)
         rest.num_scheduled_tokens = self._chunker.begin_step(
             scheduler_output.num_scheduled_tokens, model_runner_output

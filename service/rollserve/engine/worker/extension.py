@@ -72,7 +72,9 @@ class WorkerExtension:
         extras = self.model_runner.extras
         return {key: extras.take(key, *each) for key, each in asked.items()} if extras else {}
 
-    def rollserve_kernels(self) -> list[str]:
+    def rollserve_kernels(self, drafts: bool) -> list[str]:
+        if drafts and hasattr(self.model_runner, "allow_bursts"):
+            self.model_runner.allow_bursts()
         return getattr(self.model_runner, "kernels", [])
 
     def rollserve_reserve_stage(self, size: int) -> None:

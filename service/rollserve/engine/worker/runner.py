@@ -8,7 +8,8 @@ from vllm.lora.layers import LoRAMappingType
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 from vllm.v1.worker import gpu_model_runner, gpu_worker
 
-from rollserve.engine.worker import attention
+from rollserve.engine.kernels.attention_plan import Ints
+from rollserve.engine.worker import attention, bursts
 from rollserve.engine.worker.lora import Adapters
 from rollserve.engine.worker.modules import prepare_layers
 from rollserve.engine.worker.own_layers import Ends
@@ -25,26 +26,34 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._adapters: Adapters | None = None
-        self._one_pass: OnePassSampler | None = None
+        self.one_pass: OnePassSampler | None = None
         self._shared_layers: dict[str, Any] = {}
         self._planners: dict[str, attention.Planner] = {}
+        self._bursts: bursts.BurstRunner | None = None
+        self._burst_output: Any = None
 
     @property
     def kernels(self) -> list[str]:
         parts = {
             "attention": self._shared_layers,
             "lora": self._adapters,
-            "sampler": self._one_pass,
+            "sampler": self.one_pass,
+            "drafts": self._bursts,
         }
         return [name for name, part in parts.items() if part]
+
+    @property
+    def attends_alone(self) -> bool:
+        """Whether all attention is ours, and so follows the lengths on the device by itself."""
+        return all(map(self._is_ours, self._attn_group_iterator()))
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if self.speculative_config is not None:
             return
         if not self.model_config.logits_processors:
-            self._one_pass = OnePassSampler(self.sampler)
-            self._one_pass.warm_up(self.model_config.get_vocab_size(), self.dtype, self.device)
+            self.one_pass = OnePassSampler(self)
+            self.one_pass.warm_up(self.model_config.get_vocab_size(), self.dtype, self.device)
         self._shared_layers = attention.install(self.compilation_config.static_forward_context)
 
     def load_lora_model(self, *args: Any) -> Any:
@@ -56,6 +65,21 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
             self._adapters = Adapters(manager, self.max_num_tokens, self.pin_memory)
         self.ends = Ends(manager, compiled=False)
         return model
+
+    def allow_bursts(self) -> None:
+        if self.one_pass is not None and bursts.covers(self):
+            self._bursts = bursts.BurstRunner(self)
+            self._bursts.warm_up()
+
+    def execute_model(self, step: Any, *rest: Any) -> Any:
+        if self._bursts is None or not (burst := getattr(step, "rollserve_burst", None)):
+            return super().execute_model(step, *rest)
+        self._burst_output = self._bursts.run(step, burst)
+        return None
+
+    def sample_tokens(self, *given: Any) -> Any:
+        output, self._burst_output = self._burst_output, None
+        return output or super().sample_tokens(*given)
 
     def _set_active_loras(
         self,
@@ -86,16 +110,26 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
             # A padded step is one CUDA graph, which cannot follow a split that moves.
             if rest.get("num_tokens_padded") or lengths.sum() < attention.WORTH_A_SPLIT_TOKENS:
                 return built
-        for group in self._kv_cache_spec_attn_group_iterator():
-            name = group.layer_names[0]
-            # A back end that is derived from this one may give its layers other pages.
-            ours = name in self._shared_layers and group.backend is FlashAttentionBackend
-            if ours and not built[0][name].use_cascade:
-                table = self.input_batch.block_table[group.kv_cache_group_id]
-                planner = self._planner(name, table.block_size)
-                planner.update(table.get_numpy_array()[: len(lengths)], lengths)
-                attention.split(built[0][name], planner.attend, len(lengths))
+        self.share_pages(built[0], lengths)
         return built
+
+    def share_pages(self, built: dict[str, Any], lengths: Ints, width: int = 1) -> None:
+        """Gives our kernel the batch's first samples, each as `width` rows of one token."""
+        for group in filter(self._is_ours, self._attn_group_iterator()):
+            if not built[name := group.layer_names[0]].use_cascade:
+                table = self.input_batch.block_table[group.kv_cache_group_id]
+                pages = table.get_numpy_array()[
+                    : len(lengths), : lengths.max() // table.block_size + 1
+                ]
+                planner = self._planner(name, table.block_size)
+                planner.update(pages.repeat(width, 0), lengths.repeat(width))
+                attention.split(built[name], planner.attend, len(lengths) * width)
+
+    def _is_ours(self, group: Any) -> bool:
+        # A back end that is derived from this one may give its layers other pages.
+        return (
+            group.layer_names[0] in self._shared_layers and group.backend is FlashAttentionBackend
+        )
 
     def _planner(self, layer: str, page: int) -> attention.Planner:
         if layer not in self._planners:
@@ -105,7 +139,7 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
         return self._planners[layer]
 
     def _sample(self, logits: torch.Tensor, drafts: Any) -> Any:
-        if self._one_pass is None:
+        if self.one_pass is None:
             return super()._sample(logits, drafts)
         self.input_batch.update_async_output_token_ids()
-        return self._one_pass(logits, self.input_batch, self.requests, self.seq_lens)
+        return self.one_pass(logits)

@@ -20,5 +20,5 @@ def _subclass(mixin: type, kind: type) -> type:
 
 def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Without waiting for the GPU."""
-    staged = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
-    return staged.to(device, non_blocking=True)
+    staged = torch.tensor(values, dtype=dtype, device="cpu")
+    return (staged.pin_memory() if device.type == "cuda" else staged).to(device, non_blocking=True)

@@ -1,0 +1,48 @@
+"""Chooses a burst's steps and drafts, from the load and from how the last bursts went."""
+
+import math
+from collections.abc import Sequence
+
+from rollserve.core.limits import DRAFTS
+
+# Two bursts are in flight at a time, and a new request waits for both.
+_BURST_SECONDS = 0.022
+_MOST_STEPS = 16
+# On a Hopper, multiplying about this many tokens takes as long as reading the weights.
+_RIDGE_TOKENS = 256
+# The cost is an estimate, so each further draft must gain this much.
+_MARGIN = 1.02
+_REMEMBERED_GUESSES = 256
+
+
+class Pace:
+    def __init__(self, most_tokens: int, active_share: float) -> None:
+        """A step has at most so many tokens, and each token uses that share of the experts."""
+        self._most_tokens = most_tokens
+        self._active_share = active_share
+        self._acceptance = 0.0
+        self._seconds_per_cost = _BURST_SECONDS
+
+    def choose(self, rows: int) -> tuple[int, int]:
+        """Steps, and drafts in each."""
+
+        def rate(drafts: int) -> float:
+            tokens = sum(self._acceptance**at for at in range(1 + drafts))
+            return tokens / self._cost(rows * (1 + drafts)) / _MARGIN**drafts
+
+        drafts = max(range(max(1, min(1 + DRAFTS, self._most_tokens // rows))), key=rate)
+        steps = int(_BURST_SECONDS / self._seconds_per_cost / self._cost(rows * (1 + drafts)))
+        return min(max(1, steps), _MOST_STEPS), drafts
+
+    def note(self, tokens: int, step_seconds: float, right: Sequence[int]) -> None:
+        """`right[n]` counts the times that just n of a sample's guesses in a step were right."""
+        seconds = min(step_seconds, _BURST_SECONDS) / self._cost(tokens)
+        self._seconds_per_cost += (seconds - self._seconds_per_cost) / 2
+        hits = sum(count * times for count, times in enumerate(right))
+        if checked := hits + sum(right[:-1]):
+            weight = -math.expm1(-checked / _REMEMBERED_GUESSES)
+            self._acceptance += (hits / checked - self._acceptance) * weight
+
+    def _cost(self, tokens: int) -> float:
+        """In readings of all the weights."""
+        return 1 - (1 - self._active_share) ** tokens + tokens / _RIDGE_TOKENS
