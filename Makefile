@@ -89,6 +89,7 @@ bench: install
 ifeq ($(DEVICE),gpu)
 	$(BIN)/python -m benchmarks.throughput --output docs/throughput.json
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.reloading
 	$(BIN)/python -m benchmarks.full_push
 endif

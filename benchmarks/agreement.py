@@ -4,7 +4,7 @@
 
 Only a GPU schedules asynchronously and runs every kernel, so this covers what the tests on a CPU
 cannot. It fails if rollserve strays further from PEFT than stock vLLM does in any case, or if a
-seeded request does not repeat.
+seeded request does not repeat without drafts.
 """
 
 import asyncio
@@ -26,11 +26,12 @@ from benchmarks import models
 from benchmarks.figures import OURS
 from benchmarks.servers import Drawn, Ours, Stock
 
-PEER = "vllm serve"
+PEER, UNDRAFTED = "vllm serve", "rollserve without drafts"
 ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
     PEER: (Stock, {}),
     OURS: (Ours, {}),
     "rollserve synchronous": (Ours, {"async_scheduling": False, "max_model_len": "auto"}),
+    UNDRAFTED: (Ours, {"drafts": False}),
 }
 PUSHES = 3
 # Each arm generates other samples, so equal engines differ by sampling noise.
@@ -50,6 +51,7 @@ class Outcome(NamedTuple):
     samples: dict[tuple[str, int], list[Drawn]]
     """By case and version."""
     preemptions: float
+    accepted_drafts: float
     repeats: bool
 
 
@@ -74,12 +76,16 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
     chance = random.Random(0)
     thinning = [(ids, {"max_tokens": chance.randint(1, 500)}) for ids, _ in long * 12]
     samples["groups that thin out", PUSHES] = await draw(thinning, policy)
-    before = server.preemptions()
+    # Greedy samples of a random model repeat themselves, so the others get wrong drafts.
+    mixed = [(ids, {"temperature": float(at % 3 == 0)}) for at, (ids, _) in enumerate(long * 6)]
+    samples["right and wrong drafts", PUSHES] = await draw(mixed, policy, max_tokens=500)
+    before = server.metric("num_preemptions")
     too_many = asked(prompts, 700, 11)
     samples["preemption", PUSHES] = await draw(too_many, policy, n=6, max_tokens=400)
-    repeats = isinstance(server, Stock) or await repeats_itself(server, policy)
+    repeats = server.name != UNDRAFTED or await repeats_itself(server, policy)
     await asyncio.sleep(3)  # Until the next report of metrics.
-    return Outcome(samples, server.preemptions() - before, repeats)
+    preemptions = server.metric("num_preemptions") - before
+    return Outcome(samples, preemptions, server.metric("spec_decode_num_accepted_tokens"), repeats)
 
 
 async def repeats_itself(server: Ours, policy: str | None) -> bool:
@@ -151,8 +157,9 @@ def main(
             spread = f"99% {gap.quantile(0.99):.4f}  max {gap.max():.4f}"
             print(f"  {arm:24} {len(gap):6} tokens  mean {gap.mean():.5f}  {spread}")
             passed &= bool(gap.mean() <= torch.cat(arms[PEER]).mean() * NOISE)
-    for arm, (_, preemptions, repeats) in outcomes.items():
-        print(f"{arm}: {preemptions:.0f} preemptions" + ("" if repeats else "; a seed differs"))
+    for arm, (_, preemptions, accepted, repeats) in outcomes.items():
+        seeds = "" if repeats else "; a seed differs"
+        print(f"{arm}: {preemptions:.0f} preemptions, {accepted:.0f} drafts accepted{seeds}")
         passed &= preemptions > 0 and repeats
     if not passed:
         sys.exit("FAILED")

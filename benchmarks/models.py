@@ -1,14 +1,14 @@
 """Random models and adapters, so that a benchmark downloads nothing but a tokenizer."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 32
-# Prompts use only the ids that the tokenizer has.
 _TOKENIZER_SIZE = 49_152
 
 # Hidden size, MLP size, layers, heads, key-value heads and vocabulary.
@@ -17,13 +17,20 @@ SHAPES = {
     "3b": (3072, 8192, 28, 24, 8, 128_256),  # Llama 3.2's
     "1.5b": (1536, 8960, 28, 12, 2, 151_936),  # Qwen2.5's
     "small": (512, 1536, 4, 8, 2, _TOKENIZER_SIZE),
+    "30b-a3b": (2048, 768, 24, 32, 4, 151_936),  # Qwen3's, with half of its layers
+    "small-moe": (512, 128, 2, 8, 2, _TOKENIZER_SIZE),
 }
+_EXPERTS = {"30b-a3b": (128, 8), "small-moe": (8, 2)}
 
 
-def save_config(folder: Path, shape: str, tokenizer: str) -> Qwen2Config:
+def save_config(folder: Path, shape: str, tokenizer: str) -> Any:
     hidden, mlp, layers, heads, kv_heads, vocab = SHAPES[shape]
-    config = Qwen2Config(
-        architectures=["Qwen2ForCausalLM"],
+    own: dict[str, Any] = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    if shape in _EXPERTS:
+        own = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 128}
+        own |= dict(zip(("num_experts", "num_experts_per_tok"), _EXPERTS[shape], strict=True))
+        own |= {"moe_intermediate_size": mlp, "norm_topk_prob": True}
+    config = AutoConfig.for_model(
         vocab_size=vocab,
         hidden_size=hidden,
         intermediate_size=mlp,
@@ -33,29 +40,45 @@ def save_config(folder: Path, shape: str, tokenizer: str) -> Qwen2Config:
         max_position_embeddings=32_768,
         initializer_range=0.05,
         eos_token_id=2,
-        tie_word_embeddings=shape != "7b",
+        tie_word_embeddings=shape in ("3b", "1.5b", "small"),
         dtype="bfloat16",
+        **own,
     )
     config.save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    # Every id gets a text, or a stream would have nothing to show for most.
+    saved = json.loads((path := folder / "tokenizer.json").read_text())
+    words = saved["model"]["vocab"]
+    words |= {f"Ġword{token}": token for token in range(len(words), vocab)}
+    path.write_text(json.dumps(saved))
     return config
 
 
+def save_model(folder: Path, shape: str, tokenizer: str) -> Any:
+    config = save_config(folder, shape, tokenizer)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    return model
+
+
 def random_adapter(
-    config: Qwen2Config, seed: int, rank: int = RANK
+    config: Any, seed: int, rank: int = RANK, on_experts: bool = True
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """On every linear layer, in bfloat16."""
     hidden, mlp = config.hidden_size, config.intermediate_size
-    kv = hidden // config.num_attention_heads * config.num_key_value_heads
+    head = getattr(config, "head_dim", hidden // config.num_attention_heads)
+    queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
     modules = {
-        "self_attn.q_proj": (hidden, hidden),
-        "self_attn.k_proj": (hidden, kv),
-        "self_attn.v_proj": (hidden, kv),
-        "self_attn.o_proj": (hidden, hidden),
-        "mlp.gate_proj": (hidden, mlp),
-        "mlp.up_proj": (hidden, mlp),
-        "mlp.down_proj": (mlp, hidden),
+        "self_attn.q_proj": (hidden, queries),
+        "self_attn.k_proj": (hidden, keys),
+        "self_attn.v_proj": (hidden, keys),
+        "self_attn.o_proj": (queries, hidden),
     }
+    experts = [f"mlp.experts.{each}" for each in range(getattr(config, "num_experts", 0))]
+    for owner in experts * on_experts if experts else ["mlp"]:
+        modules[f"{owner}.gate_proj"] = modules[f"{owner}.up_proj"] = hidden, mlp
+        modules[f"{owner}.down_proj"] = mlp, hidden
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for layer in range(config.num_hidden_layers):
@@ -63,18 +86,19 @@ def random_adapter(
             for matrix, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
                 key = f"base_model.model.model.layers.{layer}.{module}.lora_{matrix}.weight"
                 tensors[key] = (torch.randn(shape, generator=generator) * 0.03).bfloat16()
-    targets = [module.partition(".")[2] for module in modules]
     return tensors, {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": 2 * rank,
-        "target_modules": targets,
+        "target_modules": sorted({module.rpartition(".")[2] for module in modules}),
     }
 
 
 def random_prompts(count: int, length: int, seed: int) -> list[list[int]]:
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(100, _TOKENIZER_SIZE, (count, length), generator=generator).tolist()
+    return torch.randint(
+        200, _TOKENIZER_SIZE, (count, length), generator=generator, device="cpu"
+    ).tolist()
 
 
 def device_name() -> str:

@@ -9,13 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import httpx
 import numpy as np
+import psutil
+import torch
 from pydantic_core import from_json
 from safetensors.torch import save_file
 
@@ -27,9 +30,10 @@ Drawn = tuple[list[int], list[int], list[float]]
 Prompt = tuple[list[int], dict[str, Any]]
 """Its tokens, and the sampling fields that are its own."""
 
+VLLM_COMMAND = "vllm.entrypoints.cli.main"
+
 _START_SECONDS = 900
 _REQUEST_SECONDS = 600
-_PREEMPTIONS = "vllm:num_preemptions_total"
 
 
 def _flags(options: dict[str, Any]) -> list[str]:
@@ -38,6 +42,8 @@ def _flags(options: dict[str, Any]) -> list[str]:
         name = name.replace("_", "-")
         if isinstance(value, bool):
             flags.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            flags += [f"--{name}", *value]
         else:
             flags.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
     return flags
@@ -61,6 +67,7 @@ class Server:
             "STEP_CLOCK_SIDE": type(self).__name__,
             "STEP_CLOCK": str(self.folder / "steps"),
         }
+        self._launched_at = time.monotonic()
         with (self.folder / "output.log").open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", *arguments],
@@ -72,11 +79,13 @@ class Server:
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                if httpx.get(self.url + self.health, trust_env=False).is_success:
-                    return
-            time.sleep(1)
+        with httpx.Client(trust_env=False) as http:
+            while self._process.poll() is None and time.monotonic() < deadline:
+                with suppress(httpx.TransportError):
+                    if http.get(self.url + self.health).is_success:
+                        self.start_seconds = time.monotonic() - self._launched_at
+                        return
+                time.sleep(0.1)
         log = (self.folder / "output.log").read_text()
         raise RuntimeError(f"{self.name} did not start:\n{log[-3000:]}")
 
@@ -121,13 +130,30 @@ class Server:
             for choice in reply["choices"]
         ]
 
-    def preemptions(self) -> float:
+    def metric(self, name: str) -> float:
         headers = {"Authorization": f"Bearer {self.key}"}
         lines = httpx.get(f"{self.url}/metrics", headers=headers, trust_env=False).text.splitlines()
-        return sum(float(each.split()[-1]) for each in lines if each.startswith(_PREEMPTIONS))
+        return sum(
+            float(each.split()[-1]) for each in lines if each.startswith(f"vllm:{name}_total")
+        )
+
+    @contextmanager
+    def beside_a_busy_loop(self) -> Iterator[None]:
+        """All threads of the engine core get one CPU, which they share with that."""
+        threads = psutil.Process(int((self.folder / "pid").read_text())).threads()
+        cpus = os.sched_getaffinity(0)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as loop:
+            try:
+                for thread in [loop.pid, *(each.id for each in threads)]:
+                    os.sched_setaffinity(thread, [max(cpus)])
+                yield
+            finally:
+                loop.kill()
+                for each in threads:
+                    os.sched_setaffinity(each.id, cpus)
 
     def steps(self) -> np.ndarray:
-        """When each engine step began, on the monotonic clock."""
+        """When each step was begun, on the monotonic clock. Those of a burst have one time."""
         return np.fromfile(self.folder / "steps")
 
 
@@ -203,14 +229,13 @@ class Stock(Server):
         }
         flags = [flag.removesuffix("=None") for flag in _flags(own | settings | engine)]
         environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-        if "api_server_count" in settings:  # It then takes adapters only at the start.
-            flags.remove(f"--model={settings['model']}")
-            self.launch(
-                ["vllm.entrypoints.cli.main", "serve", str(settings["model"]), *flags], environment
-            )
-        else:
+        if "api_server_count" not in settings:  # With several, it takes adapters only at the start.
             environment["VLLM_SERVER_DEV_MODE"] = "1"  # For its routes that reload weights.
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if torch.cuda.is_available():
+            flags.remove(f"--model={settings['model']}")
+            self.launch([VLLM_COMMAND, "serve", str(settings["model"]), *flags], environment)
+        else:  # The CPU build lacks that command.
             self.launch(["vllm.entrypoints.openai.api_server", *flags], environment)
 
     async def push(self, tensors: dict[str, Any], config: dict[str, Any]) -> str:

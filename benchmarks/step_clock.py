@@ -1,11 +1,14 @@
-"""Workers that note when each engine step starts. Each side of a benchmark gets its own kind."""
+"""Workers that hold the stand-in and note when each step is begun. Each side has its own kind."""
 
 import os
 import struct
 import time
+from pathlib import Path
 from typing import Any
 
 from vllm.platforms import current_platform
+
+from benchmarks import stand_in
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -18,7 +21,14 @@ _CLOCK = os.open(os.environ["STEP_CLOCK"], os.O_WRONLY | os.O_APPEND | os.O_CREA
 
 
 class ClockedWorker(Worker):
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        Path(os.environ["STEP_CLOCK"]).with_name("pid").write_text(str(os.getpid()))
+        if not self.model_config.hf_config.tie_word_embeddings:
+            stand_in.install(self.model_runner.get_model())
+
     def execute_model(self, scheduler_output: Any) -> Any:
-        if scheduler_output.total_num_scheduled_tokens:
-            os.write(_CLOCK, struct.pack("d", time.monotonic()))
+        if scheduler_output.num_scheduled_tokens:
+            burst = getattr(scheduler_output, "rollserve_burst", None)
+            os.write(_CLOCK, struct.pack("d", time.monotonic()) * (burst.steps if burst else 1))
         return super().execute_model(scheduler_output)

@@ -1,24 +1,25 @@
 """Tokens per second, and what a push costs, beside stock `vllm serve`.
 
-    python -m benchmarks.throughput [ROW ...]
+    python -m benchmarks.throughput [ROW[+ARM ...] ...]
 
-Two servers share the first GPU, each taking 36 GB, and take turns. Without a GPU, tiny workloads
-check that the benchmark runs.
+A row without arms is held against `vllm serve` at its best. The servers share the first GPU, each
+taking 36 GB, and take turns. The rows that run by default need three.
+Without a GPU, tiny workloads check that the benchmark runs.
 """
 
 import asyncio
 import itertools
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cyclopts
 import numpy as np
 import torch
 
-from benchmarks import models
+from benchmarks import chat, models
 from benchmarks.figures import OURS, Figures, alternating
 from benchmarks.servers import Ours, Stock, save_adapter
 from benchmarks.workloads import Workload
@@ -34,44 +35,81 @@ ROWS = {
     "few": _BATCH.but(prompts=2),
     "trl": _BATCH.but(as_trl=True),
     "tail": _BATCH.but(new_tokens=256, longest=4096),
+    "truncated": _BATCH.but(new_tokens=256, sampling={"top_k": 20, "top_p": 0.95}),
+    "few-predictable": _BATCH.but(prompts=2, predictable=True),
+    "tail-predictable": _BATCH.but(new_tokens=256, longest=4096, predictable=True),
     "pushes": _BATCH,
+    "chat": _BATCH,
+    "load": _BATCH,
 }
+# For these the peer has its defaults, since at its best it takes no push and streams coarsely.
+_WITH_PLAIN_PEER = ("pushes", "chat", "load")
 
 _PUSH_SECONDS = 3.0
 _SETTLE_SECONDS = 0.3
 # The peer at its best. It then takes adapters only at its start.
 _BEST = {"api_server_count": 4, "stream_interval": 32}
+_PLAIN = "vllm serve"
+_NGRAM = {"num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
 _POLICY = "bench"
 
 
+class Arm(NamedTuple):
+    server: str
+    sampling: dict[str, Any] = {}
+    busy: bool = False
+
+
+ARMS = {
+    OURS: Arm(OURS),
+    "best": Arm("vllm serve at its best"),
+    "ngram": Arm("vllm serve with ngram"),
+    "ngram_gpu": Arm("vllm serve with ngram_gpu"),
+    "undrafted": Arm("rollserve without drafts"),
+    "busy": Arm(OURS, busy=True),
+    "masks": Arm(OURS, {"return_sampling_mask": True}),
+    "routes": Arm("rollserve with routing replay", {"return_routed_experts": True}),
+}
+
+
 class Comparison:
-    def __init__(self, adapters: list[Any], figures: Figures, rounds: int) -> None:
+    def __init__(self, model: Path, adapters: list[Any], figures: Figures, rounds: int) -> None:
+        self._model = model
         self._adapters = adapters
         self._figures = figures
         self._rounds = rounds
         self._newest: dict[str, str] = {}
 
-    async def rates(self, row: str, workload: Workload, servers: list[Any]) -> None:
-        policy = _POLICY if self._adapters else None
-        draws = {each: each.complete if workload.as_trl else each.draw for each in servers}
-        warm_up = workload.but(
-            prompts=min(8, workload.prompts), new_tokens=16, longest=workload.longest and 64
-        )
-        for draw in draws.values():
-            await warm_up.run(draw, policy)
-        for server in alternating(servers, self._rounds):
-            before = len(server.steps())
-            rate = await workload.run(draws[server], policy)
-            step = np.median(np.diff(server.steps()[before:]))
-            self._figures.note(f"{row}, tokens/s", server.name, rate)
-            self._figures.note(f"{row}, median step, ms", server.name, step * 1000)
+    async def rates(self, row: str, workload: Workload, arms: list[str], servers: Any) -> None:
+        async def run(name: str, workload: Workload) -> float:
+            server, arm = servers[ARMS[name].server], ARMS[name]
+            draw = server.complete if workload.as_trl else server.draw
+            workload = workload.but(sampling=workload.sampling | arm.sampling)
+            with server.beside_a_busy_loop() if arm.busy else nullcontext():
+                return await workload.run(draw, _POLICY if self._adapters else None)
 
-    async def pushes(self, workload: Workload, servers: list[Any]) -> None:
+        small = {"prompts": min(8, workload.prompts), "new_tokens": 16}
+        for name in arms:
+            await run(name, workload.but(**small, longest=workload.longest and 64))
+        for name in alternating(arms, self._rounds):
+            before = len((server := servers[ARMS[name].server]).steps())
+            label = f"{OURS}, {name}" if server.name == OURS != name else server.name
+            self._figures.note(f"{row}, tokens/s", label, await run(name, workload))
+            times, counts = np.unique(server.steps()[before:], return_counts=True)
+            step = np.median(np.diff(times) / counts[:-1])
+            self._figures.note(f"{row}, median step, ms", label, step * 1000)
+
+    async def with_plain_peer(self, row: str, workload: Workload, servers: list[Any]) -> None:
         for server in servers:
             self._newest[server.name] = await server.push(*self._adapters[0])
             await workload.but(new_tokens=16).run(server.draw, self._newest[server.name])
         for server in alternating(servers, self._rounds):
-            await self._with_pushes(server, workload)
+            if row == "pushes":
+                await self._with_pushes(server, workload)
+            elif row == "chat":
+                await chat.beside_batch(server, workload, self._newest[server.name], self._figures)
+            else:
+                chat.load_test(server, self._model, self._newest[server.name], self._figures)
 
     async def _with_pushes(self, server: Ours | Stock, workload: Workload) -> None:
         """Pushes from mid-decode on, and watches the engine until each has given a token."""
@@ -104,61 +142,84 @@ def main(
     rounds: int = 3,
     shape: str = "7b",
     rank: int = models.RANK,
+    max_loras: int = 8,
+    expert_adapters: bool = False,
     quantization: str | None = None,
     kv_cache_gib: float = 16,
     tokenizer: str = models.TOKENIZER,
     logs: Path | None = None,
     output: Path | None = None,
 ) -> None:
-    """Without rows it runs them all. Rank 0 turns LoRA off. `output` gets the figures as JSON."""
-    workloads = {row: ROWS[row] for row in rows or ROWS}
+    """The arm `routes` needs a shape with experts, and predictable rows one with its own head.
+
+    Rank 0 turns LoRA off. `output` gets the figures as JSON.
+    """
+    arms = {row: own or ["best"] for row, *own in (each.split("+") for each in rows or ROWS)}
+    workloads = {row: ROWS[row] for row in arms}
+    wanted = {OURS} | {
+        _PLAIN if row in _WITH_PLAIN_PEER else ARMS[each].server
+        for row, own in arms.items()
+        for each in own
+    }
     if not (on_gpu := torch.cuda.is_available()):
         tiny = {"prompts": 2, "prompt_tokens": 32, "n": 2, "new_tokens": 40}
         workloads = {
-            row: each.but(**tiny, longest=each.longest and 80) for row, each in workloads.items()
+            row: each.but(**tiny, longest=each.longest and 80)
+            for row, each in workloads.items()
+            if row != "load"
         }
-        shape, kv_cache_gib = "small", 1
+        shape, kv_cache_gib = "small-moe" if ARMS["routes"].server in wanted else "small", 1
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        config = models.save_config(folder / "model", shape, tokenizer)
-        settings = {
-            "model": folder / "model",
-            "dtype": "bfloat16" if on_gpu else "float32",
-            "max_model_len": 9216 if on_gpu else 256,
-        }
+        config = models.save_config(model := (logs := logs or folder) / "model", shape, tokenizer)
+        settings = {"model": model, "dtype": "bfloat16" if on_gpu else "float32"}
+        settings["max_model_len"] = 9216 if on_gpu else 512
         engine = models.shared_engine_arguments(kv_cache_gib) | {
             "load_format": "dummy",
             "worker_cls": "benchmarks.step_clock.ClockedWorker",
         }
         engine |= {"quantization": quantization} if quantization else {}
-        adapters = [models.random_adapter(config, seed, rank) for seed in range(2) if rank]
-        best = _BEST if on_gpu else {}  # The CPU build of vLLM lacks that command.
-        if adapters:
+        seeds = range(rank and 1 + ("pushes" in workloads))
+        adapters = [models.random_adapter(config, seed, rank, expert_adapters) for seed in seeds]
+        best = _BEST if on_gpu else {}
+        if rank:
             save_adapter(folder, *adapters[0])
-            own = settings = settings | {"max_lora_rank": rank, "max_loras": 8}
+            settings |= {"max_lora_rank": rank, "max_loras": max_loras}
+            own = settings | {"expert_adapters": expert_adapters}
+            if hasattr(config, "num_experts") and not expert_adapters:
+                settings["lora_target_modules"] = ["qkv_proj", "o_proj"]
             best = best | settings | {"lora_modules": f"{_POLICY}={folder}"}
         else:
             own, best = settings | {"max_loras": 0}, best | settings | {"enable_lora": False}
-        figures, logs = Figures(models.device_name(), output), logs or folder
+        figures = Figures(models.device_name(), output)
         stack.callback(figures.summarize)
-        comparison, pushed = Comparison(adapters, figures, rounds), workloads.pop("pushes", None)
-        ours = stack.enter_context(closing(Ours(OURS, logs, own, engine)))
-        if workloads:
-            with closing(Stock("vllm serve at its best", logs, best, engine)) as stock:
-                servers = _ready(ours, stock)
-                if adapters:
-                    asyncio.run(ours.push(*adapters[0]))
-                for row, workload in workloads.items():
-                    asyncio.run(comparison.rates(row, workload, servers))
-        if pushed and adapters:
-            with closing(Stock("vllm serve", logs, settings, engine)) as stock:
-                asyncio.run(comparison.pushes(pushed, _ready(ours, stock)))
+        comparison = Comparison(model, adapters, figures, rounds)
 
-
-def _ready(*servers: Ours | Stock) -> list[Ours | Stock]:
-    for server in servers:
-        server.wait_until_ready()
-    return list(servers)
+        kinds: dict[str, tuple[Any, dict[str, Any], dict[str, Any]]] = {
+            OURS: (Ours, own, {}),
+            ARMS["undrafted"].server: (Ours, own | {"drafts": False}, {}),
+            ARMS["routes"].server: (Ours, own, {"enable_return_routed_experts": True}),
+            ARMS["best"].server: (Stock, best, {}),
+            _PLAIN: (Stock, settings, {}),
+        }
+        for method in ("ngram", "ngram_gpu"):
+            drafting = {"speculative_config": _NGRAM | {"method": method}}
+            kinds[ARMS[method].server] = Stock, best, drafting
+        servers = {
+            name: stack.enter_context(closing(kind(name, logs, given, engine | more)))
+            for name, (kind, given, more) in kinds.items()
+            if name in wanted
+        }
+        for server in servers.values():
+            server.wait_until_ready()
+            if rank and isinstance(server, Ours):
+                asyncio.run(server.push(*adapters[0]))
+        for row, workload in workloads.items():
+            if row in _WITH_PLAIN_PEER:
+                pair = [servers[OURS], servers[_PLAIN]]
+                asyncio.run(comparison.with_plain_peer(row, workload, pair))
+            else:
+                asyncio.run(comparison.rates(row, workload, [OURS, *arms[row]], servers))
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ import itertools
 import math
 import random
 import time
+import uuid
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import Any
 
-from benchmarks import models
+from benchmarks import models, stand_in
 from benchmarks.servers import Prompt
 
 # No prompt comes twice, so no round gains from another's cache.
@@ -27,6 +28,8 @@ class Workload:
     """Each sample is a request with its own seed, and asks for the eight likeliest tokens."""
     shuffled: bool = False
     """Each sample is a request, and those of a prompt are not side by side."""
+    predictable: bool = False
+    """The prompts lead into the stand-in's chain, and no earlier round can be drafted from."""
     sampling: dict[str, Any] = field(default_factory=dict)
 
     def but(self, **changes: Any) -> "Workload":
@@ -36,8 +39,10 @@ class Workload:
         """Tokens per second, from the first byte sent to the last reply parsed."""
         lengths = self._lengths()
         ids = models.random_prompts(self.prompts, self.prompt_tokens, next(_seeds))
+        ids = [[*each[1:], stand_in.TOKENS[0]] for each in ids] if self.predictable else ids
         prompts: list[Prompt] = [(each, {}) for each in ids]
         options = {"n": self.n, "max_tokens": self.new_tokens, "ignore_eos": True} | self.sampling
+        options |= {"cache_salt": uuid.uuid4().hex} if self.predictable else {}
         if self.longest or self.as_trl or self.shuffled:
             options |= {"n": 1} | ({"logprobs": 8} if self.as_trl else {})
             prompts = [
