@@ -35,7 +35,7 @@ ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
 }
 PUSHES = 3
 # Each arm generates other samples, so equal engines differ by sampling noise.
-NOISE = 1.1
+NOISE, NOISE_OF_LARGEST = 1.1, 2
 # Room for 32,000 tokens, which the last case overfills.
 KV_CACHE_GIB = 1 / 16
 # One sample at a time, since in bfloat16 the batch changes the last bits.
@@ -62,13 +62,22 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
     async def draw(prompts: list[Any], policy: str | None, **options: Any) -> list[Drawn]:
         return await server.draw(prompts, policy, ignore_eos=True, **options)
 
-    running, policy = {}, None
+    running, policy, policies = {}, None, []
     for version in range(PUSHES + 1):
         batch = draw(asked(prompts, 200, version), policy, n=4, max_tokens=150)
         running["pushes in mid-batch", version] = asyncio.create_task(batch)
+        policies.append(policy)
         if version < PUSHES:
             policy = await server.push(*models.random_adapter(config, version + 1))
     samples = {case: await task for case, task in running.items()}
+
+    # A kernel takes longest on rows whose neighbours are all on other versions.
+    turns = list(enumerate(policies)) * prompts
+    singles = (
+        draw(asked(1, 50, 20 + at), own, max_tokens=300) for at, (_, own) in enumerate(turns)
+    )
+    for (version, _), drawn in zip(turns, await asyncio.gather(*singles), strict=True):
+        samples.setdefault(("versions side by side", version), []).extend(drawn)
 
     long = asked(prompts // 4, 3000, 10)
     # The last prompt is prefilled beside the others' running samples.
@@ -76,9 +85,13 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
     chance = random.Random(0)
     thinning = [(ids, {"max_tokens": chance.randint(1, 500)}) for ids, _ in long * 12]
     samples["groups that thin out", PUSHES] = await draw(thinning, policy)
-    # Greedy samples of a random model repeat themselves, so the others get wrong drafts.
-    mixed = [(ids, {"temperature": float(at % 3 == 0)}) for at, (ids, _) in enumerate(long * 6)]
-    samples["right and wrong drafts", PUSHES] = await draw(mixed, policy, max_tokens=500)
+    # A seed's second run repeats its first for a while, so it has right drafts. Others have wrong.
+    for run in range(3):
+        seeded = [
+            (ids, {"seed": at + 99 * run * (at % 6 == 0)}) for at, (ids, _) in enumerate(long * 6)
+        ]
+        drawn = await draw(seeded, policy, max_tokens=100)
+        samples.setdefault(("right and wrong drafts", PUSHES), []).extend(drawn)
     before = server.metric("num_preemptions")
     too_many = asked(prompts, 700, 11)
     samples["preemption", PUSHES] = await draw(too_many, policy, n=6, max_tokens=400)
@@ -156,11 +169,12 @@ def main(
             gap = torch.cat(parts)
             spread = f"99% {gap.quantile(0.99):.4f}  max {gap.max():.4f}"
             print(f"  {arm:24} {len(gap):6} tokens  mean {gap.mean():.5f}  {spread}")
-            passed &= bool(gap.mean() <= torch.cat(arms[PEER]).mean() * NOISE)
+            passed &= bool(gap.mean() <= (peer := torch.cat(arms[PEER])).mean() * NOISE)
+            passed &= bool(gap.max() <= peer.max() * NOISE_OF_LARGEST)
     for arm, (_, preemptions, accepted, repeats) in outcomes.items():
         seeds = "" if repeats else "; a seed differs"
         print(f"{arm}: {preemptions:.0f} preemptions, {accepted:.0f} drafts accepted{seeds}")
-        passed &= preemptions > 0 and repeats
+        passed &= preemptions > 0 and repeats and (accepted > 0) == (arm not in (PEER, UNDRAFTED))
     if not passed:
         sys.exit("FAILED")
 

@@ -23,7 +23,7 @@ def device():
 def options(**engine):
     engine |= {"kv_cache_memory_bytes": 2**26, "max_num_seqs": 24, "max_num_batched_tokens": 64}
     if ON_GPU:
-        engine["gpu_memory_utilization"] = 0.05
+        engine |= {"gpu_memory_utilization": 0.05, "worker_cls": "tests.support.slow_worker.Worker"}
     else:
         engine["worker_cls"] = "tests.support.interpreted_worker.Worker"
     own = {"dtype": "float32", "max_model_len": 64, "max_lora_rank": 8, "self_check": False}

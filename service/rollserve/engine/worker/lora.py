@@ -36,51 +36,45 @@ def _side_stream() -> Any:
     return torch.cuda.Stream(priority=-1)
 
 
-def _runs_beside(x: torch.Tensor) -> bool:
-    """Outside a CUDA graph, changing streams would cost the host more than it saves."""
-    return x.is_cuda and len(x) <= _BESIDE_TOKENS and torch.cuda.is_current_stream_capturing()
-
-
 def _shrink(x: torch.Tensor, a: torch.Tensor, step: Step) -> torch.Tensor:
-    """May still be running beside the base product. Whoever reads the result calls `_await`."""
     slots, tickets, active = step
-    if not active.item():
-        return _shrunk_like(x, a)
-    if not _runs_beside(x):
-        return lora.shrink(x, a, slots, tickets)
-    _side_stream().wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(_side_stream()):
-        return lora.shrink(x, a, slots, tickets)
+    return lora.shrink(x, a, slots, tickets) if active.item() else _shrunk_like(x, a)
 
 
-def _await(x: torch.Tensor, step: Step) -> bool:
-    """Whether there is anything to add. Taking `x` keeps its memory from being reused too soon."""
-    if (active := bool(step[2].item())) and _runs_beside(x):
-        torch.cuda.current_stream().wait_stream(_side_stream())
-    return active
+def _shrink_beside(
+    x: torch.Tensor, a: torch.Tensor, step: Step, weight: torch.Tensor, bias: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also gives the base product. Inductor knows nothing of streams, and reuses the memory of an
+    operator's inputs as it returns, so both must end in this one."""
+    # Outside a CUDA graph, changing streams would cost the host more than it saves.
+    if not (
+        step[2].item() and len(x) <= _BESIDE_TOKENS and torch.cuda.is_current_stream_capturing()
+    ):
+        return _shrink(x, a, step), torch.nn.functional.linear(x, weight, bias)
+    main, side = torch.cuda.current_stream(), _side_stream()
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        low = _shrink(x, a, step)
+    y = torch.nn.functional.linear(x, weight, bias)
+    main.wait_stream(side)
+    return low, y
 
 
-def _add(
-    low: torch.Tensor,
-    y: torch.Tensor,
-    x: torch.Tensor,
-    b: torch.Tensor,
-    step: Step,
-    sizes: list[int],
-) -> None:
-    if _await(x, step):
+def _add(low: torch.Tensor, y: torch.Tensor, b: torch.Tensor, step: Step, sizes: list[int]) -> None:
+    if step[2].item():
         lora.expand(y, low, b, step[0], sizes)
 
 
-def _add_gated(
-    low: torch.Tensor, y: torch.Tensor, x: torch.Tensor, b: torch.Tensor, step: Step
-) -> torch.Tensor:
-    _await(x, step)
+def _add_gated(low: torch.Tensor, y: torch.Tensor, b: torch.Tensor, step: Step) -> torch.Tensor:
     return lora.expand_gated(y, low, b, step[0])
 
 
 def _shrunk_like(x: torch.Tensor, a: torch.Tensor, *_: Any) -> torch.Tensor:
     return x.new_empty(x.shape[0], a.shape[1])
+
+
+def _both_like(x: torch.Tensor, a: torch.Tensor, _: Step, weight: torch.Tensor, __: Any) -> Any:
+    return _shrunk_like(x, a), x.new_empty(x.shape[0], weight.shape[0])
 
 
 def _gated_like(low: torch.Tensor, y: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -89,6 +83,7 @@ def _gated_like(low: torch.Tensor, y: torch.Tensor, *_: Any) -> torch.Tensor:
 
 _library = torch.library.Library("rollserve", "FRAGMENT")
 direct_register_custom_op("shrink_lora", _shrink, [], _shrunk_like, _library)
+direct_register_custom_op("shrink_lora_beside", _shrink_beside, [], _both_like, _library)
 direct_register_custom_op("add_lora", _add, ["y"], lambda *_: None, _library)
 direct_register_custom_op("add_lora_gated", _add_gated, [], _gated_like, _library)
 
@@ -102,15 +97,21 @@ class _Adapted:
     gated: bool
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        flat = x.reshape(-1, x.shape[-1]).contiguous()
-        low = torch.ops.rollserve.shrink_lora(flat, self.all_a, self.step)
-        y = self.base_layer.quant_method.apply(self.base_layer, x, bias)
-        # Inductor runs the makers of these in this order, and `low` must be started first.
-        given = low, y.view(-1, y.shape[-1]), flat, self.all_b, self.step
+        flat, base, ops = (
+            x.reshape(-1, x.shape[-1]).contiguous(),
+            self.base_layer,
+            torch.ops.rollserve,
+        )
+        if x.is_cuda and type(base.quant_method) is linear.UnquantizedLinearMethod:
+            low, y = ops.shrink_lora_beside(flat, self.all_a, self.step, base.weight, bias)
+        else:
+            low = ops.shrink_lora(flat, self.all_a, self.step)
+            y = base.quant_method.apply(base, flat, bias)
         if self.gated:
-            return torch.ops.rollserve.add_lora_gated(*given).view(*y.shape[:-1], -1)
-        torch.ops.rollserve.add_lora(*given, list(self.output_slices))
-        return y
+            y = ops.add_lora_gated(low, y, self.all_b, self.step)
+        else:
+            ops.add_lora(low, y, self.all_b, self.step, list(self.output_slices))
+        return y.view(*x.shape[:-1], -1)
 
 
 class Adapters:
