@@ -101,17 +101,17 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
             assert (ours.token_ids, ours.stop_reason) == (plain.token_ids, plain.stop_reason)
             assert ours.top_logprobs[-1].token_ids == plain.top_logprobs[-1].token_ids
 
-        async def interrupted(**fields):
+        async def interrupted(unknown_seed, **fields):
             before = fleet.delivered
-            running = asyncio.create_task(run({}, {"seed": 5}, **fields))
+            running = asyncio.create_task(run({}, {"seed": unknown_seed}, **fields))
             await until(lambda: fleet.delivered > before + 2)
             return running
 
-        running = await interrupted()
+        running = await interrupted(5)
         fleet.replace_replica(*fleet.replicas())
         assert (await running)[0].token_ids == tokens
         assert any(each.generated for each in fleet.jobs[-1].samples)
 
-        running = await interrupted(on_update="switch")
+        running = await interrupted(6, on_update="switch")
         await fleet.push_model(trained[2])
         assert len((await running)[1].versions) == 2

@@ -114,13 +114,14 @@ def test_the_reference_keeps_what_vllm_keeps():
 
 @pytest.mark.parametrize("dtype", cases([torch.float32], [torch.bfloat16]))
 def test_the_kernel_keeps_what_vllm_keeps(dtype):
-    """When vLLM sorts. It takes tokens that tie with the last one in no set order."""
-    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+    """But for tokens that tie with the last one, which vLLM takes in no set order."""
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
     settings = torch.tensor([(1, 0, k, p) for k in (1, 7, 500, VOCAB) for p in (0.1, 0.9)])
     logits = (4 * torch.randn(len(settings), VOCAB)).to(dtype)
     cut, last = find_cuts(logits, settings).T[..., None]
     kept = (logits > cut) | ((logits == cut) & (torch.arange(VOCAB) <= last))
     assert torch.equal(kept, reference(logits, settings).isfinite())
-    theirs = apply_top_k_top_p_pytorch(logits.double(), settings[:, 2].int(), settings[:, 3])
+    top_k, top_p = settings.T[2:].contiguous()  # vLLM's kernel ignores strides.
+    theirs = apply_top_k_top_p(logits.float().clone(), top_k.int(), top_p)
     assert (logits == cut)[kept != theirs.isfinite()].all()

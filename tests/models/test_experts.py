@@ -72,13 +72,17 @@ async def test_every_position_has_its_experts(name, tmp_path):
 @pytest.mark.parametrize("name", ["Qwen3-MoE", "Mixtral", "gpt-oss"])
 async def test_expert_adapters_agree_with_peft(name, tmp_path):
     base = save_family(FAMILIES[name], tmp_path)
-    options = {"dtype": "bfloat16", "expert_adapters": True, "max_lora_rank": 8, "max_loras": 2}
+    # With so many slots, a decode step takes vLLM's path for few tokens, as a large model's does.
+    options = {"dtype": "bfloat16", "expert_adapters": True, "max_lora_rank": 8, "max_loras": 16}
     async with bare_engine(tmp_path, engine_args=ARGUMENTS, **options) as bare:
-        for parts in (["gate_up_proj", "down_proj"], ["down_proj"]):
-            targets = {
-                "target_modules": [],
-                "target_parameters": [f"experts.{each}" for each in parts],
-            }
-            trained = models.with_adapter(base, 0, std=0.3, **targets)
-            assert await gap(bare, trained, await bare.push(trained), base) < 1
+        gaps = {"the base": await gap(bare, base, None, base)}
+        for parts in (["gate_up_proj", "down_proj"], ["gate_up_proj"], ["down_proj"]):
+            targets = [f"experts.{each}" for each in parts]
+            trained = models.with_adapter(
+                base, 0, std=0.3, target_modules=[], target_parameters=targets
+            )
             assert await gap(bare, trained, None, base) > 1
+            gaps[str(parts)] = await gap(bare, trained, await bare.push(trained), base)
+            gaps[f"the base after {parts}"] = await gap(bare, base, None, base)
+    print(name, gaps)
+    assert max(gaps.values()) < 1

@@ -46,6 +46,7 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_ch
 _GEMMA_4 = _ALTERNATING | {"global_head_dim": 64, "pad_token_id": 0}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_GPT_OSS = _YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 _MINISTRAL = _YARN | {"original_max_position_embeddings": 16, "factor": 32.0, "rope_theta": 1e6}
 _MINISTRAL |= {"llama_4_scaling_beta": 0.1, "mscale": 1.0, "mscale_all_dim": 1.0}
 
@@ -137,7 +138,7 @@ FAMILIES = {
     ),
     "SmolLM3": Family("smollm3", {"no_rope_layers": [1, 0]}),
     "SmolVLM": Family("smolvlm", {}, _TOWER),
-    "gpt-oss": Family("gpt_oss", _ALTERNATING | {"rope_parameters": _YARN}, needs_gpu=True),
+    "gpt-oss": Family("gpt_oss", _ALTERNATING | {"rope_parameters": _GPT_OSS}, needs_gpu=True),
     "LFM2": Family("lfm2", {"layer_types": ["conv", "full_attention"]}, needs_gpu=True),
     "Command R7B": Family("cohere2", _ALTERNATING),
     "EXAONE 4": Family("exaone4", _ALTERNATING),

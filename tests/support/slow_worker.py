@@ -10,5 +10,5 @@ pace._BURST_SECONDS, pace._MOST_STEPS = 1e6, 3
 
 class Worker(runner.Worker):
     def execute_model(self, step):
-        time.sleep(0.1)
+        time.sleep(0.25)
         return super().execute_model(step)

@@ -139,6 +139,11 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
             arguments.lora_target_modules = given.get("lora_target_modules", targets)
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if settings.expert_adapters and "mxfp4" not in (config.model_config.quantization or "mxfp4"):
+        raise StartError(
+            "expert_adapters needs a model that is not quantized, or is in MXFP4: vLLM would "
+            "give the adapters their inputs without the scales"
+        )
     needs_ours = getattr(config.model_config, "is_moe", False) or "limit_mm_per_prompt" in given
     if on_cpu and needs_ours and "worker_cls" not in given:
         config.parallel_config.worker_cls = "rollserve.engine.worker.cpu.Worker"

@@ -43,6 +43,16 @@ class _BaseRows:
             low[self.token_lora_indices < 0] = 0
 
 
+class _ForgetsSlots:
+    """In a step without adapters vLLM leaves each token's last slot, which its experts then use."""
+
+    token_lora_mapping: Any
+
+    def _reset(self) -> None:
+        super()._reset()  # type: ignore[misc]
+        self.token_lora_mapping.fill_(-1)
+
+
 def _unwrap_ends(manager: Any) -> None:
     """Takes vLLM's LoRA layers off the output head and the embedding, which get ours.
 
@@ -126,6 +136,8 @@ def adapt_experts(manager: Any, config: Any) -> dict[int, dict[str, Any]]:
             )
             register_experts(manager, layer, number := extract_layer_index(name), parts_of(experts))
             found[number] = experts.model_dump()
+            if not isinstance(slots := layer.punica_wrapper.token_mapping_meta, _ForgetsSlots):
+                mix_in(slots, _ForgetsSlots)
     return found
 
 
