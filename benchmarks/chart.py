@@ -1,4 +1,7 @@
-"""Draws the README's chart from the figures that `benchmarks.throughput --output` wrote."""
+"""Draws the README's chart from the figures that `benchmarks.throughput --output` wrote.
+
+It leaves out the rows whose text is a stand-in's.
+"""
 
 import json
 import statistics
@@ -7,7 +10,7 @@ from pathlib import Path
 
 import cyclopts
 
-from benchmarks.figures import OURS
+from benchmarks.figures import BEST, OURS
 
 _LEFT, _LONGEST, _BAR, _ROW = 120, 400, 18, 52
 _COLOURS = "#0969da", "#8c959f"
@@ -17,9 +20,9 @@ def main(figures: Path, chart: Path) -> None:
     given = json.loads(figures.read_text())
     rows = {}
     for name, arms in given["figures"].items():
-        if name.endswith(", tokens/s"):
-            medians = {arm: statistics.median(values) for arm, values in arms.items()}
-            rows[name.removesuffix(", tokens/s")] = medians.pop(OURS), max(medians.values())
+        if name.endswith(", tokens/s") and BEST in arms and "predictable" not in name:
+            medians = statistics.median(arms[OURS]), statistics.median(arms[BEST])
+            rows[name.removesuffix(", tokens/s")] = medians
     scale, height = _LONGEST / max(map(max, rows.values())), 44 + _ROW * len(rows)
     title = escape(f"Tokens per second, {given['hardware']}")
     shapes = [

@@ -23,33 +23,34 @@ _LOAD_FIGURES = ("output_throughput", "median_ttft_ms", "median_itl_ms", "median
 
 
 async def beside_batch(server: Any, workload: Workload, policy: str, figures: Figures) -> None:
-    """One chat follows another for as long as the batch runs, its prefill included."""
-    figures.note(
-        "chat, the batch alone, tokens/s", server.name, await workload.run(server.draw, policy)
-    )
-    headers, chats = {"Authorization": f"Bearer {server.key}"}, []
-    async with httpx.AsyncClient(base_url=server.url, headers=headers, trust_env=False) as http:
-        batch = asyncio.create_task(workload.run(server.draw, policy))
-        before = len(server.steps())
-        while len(server.steps()) == before:  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        while not batch.done():
-            chats.append(await _chat(http, policy))
-    firsts = [each[1] - each[0] for each in chats]
-    for figure, value in {
-        "the batch beside it, tokens/s": await batch,
-        "first token, median, ms": np.median(firsts) * 1000,
-        "first token, slowest, ms": max(firsts) * 1000,
-        "between chunks, median, ms": np.median(np.hstack([np.diff(each[1:]) for each in chats]))
-        * 1000,
-    }.items():
-        figures.note(f"chat, {figure}", server.name, value)
+    """Short chats follow each other for as long as the batch runs, its prefill included."""
+    rate = await workload.run(server.draw, policy)
+    figures.note("chat, the batch alone, tokens/s", server.name, rate)
+    for kind, tokens in {"short chats": 64, "one long chat": workload.new_tokens}.items():
+        headers, chats = {"Authorization": f"Bearer {server.key}"}, []
+        async with httpx.AsyncClient(base_url=server.url, headers=headers, trust_env=False) as http:
+            batch = asyncio.create_task(workload.run(server.draw, policy))
+            before = len(server.steps())
+            while len(server.steps()) == before:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            while not (chats and (batch.done() or tokens == workload.new_tokens)):
+                chats.append(await _chat(http, policy, tokens))
+        firsts = [each[1] - each[0] for each in chats]
+        gaps = np.hstack([np.diff(each[1:]) for each in chats])
+        for figure, value in {
+            "the batch, tokens/s": await batch,
+            "first token, median, ms": np.median(firsts) * 1000,
+            "first token, slowest, ms": max(firsts) * 1000,
+            "between chunks, median, ms": np.median(gaps) * 1000,
+            "median step, ms": server.median_step(before) * 1000,
+        }.items():
+            figures.note(f"{kind}, {figure}", server.name, value)
 
 
-async def _chat(http: httpx.AsyncClient, policy: str) -> list[float]:
+async def _chat(http: httpx.AsyncClient, policy: str, tokens: int) -> list[float]:
     """When it was sent, and when each piece of text came."""
     messages = [{"role": "user", "content": f"{uuid.uuid4()} " + "Tell me more. " * 30}]
-    body = {"model": policy, "messages": messages, "max_tokens": 64, "ignore_eos": True}
+    body = {"model": policy, "messages": messages, "max_tokens": tokens, "ignore_eos": True}
     times = [time.monotonic()]
     async with http.stream(
         "POST", "/v1/chat/completions", json=body | {"stream": True}, timeout=None

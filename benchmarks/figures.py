@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-OURS = "rollserve"
+OURS, BEST = "rollserve", "vllm serve at its best"
 
 
 def alternating(arms: Sequence[T], rounds: int) -> Iterator[T]:

@@ -156,6 +156,10 @@ class Server:
         """When each step was begun, on the monotonic clock. Those of a burst have one time."""
         return np.fromfile(self.folder / "steps")
 
+    def median_step(self, since: int) -> float:
+        times, counts = np.unique(self.steps()[since:], return_counts=True)
+        return float(np.median(np.diff(times) / counts[:-1]))
+
 
 class Ours(Server):
     health = "/readyz"

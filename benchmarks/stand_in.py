@@ -12,7 +12,7 @@ import torch
 
 TOKENS = range(64, 192)
 # With these, `benchmarks.replay` finds no more tokens a step than in real groups.
-_LIKELY = 0.7
+_LIKELY = 0.73
 _FOLLOWERS = random.Random(0).sample(TOKENS, len(TOKENS))
 _NEVER = -40.0
 

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from benchmarks import chat, models
-from benchmarks.figures import OURS, Figures, alternating
+from benchmarks.figures import BEST, OURS, Figures, alternating
 from benchmarks.servers import Ours, Stock, save_adapter
 from benchmarks.workloads import Workload
 
@@ -62,7 +62,7 @@ class Arm(NamedTuple):
 
 ARMS = {
     OURS: Arm(OURS),
-    "best": Arm("vllm serve at its best"),
+    "best": Arm(BEST),
     "ngram": Arm("vllm serve with ngram"),
     "ngram_gpu": Arm("vllm serve with ngram_gpu"),
     "undrafted": Arm("rollserve without drafts"),
@@ -95,9 +95,7 @@ class Comparison:
             before = len((server := servers[ARMS[name].server]).steps())
             label = f"{OURS}, {name}" if server.name == OURS != name else server.name
             self._figures.note(f"{row}, tokens/s", label, await run(name, workload))
-            times, counts = np.unique(server.steps()[before:], return_counts=True)
-            step = np.median(np.diff(times) / counts[:-1])
-            self._figures.note(f"{row}, median step, ms", label, step * 1000)
+            self._figures.note(f"{row}, median step, ms", label, server.median_step(before) * 1000)
 
     async def with_plain_peer(self, row: str, workload: Workload, servers: list[Any]) -> None:
         for server in servers:
@@ -152,7 +150,8 @@ def main(
 ) -> None:
     """The arm `routes` needs a shape with experts, and predictable rows one with its own head.
 
-    Rank 0 turns LoRA off. `output` gets the figures as JSON.
+    Rank 0 turns LoRA off. `output` gets the figures as JSON. The store is in `logs`, which is in
+    tmpfs by default.
     """
     arms = {row: own or ["best"] for row, *own in (each.split("+") for each in rows or ROWS)}
     workloads = {row: ROWS[row] for row in arms}
@@ -170,7 +169,7 @@ def main(
         }
         shape, kv_cache_gib = "small-moe" if ARMS["routes"].server in wanted else "small", 1
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         config = models.save_config(model := (logs := logs or folder) / "model", shape, tokenizer)
         settings = {"model": model, "dtype": "bfloat16" if on_gpu else "float32"}
         settings["max_model_len"] = 9216 if on_gpu else 512
@@ -181,6 +180,8 @@ def main(
         engine |= {"quantization": quantization} if quantization else {}
         seeds = range(rank and 1 + ("pushes" in workloads))
         adapters = [models.random_adapter(config, seed, rank, expert_adapters) for seed in seeds]
+        for tensors, _ in adapters * on_gpu:
+            tensors |= {name: each.cuda() for name, each in tensors.items()}
         best = _BEST if on_gpu else {}
         if rank:
             save_adapter(folder, *adapters[0])

@@ -159,7 +159,10 @@ def _read_tensor(tensor: Any, dtype: Any, start: int, end: int) -> Any:
     first = start % row
     flat = flat[first // width : -(-(first + end - start) // width)]
     if dtype is not None:
-        flat = flat.detach().to(dtype).cpu().contiguous()
+        torch, flat = sys.modules["torch"], flat.detach().to(dtype)
+        if flat.is_cuda:  # Copies to memory that is not pinned take turns.
+            flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
+        flat = flat.cpu().contiguous()
         # A single element counts as contiguous whatever its stride.
-        flat = flat.as_strided(flat.shape, [1]).view(sys.modules["torch"].uint8).numpy()
+        flat = flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy()
     return np.ascontiguousarray(flat).view(np.uint8)[first % width :][: end - start]

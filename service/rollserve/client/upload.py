@@ -18,7 +18,7 @@ from rollserve.weights.tensors import LENGTH_BYTES
 
 Progress = Callable[[int, int], None]
 
-_PARTS_IN_FLIGHT = 8
+_PARTS_IN_FLIGHT = 16
 _CANCEL_SECONDS = 2.0
 
 

@@ -5,6 +5,7 @@ is whole, so a delta needs just its own patches, and an interrupted version is n
 """
 
 import asyncio
+import mmap
 import os
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -27,6 +28,7 @@ class Mirror:
         self._open_reader = open_reader
         # It has no name, so a replica that is killed leaves nothing on the disk.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._mapped = memoryview(b"")
         self._held: dict[int, str] = {}
         """By part, the last upload that went into it."""
         self._version: VersionId | None = None
@@ -59,26 +61,22 @@ class Mirror:
         return Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
 
     def _write(self, reader: Reader, task: Any) -> None:
-        if os.fstat(self._file.fileno()).st_size != reader.weights.size:
+        if len(self._mapped) != reader.weights.size:
             self._held.clear()
+            self._mapped = memoryview(b"")
             self._file.truncate(reader.weights.size)
+            self._mapped = memoryview(mmap.mmap(self._file.fileno(), 0))
         with closing(reader.parts(partial(self._write_part, reader))) as parts:
             for _ in parts:
                 if task is not self._task:
                     return
 
     def _write_part(self, reader: Reader, index: int) -> Any:
-        file, start = self._file.fileno(), index * limits.PART_BYTES
-
-        def read() -> bytearray:
-            os.preadv(
-                file, [data := bytearray(limits.part_size(reader.weights.size, index))], start
-            )
-            return data
-
-        held = self._held.pop(index, None)
-        data = reader.part(index, (held, read) if held else None)
-        if os.pwrite(file, data, start) != len(data):
+        """Patches go through the mapping, since writes to one file take turns."""
+        start, held = index * limits.PART_BYTES, self._held.pop(index, None)
+        own = self._mapped[start : start + limits.PART_BYTES]
+        data = reader.part(index, (held, own) if held else None)
+        if data is not own and os.pwrite(self._file.fileno(), data, start) != len(data):
             raise OSError("the disk is full")
         if reader.weights.uploads:
             self._held[index] = next(reversed(reader.weights.uploads))

@@ -17,7 +17,7 @@ from rollserve.store.layout import Index, Weights
 from rollserve.weights import parts
 
 _INDEX_BYTES = 64 * limits.MIB
-_READERS = 8
+_READERS = 16
 
 
 class Objects(Protocol):
@@ -83,7 +83,9 @@ class Reader:
         verifier, coming = parts.Verifier(self.weights.digest), deque[Future[Any]]()
         with ThreadPoolExecutor(_READERS) as pool:
             for index in range(self.count):
-                for ahead in range(index + len(coming), min(self.count, index + 2 * _READERS)):
+                for ahead in range(
+                    index + len(coming), min(self.count, index + _READERS + _READERS // 2)
+                ):
                     coming.append(pool.submit(read or self.part, ahead))
                 part = coming.popleft().result()
                 if not self.weights.is_indexed:
@@ -92,8 +94,8 @@ class Reader:
                         raise self._corrupt(self.weights.key)
                 yield part
 
-    def part(self, index: int, held: tuple[str, Callable[[], bytearray]] | None = None) -> Any:
-        """`held` names an upload, and reads the part as that one left it."""
+    def part(self, index: int, held: tuple[str, memoryview] | None = None) -> Any:
+        """`held` is an upload, and the part as that one left it, which may be patched in place."""
         size = limits.part_size(self.weights.size, index)
         if not self.weights.is_indexed:
             is_last = index + 1 == self.count  # Then a byte more shows a file that is too long.
@@ -104,7 +106,7 @@ class Reader:
         chain = list(self.weights.uploads)[-self.index.depths[index] :]
         keys = [part_key(upload, index) for upload in chain]
         if held is not None and held[0] in chain:
-            data, patches = held[1](), keys[chain.index(held[0]) + 1 :]
+            data, patches = held[1], keys[chain.index(held[0]) + 1 :]
         else:
             data, patches = self._read(keys[0], 0, size), keys[1:]
             data = bytearray(data) if patches else data

@@ -39,9 +39,12 @@ def diff(old: Any, new: Any) -> bytes | None:
     changed[_LONGEST_GAP - 1 :: _LONGEST_GAP] = True
     if 2 * (DIGEST_BYTES + 3 * np.count_nonzero(changed)) > len(new):
         return None
-    places = np.flatnonzero(changed)
+    # numpy finds what is rare far more slowly, so this first drops the runs of eight without any.
+    runs = np.flatnonzero((bits := np.packbits(changed)) != 0)
+    within = np.flatnonzero(np.unpackbits(bits.take(runs)).view(bool))
+    places = runs.take(within >> 3) * 8 + (within & 7)
     gaps = np.diff(places, prepend=-1) - 1
-    return words[places].tobytes() + gaps.astype(np.uint8).tobytes()
+    return words.take(places).tobytes() + gaps.astype(np.uint8).tobytes()
 
 
 def read_patch(patch: Any, size: int) -> tuple[Any, Any]:
@@ -56,7 +59,7 @@ def read_patch(patch: Any, size: int) -> tuple[Any, Any]:
     return places, np.frombuffer(patch, "<u2", count, DIGEST_BYTES)
 
 
-def apply(patch: Any, part: bytearray) -> None:
+def apply(patch: Any, part: Any) -> None:
     places, values = read_patch(patch, len(part))
     np.frombuffer(part, "<u2")[places] = values
 
