@@ -14,6 +14,8 @@ import torch
 
 from rollserve import keys
 from rollserve.fleet.local import private_environment
+from rollserve.settings import Settings
+from rollserve.weights.checkpoint import locate
 from tests.support.kernels import ON_GPU
 from tests.support.service import Service
 
@@ -85,9 +87,7 @@ def test_verls_trainer_sees_no_gap_until_pushes_are_withheld(
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(SMALL, allow_patterns=["*.json", "*.safetensors"])
+    folder = locate(Settings(model=SMALL), None).folder
     flags = ["--max-model-len", 256, "--max-lora-rank", 8, "--max-loras", 2]
     with Service(folder, tmp_path_factory.mktemp("small") / "store", *flags) as started:
         yield started.wait_until_ready()
