@@ -38,6 +38,7 @@ class Auth:
         self._built_in = {_digest(key.get_secret_value()): caller for key, caller in given if key}
         self._callers = self._built_in
         self._seen: bytes | None = None
+        self._glimpsed: bytes | None = None
         self._read()
 
     def check(self, authorization: str | None, admin: bool) -> Caller:
@@ -68,7 +69,10 @@ class Auth:
         if (path := self._settings.keys_file) is None:
             return
         try:
-            if (data := Path(path).expanduser().read_bytes()) == self._seen:
+            data = Path(path).expanduser().read_bytes()
+            # One that is being written in place would revoke the keys that it lacks so far.
+            settled, self._glimpsed = data and data == self._glimpsed, data
+            if self._seen is not None and (data == self._seen or not settled):
                 return
             self._seen = data
             named = parse(_KeysFile, yaml.safe_load(data) or {}).keys

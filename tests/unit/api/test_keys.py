@@ -228,14 +228,24 @@ async def test_a_revoked_key_stops_and_a_damaged_file_changes_nothing(tmp_path):
         auth, key = door.service.auth, f"Bearer {ANY * 4}"
         running = asyncio.create_task(door.run(request(max_tokens=99_999), auth.check(key, False)))
         await until(lambda: fleet.jobs)
-        (tmp_path / "keys.yaml").write_text("keys: [")
-        assert (await auth.reload(), auth.check(key, False).name) == (set(), "sampler-1")
+        for damaged in ("keys: [", ""):
+            (tmp_path / "keys.yaml").write_text(damaged)
+            assert [await auth.reload() for _ in range(2)] == [set(), set()]
+            assert auth.check(key, False).name == "sampler-1"
         (tmp_path / "keys.yaml").write_text(json.dumps({"keys": KEYS[1:]}))
         with pytest.raises(UnauthorizedError, match="revoked"):
             await running
         with pytest.raises(UnauthorizedError):
             auth.check(key, False)
         assert auth.check("Bearer old", False) is API
+
+
+async def test_a_file_that_is_half_written_revokes_nothing(tmp_path):
+    (path := tmp_path / "keys.yaml").write_text(json.dumps({"keys": KEYS}))
+    auth = Auth(Settings(model="m", admin_key="root", keys_file=str(path)))
+    for keys, revoked in ((KEYS[:1], 0), (KEYS[:-1], 0), (KEYS[:-1], 1)):
+        path.write_text(json.dumps({"keys": keys}))
+        assert len(await auth.reload()) == revoked
 
 
 @pytest.mark.parametrize(
