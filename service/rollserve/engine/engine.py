@@ -86,7 +86,7 @@ class Engine:
         build.kernels, *_ = await llm.collective_rpc("rollserve_kernels", args=(drafts,))
         if "drafts" in build.kernels:
             compat.count_drafts(llm)
-        build.warnings = families.warnings(llm.model_config)
+        build.warnings = families.warnings(llm.model_config, settings.expert_adapters)
         record = ModelRecord(card=_card(llm, checkpoint, settings), tensors=tensors, **layers)
         if getattr(llm.model_config, "enable_return_routed_experts", False):
             shape, *_ = await llm.collective_rpc("rollserve_capture_routing")

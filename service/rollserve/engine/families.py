@@ -16,6 +16,8 @@ _VERIFIED = resources.files(__package__) / "verified.txt"
 # Those whose images were held against transformers.
 _SEEING = ("gemma3", "idefics3", "qwen2_5_vl", "qwen3_vl")
 _IMAGES = 16
+# Those whose adapters on experts agreed with PEFT.
+_ADAPTING_EXPERTS = ("qwen3_moe",)
 
 
 def prepare(settings: Settings, folder: Path) -> dict[str, Any]:
@@ -104,7 +106,7 @@ def layers_but_experts(folder: Path, mapper: Any) -> list[str]:
     return sorted(found) or ["q_proj", "k_proj", "v_proj", "o_proj"]  # As with dummy weights.
 
 
-def warnings(model: Any) -> list[str]:
+def warnings(model: Any, expert_adapters: bool) -> list[str]:
     """Why logprobs of this model, as vLLM has configured it, may differ from a trainer's."""
     found, text = [], model.hf_text_config
     if (name := model.architectures[0]) not in _VERIFIED.read_text().split():
@@ -115,6 +117,10 @@ def warnings(model: Any) -> list[str]:
     seen = getattr(model.multimodal_config, "language_model_only", True) is False
     if seen and model.hf_config.model_type not in _SEEING:
         found.append(f"images are unverified for {name}.")
+    if expert_adapters and model.hf_config.model_type not in _ADAPTING_EXPERTS:
+        found.append(
+            f"adapters on experts are unverified for {name}. Check yours with `rollserve verify`."
+        )
     rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
     kind, key = rope.get("rope_type"), "original_max_position_embeddings"
     short = rope.get(key) or getattr(text, key, None)
