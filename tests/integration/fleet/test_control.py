@@ -59,7 +59,7 @@ def test_a_new_version_can_abort(service, each_client, base, name, pool):
 def test_a_pause_keeps_samples_and_takes_pushes(service, each_client, base, name, pool):
     models = {1: with_adapter(base, seed=1), 2: with_adapter(base, seed=2)}
     each_client.push(name, models[1])
-    options = {"policy": name, "max_tokens": 250, "ignore_eos": True, "on_update": "switch"}
+    options = {"policy": name, "on_update": "switch"} | ENDLESS
     running = begin(service, pool, each_client, [[5], [6]], **options)
     each_client.pause("keep")
     held = pool.submit(each_client.rollout, [[7]], policy=name, max_tokens=3)
