@@ -8,7 +8,7 @@ import math
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 from rollserve import logs
 from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob, Terms
-from rollserve.core.model import ModelCard, ModelRecord, Module
+from rollserve.core.model import OWN_LAYERS, ModelCard, ModelRecord, Module
 from rollserve.core.requests import Sampling
 from rollserve.errors import StartError
 from rollserve.weights import experts
@@ -79,12 +79,18 @@ async def withdraw_ignored_layers(
     kinds = kinds_of_layer(record)
     tower = [kind for kind in kinds if kind.startswith(tuple(record.tower))]
     text = [kind for kind in kinds if kind not in tower]
+    ours = [
+        kind
+        for kind in text
+        if all(module.target.startswith(OWN_LAYERS) for module in kinds[kind].values())
+    ]
     for prompt, own in ((_text(record.card), text), (picture, [text[0], *tower])):
         if prompt is None:
             continue
         probes = {kind: load(probe_adapter(kinds[kind])) for kind in own}
         control = load(probe_adapter(kinds[own[0]], strength=0))
-        for kind in await find_ignored(generate, prompt, control, probes):
+        spared = [] if prompt is picture else ours  # An ignored tower is only withdrawn.
+        for kind in await find_ignored(generate, prompt, control, probes, spared):
             logs.warn("layer withdrawn", kind=kind)
             if _EXPERTS in (targets := {module.target for module in kinds[kind].values()}):
                 raise StartError("the self-check found that vLLM ignores adapters on these experts")
@@ -96,9 +102,13 @@ def _text(card: ModelCard) -> ModelInput:
 
 
 async def find_ignored(
-    generate: Generate, prompt: ModelInput, control: Probe, probes: Mapping[str, Probe]
+    generate: Generate,
+    prompt: ModelInput,
+    control: Probe,
+    probes: Mapping[str, Probe],
+    ours: Collection[str] = (),
 ) -> list[str]:
-    """The probes that changed nothing. If that is all of them, the start fails."""
+    """The probes that changed nothing. If that is all that vLLM applies, the start fails."""
     sample = SampleJob(0)
     sampling = Sampling(temperature=0, logprobs=_LOGPROBS)
 
@@ -115,11 +125,11 @@ async def find_ignored(
     before, unchanged = await likeliest(), await under(control)
     changes = {name: math.dist(unchanged, await under(probe)) for name, probe in probes.items()}
     remains = math.dist(before, await likeliest())
-    ignored = [name for name, change in changes.items() if change <= _MARGIN * remains]
-    if len(ignored) == len(probes):
+    largest = max(changes[name] for name in probes.keys() - ours or probes)
+    if largest <= _MARGIN * remains:
         raise StartError(
             f"the self-check failed: a probe's weights moved logprobs by "
-            f"{max(changes.values()):.3g}, and {remains:.3g} remained without them. Pushes would "
+            f"{largest:.3g}, and {remains:.3g} remained without them. Pushes would "
             "not take effect as they should with this model, these settings and this vLLM."
         )
-    return ignored
+    return [name for name, change in changes.items() if change <= _MARGIN * remains]

@@ -4,12 +4,14 @@ import sys
 from contextlib import nullcontext
 
 import pytest
+from safetensors.numpy import load
 from vllm.lora.model_manager import LoRAModelManager
 from vllm.v1.request import Request
 
 from rollserve.core.columns import Columns
 from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk
+from rollserve.core.model import OWN_LAYERS, Module
 from rollserve.engine import compat, selfcheck
 from rollserve.errors import StartError
 from rollserve.settings import Settings
@@ -87,3 +89,20 @@ async def test_a_probe_must_change_logprobs_and_leave_no_trace(during, after, pa
         assert await selfcheck.find_ignored(draw, ModelInput.of([1]), nullcontext(), probes) == [
             "dead"
         ]
+
+
+@pytest.mark.parametrize(
+    ("moving", "kept"), [({"up_proj", "lm_head"}, True), ({"up_proj"}, True), ({"lm_head"}, False)]
+)
+async def test_our_own_head_does_not_hide_that_vllm_ignores_every_adapter(moving, kept):
+    record = RECORD.model_copy(deep=True)
+    record.modules["lm_head"] = Module(target=f"{OWN_LAYERS}head", in_features=4, out_features=4)
+
+    async def draw(request_id, job, sample, loaded):
+        changed = [name for name, each in load(loaded).items() if each.any()] if loaded else []
+        moved = any(f"{each}.lora_B" in name for each in moving for name in changed)
+        yield Chunk(0, Columns.of(token_ids=[7], top_ids=[7], top_logprobs=[-2 if moved else -1]))
+
+    with nullcontext() if kept else pytest.raises(StartError, match="the self-check failed"):
+        await selfcheck.withdraw_ignored_layers(record, draw, nullcontext, None)
+        assert {name.rpartition(".")[2] for name in record.modules} == moving
