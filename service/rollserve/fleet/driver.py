@@ -79,9 +79,8 @@ async def _wait_until_ready(settings: Settings, tell: Tell) -> None:
             if serving and (await http.get(url)).is_success:
                 return
             phases = ", ".join(sorted({each.phase for each in replicas if each.phase}))
-            tell(
-                "progress", f"{ready} of {wanted} replicas ready: {phases or 'starting processes'}"
-            )
+            phases = phases or ("starting processes" if ready < wanted else "waiting for Serve")
+            tell("progress", f"{ready} of {wanted} replicas ready: {phases}")
             await asyncio.sleep(_POLL_SECONDS)
 
 
