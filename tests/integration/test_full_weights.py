@@ -1,13 +1,9 @@
 """Full weights and speculation on real vLLM. The reference is transformers on the same weights."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -142,39 +138,14 @@ def test_adapters_are_exact_under_speculation(base, model_folder, tmp_path):
         )
 
 
-def kill_while_loading(service):
-    """Kills the first worker that is part of the way through new weights. Gives its replica."""
-    workers = {
-        worker: replica.id
-        for replica in service.status().replicas
-        for worker in psutil.Process(replica.pid).children(recursive=True)
-        if "Worker" in worker.name()
-    }
-
-    def loading(worker):
-        for entry in os.scandir(f"/proc/{worker.pid}/fd"):
-            with suppress(FileNotFoundError):
-                if "/#" in os.readlink(entry):  # noqa: PTH115
-                    position = (
-                        Path(f"/proc/{worker.pid}/fdinfo/{entry.name}").read_text().split()[1]
-                    )
-                    return 0.3 < int(position) / entry.stat().st_size < 0.9
-        return False
-
-    victim = wait_for(lambda: next(filter(loading, workers), None), pause=0)
-    victim.kill()
-    return workers[victim]
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_late_and_replaced_replicas_catch_up(tmp_path, ranks):
     base = full_models.save_base(tmp_path / "model", tied=ranks == 2)
     flags = ["--full-weights", "--tensor-parallel-size", ranks, "--max-replicas", 2]
     flags += ["--sequences-per-replica", 1000]
     with (
-        Service(tmp_path / "model", tmp_path / "store", *flags) as service,
+        Service(tmp_path / "model", tmp_path / "store", *flags, altered="dying") as service,
         service.wait_until_ready().client() as client,
-        ThreadPoolExecutor(1) as pool,
     ):
         client.push("p", model := trained(base, seed=1))
         assert_each_is_exact(service, client, model, 1, count=1)
@@ -183,11 +154,11 @@ def test_late_and_replaced_replicas_catch_up(tmp_path, ranks):
         client.push("p", model := trained(base, seed=2))
         assert_each_is_exact(service, client, model, 2, count=2)
 
-        killing = pool.submit(kill_while_loading, service)
+        before = {each.id for each in service.status().replicas}
+        (service.folder / "die").touch()
         client.push("p", model := trained(base, seed=3))
-        victim = killing.result()
         assert_exact(model, draw(client, 4), 3)
-        assert victim not in [each.id for each in wait_until_all_hold(service, "p@3", 2)]
+        assert len(before - {each.id for each in wait_until_all_hold(service, "p@3", 2)}) == 1
         assert_each_is_exact(service, client, model, 3, count=2)
 
 

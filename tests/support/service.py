@@ -66,12 +66,12 @@ class Service:
             url or store,
         ]
         # Every process that it starts inherits this folder, and is found by it.
-        self._folder = self.store.with_name(f"cwd-{self._mark}")
-        self._folder.mkdir()
+        self.folder = self.store.with_name(f"cwd-{self._mark}")
+        self.folder.mkdir()
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
                 [command, "serve", "--model", *map(str, [model, *own, *flags])],
-                cwd=self._folder,
+                cwd=self.folder,
                 env=os.environ
                 | {"HF_HUB_OFFLINE": "1"}
                 | (altered_environment(altered) if altered else {}),
@@ -119,7 +119,7 @@ class Service:
         return [
             process
             for process in psutil.process_iter(["cwd"])
-            if process.info["cwd"] == str(self._folder)
+            if process.info["cwd"] == str(self.folder)
         ]
 
     def client(self, protocol="rest", **options):

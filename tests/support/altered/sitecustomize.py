@@ -1,8 +1,11 @@
 """Changes vLLM in every process of a service, for a test. ALTER_VLLM names the change."""
 
 import os
+import signal
 import sys
+from contextlib import suppress
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 
 def mend_kernels(module):
@@ -41,6 +44,21 @@ def ignore_adapters(module):
     module.PunicaWrapperCPU.add_shrink = lambda *_, **__: None
 
 
+def die_half_way(module):
+    """Through new weights. That is for the first worker to take the file `die` from its folder."""
+    read = module._Source.read
+
+    def read_or_die(self, draft):
+        for place, tensor in enumerate(read(self, draft)):
+            if place == len(self.specs) // 2:
+                with suppress(FileNotFoundError):
+                    Path("die").unlink()
+                    os.kill(os.getpid(), signal.SIGKILL)
+            yield tensor
+
+    module._Source.read = read_or_die
+
+
 def script_engine(module):
     async def start_backend(self, settings, rank):
         from tests.support.scripted import ScriptedBackend
@@ -61,6 +79,7 @@ CHANGES = {
     "lacking": {
         "vllm.v1.core.sched.async_scheduler": lambda module: delattr(module, "AsyncScheduler")
     },
+    "dying": {"rollserve.engine.worker.reload": die_half_way},
     "ignoring": {"vllm.lora.punica_wrapper.punica_cpu": ignore_adapters},
 }[os.environ["ALTER_VLLM"]]
 
