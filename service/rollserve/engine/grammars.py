@@ -58,9 +58,9 @@ class Backend(GuidanceBackend):
         self.special = {stock.decode_bytes([each]) for each in special}
         self.ll_tokenizer = LLTokenizer(TokenizerWrapper(encode))
 
-    def compile_grammar(self, *given: Any) -> Any:
+    def compile_grammar(self, *given: Any, **named: Any) -> Any:
         """vLLM keeps the grammar on the back end meanwhile, though threads share that."""
-        return GuidanceBackend.compile_grammar(copy.copy(self), *given)
+        return GuidanceBackend.compile_grammar(copy.copy(self), *given, **named)
 
 
 @dataclass(frozen=True)
