@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,12 +19,13 @@ from rollserve.api import pushes
 from rollserve.client import upload
 from rollserve.core import data_port, limits
 from rollserve.core.model import Tensor
-from rollserve.errors import BadRequestError, RollserveError
+from rollserve.errors import BadRequestError, RollserveError, UnavailableError
 from rollserve.registry import leases
 from rollserve.registry.registry import Registry
 from rollserve.replica import source
 from rollserve.store import catalog
 from rollserve.store.bucket import Bucket
+from rollserve.store.receiver import Receiver
 from rollserve.weights import parts
 from tests.support.in_process import cluster, request, until
 from tests.support.scripted import FULL
@@ -166,6 +168,20 @@ async def test_a_wrong_delta_publishes_nothing(tmp_path, monkeypatch, fault):
         monkeypatch.setattr(upload, "_frame", honest)
         trainer.state[UP][80, 0] = 1
         await assert_held(fleet, await client.push("p", trainer.state), trainer.state)
+
+
+async def test_a_write_that_a_refusal_breaks_gives_that_refusal(tmp_path):
+    async def refused(*_):
+        raise BadRequestError("part 9 is damaged")
+
+    def broken(*_):
+        raise UnavailableError("the folder is gone")
+
+    books = SimpleNamespace(refuse_upload=lambda *_: asyncio.sleep(0), upload_plan=refused)
+    receiver = Receiver(books, Bucket(str(tmp_path)))
+    receiver._take = broken
+    with pytest.raises(BadRequestError, match="part 9"):
+        await receiver._put("upload", None, 5, memoryview(b""))
 
 
 async def test_a_delta_that_is_overtaken_goes_again_whole(tmp_path, monkeypatch):
