@@ -76,7 +76,7 @@ def test_load_takes_the_fleet_from_one_to_three_to_none_to_one(cluster, client, 
     wait_for(lambda: not client.status().replicas)
     assert httpx.get(f"{cluster.url}/readyz", trust_env=False).is_success
     draw(client, {client.push("p", tensors(6), CONFIG): 6})
-    assert count() == 1
+    assert wait_for(count) == 1  # The status may be a second old.
 
 
 def test_a_reservation_brings_replicas_up_ahead_of_load_and_expires(cluster, client):
