@@ -77,8 +77,12 @@ class Uploads:
 
     async def refuse(self, upload_id: str, error: RollserveError) -> str | None:
         """Gives its policy, the first time. Parts travel side by side, so several may fail."""
-        if (upload := self._arriving.get(upload_id)) is None or upload.refusal:
+        if (upload := self._arriving.get(upload_id)) is None:
             return None
+        if upload.refusal:
+            if isinstance(error, BadRequestError):
+                return None
+            raise BadRequestError(upload.refusal)  # That removed the folder under this write.
         if isinstance(error, BadRequestError):
             upload.refusal = str(error)
             await self._clear(upload_id)

@@ -7,7 +7,6 @@ take any part. A part is in the store before the registry hears of it, and is ne
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -21,7 +20,6 @@ from rollserve.core.tasks import uninterrupted
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
-    NotFoundError,
     OverloadedError,
     RollserveError,
     UnavailableError,
@@ -140,10 +138,6 @@ class Receiver:
             note = await self._run(self._take, part_key(upload_id, index), plan, index, data)
         except (BadRequestError, UnavailableError) as error:
             await self._books.refuse_upload(upload_id, error)
-            if isinstance(error, UnavailableError):
-                # Another part's refusal removes the folder, and is then the true cause.
-                with suppress(NotFoundError):
-                    await self._books.upload_plan(upload_id)
             raise
         await self._books.note_part(upload_id, index, note)
 

@@ -19,13 +19,15 @@ from rollserve.api import pushes
 from rollserve.client import upload
 from rollserve.core import data_port, limits
 from rollserve.core.model import Tensor
+from rollserve.core.policies import UploadRequest
 from rollserve.errors import BadRequestError, RollserveError, UnavailableError
 from rollserve.registry import leases
 from rollserve.registry.registry import Registry
+from rollserve.registry.uploads import Uploads
 from rollserve.replica import source
 from rollserve.store import catalog
 from rollserve.store.bucket import Bucket
-from rollserve.store.receiver import Receiver
+from rollserve.store.receiver import Plan, Receiver
 from rollserve.weights import parts
 from tests.support.in_process import cluster, request, until
 from tests.support.scripted import FULL
@@ -171,17 +173,16 @@ async def test_a_wrong_delta_publishes_nothing(tmp_path, monkeypatch, fault):
 
 
 async def test_a_write_that_a_refusal_breaks_gives_that_refusal(tmp_path):
-    async def refused(*_):
-        raise BadRequestError("part 9 is damaged")
-
     def broken(*_):
         raise UnavailableError("the folder is gone")
 
-    books = SimpleNamespace(refuse_upload=lambda *_: asyncio.sleep(0), upload_plan=refused)
-    receiver = Receiver(books, Bucket(str(tmp_path)))
+    uploads = Uploads(bucket := Bucket(str(tmp_path)), lambda: 0)
+    plan = Plan(UploadRequest(policy="p", config={}, size=1), FULL, 0)
+    await uploads.refuse(name := await uploads.begin(plan), BadRequestError("part 9 is damaged"))
+    receiver = Receiver(SimpleNamespace(refuse_upload=uploads.refuse), bucket)
     receiver._take = broken
     with pytest.raises(BadRequestError, match="part 9"):
-        await receiver._put("upload", None, 5, memoryview(b""))
+        await receiver._put(name, plan, 5, memoryview(b""))
 
 
 async def test_a_delta_that_is_overtaken_goes_again_whole(tmp_path, monkeypatch):
