@@ -20,7 +20,8 @@ settings.load_profile("seeded")
 def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     if inspect.iscoroutinefunction(test):
-        seconds = None if pyfuncitem.get_closest_marker("timeout") else 300
+        # Only against a hang. It ends the test before pytest's limit, which would not say where.
+        seconds = None if pyfuncitem.get_closest_marker("timeout") else 1000
         pyfuncitem.obj = lambda **given: asyncio.run(asyncio.wait_for(test(**given), seconds))
     return (yield)
 

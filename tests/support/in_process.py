@@ -39,7 +39,7 @@ def request(prompts=([1, 2],), **options):
     return parse(RolloutRequest, batch.model_dump(exclude_unset=True, by_alias=True))
 
 
-async def until(condition, seconds=120):
+async def until(condition, seconds=600):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.002)

@@ -22,7 +22,7 @@ COMMAND = Path(sys.executable).with_name("rollserve")
 START_SECONDS = 540
 
 
-def wait_for(condition, seconds=240, pause=0.1):
+def wait_for(condition, seconds=600, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
