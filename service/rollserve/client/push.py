@@ -138,7 +138,7 @@ def _report_when_slow(policy: str) -> Progress:
 
     def report(sent: int, total: int) -> None:
         nonlocal reported_at
-        if time.monotonic() - reported_at > _REPORT_SECONDS:
+        if sent < total and time.monotonic() - reported_at > _REPORT_SECONDS:
             reported_at = time.monotonic()
             done = f"{sent // limits.MIB} of {total // limits.MIB} MiB"
             print(f"rollserve: pushing {policy}: {done}", file=sys.stderr, flush=True)
