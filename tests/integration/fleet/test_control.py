@@ -12,18 +12,28 @@ from tests.support.service import wait_for
 ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 
 
-def begin(service, pool, client, prompts, **options):
-    """A rollout that has drawn tokens on each of its replicas."""
-    before = {each.id: each.generated_tokens for each in service.wait_until_idle().replicas}
-    running = pool.submit(client.rollout, prompts, **options)
+def wait_for_tokens(service, running, samples):
+    """Until all its samples run, and each of their replicas has drawn since."""
 
-    def begun():
+    def all_running():
+        replicas = service.status().replicas
+        return running.done() or (
+            sum(each.running_samples for each in replicas) >= samples
+            and {each.id: each.generated_tokens + 8 * each.running_samples for each in replicas}
+        )
+
+    def drawn():
         busy = [each for each in service.status().replicas if each.running_samples]
-        return sum(each.running_samples for each in busy) >= len(prompts) * options.get(
-            "n", 1
-        ) and all(each.generated_tokens > before[each.id] + each.running_samples for each in busy)
+        return all(each.generated_tokens >= wanted[each.id] for each in busy)
 
-    wait_for(lambda: running.done() or begun())
+    wanted = wait_for(all_running)
+    wait_for(lambda: running.done() or drawn())
+
+
+def begin(service, pool, client, prompts, **options):
+    service.wait_until_idle()
+    running = pool.submit(client.rollout, prompts, **options)
+    wait_for_tokens(service, running, len(prompts) * options.get("n", 1))
     return running
 
 
@@ -59,7 +69,7 @@ def test_a_new_version_can_abort(service, each_client, base, name, pool):
 def test_a_pause_keeps_samples_and_takes_pushes(service, each_client, base, name, pool):
     models = {1: with_adapter(base, seed=1), 2: with_adapter(base, seed=2)}
     each_client.push(name, models[1])
-    options = {"policy": name, "on_update": "switch"} | ENDLESS
+    options = {"policy": name, "on_update": "switch", "request_id": name} | ENDLESS
     running = begin(service, pool, each_client, [[5], [6]], **options)
     each_client.pause("keep")
     held = pool.submit(each_client.rollout, [[7]], policy=name, max_tokens=3)
@@ -68,6 +78,8 @@ def test_a_pause_keeps_samples_and_takes_pushes(service, each_client, base, name
     assert (each_client.status().pause.mode, running.done(), held.done()) == ("keep", False, False)
     each_client.resume()
     assert_exact(models[2], held.result(), 2)
+    wait_for_tokens(service, running, 2)
+    each_client.abort(name)
     for group in running.result():
         assert_exact_by_span(models, group)
         assert [span.version for span in group.samples[0].versions] == [1, 2]

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from types import SimpleNamespace
 
 import httpx
@@ -97,13 +98,16 @@ async def shared(tmp_path, keys=KEYS):
         yield fleet, door
 
 
+app_of = lru_cache(1)(create_app)
+
+
 async def over_rest(service, key, route, body):
     (method, path), more = route.split(), {}
     if path.endswith("/versions"):
         more = {"data": {"config": json.dumps(CONFIG)}, "files": {"weights": weights()}}
     elif method == "POST":
         more["json"] = {name: value for name, value in body.items() if f"{{{name}}}" not in path}
-    transport = httpx.ASGITransport(create_app(service))
+    transport = httpx.ASGITransport(app_of(service))
     async with httpx.AsyncClient(transport=transport, base_url="http://here") as http:
         headers = {"authorization": f"Bearer {key}"}
         reply = await http.request(method, path.format(**body), headers=headers, **more)
