@@ -30,6 +30,7 @@ if __name__ == "__main__":
             num_generations=8,
             max_completion_length=8,
             learning_rate=1e-3,
+            lr_scheduler_type="constant",
             use_cpu=not torch.cuda.is_available(),
             bf16=False,
             gradient_checkpointing=False,
