@@ -15,7 +15,7 @@ from peft import PeftModel
 from rollserve import keys
 from tests.support.models import CONTEXT, TOLERANCE, assert_matches, with_adapter
 from tests.support.ports import free_port
-from tests.support.service import START_SECONDS, relay, wait_for
+from tests.support.service import relay, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -100,7 +100,7 @@ def test_replies_agree_with_vllm_serve(service, base, model_folder, tmp_path):
         service.http("api_key") as ours,
     ):
         try:
-            wait_for(ready, START_SECONDS, pause=1)
+            wait_for(ready, pause=1)
             found = []
             for name in (model_folder.name, "compared"):
                 for path, body in COMPARED:

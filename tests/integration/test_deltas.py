@@ -16,7 +16,7 @@ from safetensors.torch import load
 import rollserve
 from tests.support import full_models
 from tests.support.models import assert_exact
-from tests.support.service import COMMAND, START_SECONDS, Service, push_sharded, relay, wait_for
+from tests.support.service import COMMAND, Service, push_sharded, relay, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -44,7 +44,7 @@ def assert_served(service, client, model, count=1):
         ] * count and found
 
     wanted = {name: each for name, each in model.state_dict().items() if name != "lm_head.weight"}
-    for replica in wait_for(holders, START_SECONDS):
+    for replica in wait_for(holders):
         for entry in Path(f"/proc/{replica.pid}/fd").iterdir():
             with suppress(FileNotFoundError):
                 if entry.stat().st_size == newest.size:

@@ -20,7 +20,7 @@ from tests.support.models import (
     pick,
     with_adapter,
 )
-from tests.support.service import START_SECONDS, Service, wait_for
+from tests.support.service import Service, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -39,7 +39,7 @@ def wait_until_all_hold(service, version, count):
         replicas = service.status().replicas
         return [each.loaded_versions for each in replicas] == [[version]] * count and replicas
 
-    return wait_for(held, START_SECONDS)
+    return wait_for(held)
 
 
 def assert_each_is_exact(service, client, model, version, count):

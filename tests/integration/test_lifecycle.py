@@ -147,9 +147,7 @@ def test_it_starts_on_a_busy_machine(base, model_folder, tmp_path):
 @pytest.mark.long
 def test_stopping_during_the_start_leaves_nothing(base, model_folder, tmp_path):
     with Service(model_folder, tmp_path / "store") as service:
-        wait_for(
-            lambda: any("EngineCore" in each.name() for each in service.processes()), START_SECONDS
-        )
+        wait_for(lambda: any("EngineCore" in each.name() for each in service.processes()))
         assert service.stop() == 0
         assert service.processes() == []
 

@@ -18,7 +18,7 @@ import rollserve
 from rollserve.fleet.local import private_environment
 from tests.support import chart
 from tests.support.ports import free_port
-from tests.support.service import START_SECONDS, wait_for
+from tests.support.service import wait_for
 
 RAY = Path(sys.executable).with_name("ray")
 # The variable that keeps Ray's processes on loopback also makes `ray start` refuse a second node.
@@ -125,7 +125,7 @@ class RayCluster:
             assert all(node.poll() is None for node in self.nodes)
             return found["status"] == "RUNNING"
 
-        wait_for(running, START_SECONDS, pause=1)
+        wait_for(running, pause=1)
 
     def client(self, protocol="rest", kind=rollserve.Client, **options):
         url = self.url if protocol == "rest" else f"grpc://127.0.0.1:{self.values['grpcPort']}"

@@ -22,7 +22,7 @@ COMMAND = Path(sys.executable).with_name("rollserve")
 START_SECONDS = 540
 
 
-def wait_for(condition, seconds=600, pause=0.1):
+def wait_for(condition, seconds=START_SECONDS, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -93,9 +93,7 @@ class Service:
         return self._output.read_text()
 
     def _exit_status_of_start(self):
-        wait_for(
-            lambda: "keys  " in self.output() or self.process.poll() is not None, START_SECONDS
-        )
+        wait_for(lambda: "keys  " in self.output() or self.process.poll() is not None)
         return self.process.poll()
 
     def wait_until_ready(self):
