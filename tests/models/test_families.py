@@ -26,8 +26,8 @@ def write_row(name, cells):
     (ROOT / "service/rollserve/engine/verified.txt").write_text("\n".join(sorted(verified)) + "\n")
 
 
-async def check(name, folder):
-    found = await measure(FAMILIES[name], folder)
+async def check(name, folder, **options):
+    found = await measure(FAMILIES[name], folder, **options)
     assert {kind: gap for kind, gap in found.gaps.items() if not gap < 1} == {}
     assert found.refused == sorted(FAMILIES[name].refused)
     assert min(found.damaged) > 1
@@ -37,6 +37,14 @@ async def check(name, folder):
 @pytest.mark.parametrize("name", IN_CI)
 async def test_a_family_in_the_table_is_exact_and_has_no_warning(name, tmp_path):
     assert (await check(name, tmp_path)).warnings == []
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not ON_GPU, reason="on a CPU, vLLM compiles no model that takes adapters")
+@pytest.mark.parametrize("tuned", [True, False], ids=["our worker", "that of other cards"])
+async def test_a_compiled_model_has_our_head_and_embedding(tuned, tmp_path):
+    found = await check("Llama 2, 3", tmp_path, compiled=True, tuned=tuned)
+    assert {"lm_head", "model.embed_tokens"} <= found.gaps.keys()
 
 
 @pytest.mark.long

@@ -85,11 +85,11 @@ def _forms(base, trained):
         yield renamed, trained.peft_config["default"]
 
 
-async def measure(family, folder):
+async def measure(family, folder, compiled=False, **options):
     base = save_family(family, folder)
-    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 4, "enforce_eager": True}
+    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 4, "enforce_eager": not compiled}
     arguments |= {"gpu_memory_utilization": 0.03} if ON_GPU else {}
-    options = {"dtype": "bfloat16" if ON_GPU else "float32", "max_loras": 1}
+    options |= {"dtype": "bfloat16" if ON_GPU else "float32", "max_loras": 1}
     async with bare_engine(folder, engine_args=arguments, **options) as bare:
 
         async def pushed(trained, *form):

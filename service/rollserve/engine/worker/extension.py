@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import psutil
+from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
 from rollserve.engine import compat
 from rollserve.engine.worker import reporting
@@ -19,7 +20,20 @@ _OWNER_POLL_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
 
+
+def _with_our_layers(runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Before the model is compiled, since its graph keeps the layers that it had then."""
+    from rollserve.engine.worker import modules, own_layers
+
+    model = _load_lora_model(runner, *args, **kwargs)
+    modules.prepare_layers(manager := runner.lora_manager._adapter_manager)
+    runner.ends = own_layers.Ends(manager)
+    return model
+
+
 # This import is all that vLLM runs of ours before it loads the model.
+_load_lora_model = LoRAModelRunnerMixin.load_lora_model
+LoRAModelRunnerMixin.load_lora_model = _with_our_layers
 compat.keep_loaded_biases()
 compat.start_without_expert_adapters()
 
@@ -54,12 +68,9 @@ class WorkerExtension:
         reporting.install(runner := self.model_runner, first_rank=self.rank == 0)
         if runner.lora_config is None:
             return {"modules": {}}
-        from rollserve.engine.worker import modules, own_layers
+        from rollserve.engine.worker import modules
 
         self._rollserve_manager = manager = runner.lora_manager._adapter_manager
-        if runner.ends is None:
-            modules.prepare_layers(manager)
-            runner.ends = own_layers.Ends(manager, compiled=not runner.model_config.enforce_eager)
         experts = modules.adapt_experts(manager, runner.model_config.hf_text_config)
         return modules.describe_layers(manager, runner.ends) | {"experts": experts}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers import linear
 from vllm.model_executor.models.llama import LlamaMLP
 from vllm.model_executor.models.qwen2 import Qwen2MLP
@@ -123,7 +124,8 @@ class Adapters:
         # On the host, so that a graph which is captured without adapters has no kernel for them.
         self._active = torch.zeros(1, dtype=torch.bool, device="cpu")
         self.route(())
-        covered = {layer for layer in manager.modules.values() if _is_covered(layer)}
+        layers = {each for each in manager.modules.values() if isinstance(each, BaseLayerWithLoRA)}
+        covered = set(filter(_is_covered, layers))
         for layer in covered:
             _adapt(layer, [self._slots.gpu, lora.make_tickets(manager.device), self._active])
         for layer in {each.all_a.shape: each for each in covered if each.all_a.is_cuda}.values():
@@ -133,7 +135,7 @@ class Adapters:
         for module in manager.model.modules():
             if type(module).forward in _GATED_FORWARDS and module.gate_up_proj in covered:
                 module.gate_up_proj.gated, module.act_fn = True, torch.nn.Identity()
-        self.covers_all = covered >= set(manager.modules.values())
+        self.covers_all = covered == layers
 
     def route(self, adapter_ids: Sequence[int]) -> None:
         """Takes the adapter of each token in the next step. 0 is the base model."""

@@ -91,8 +91,7 @@ class _AdaptedEmbedding:
 class Ends:
     """The head and the embedding. `names` has the model's own for them, with their sizes."""
 
-    def __init__(self, manager: Any, compiled: bool) -> None:
-        """A model that is `compiled` already would go around a changed embedding."""
+    def __init__(self, manager: Any) -> None:
         self.head, self.names = _Head(manager), {}
         self._manager = manager
         self._embedding: Any = None
@@ -114,7 +113,7 @@ class Ends:
                 )
                 register(manager, HEAD, self.head)
                 break
-        if tables and not compiled and not isinstance(tables[0][1], ParallelLMHead):
+        if tables and not isinstance(tables[0][1], ParallelLMHead):
             self._adapt_embedding(*tables[0])
 
     def route(self, by_sample: Sequence[int], by_token: Sequence[int]) -> None:

@@ -11,8 +11,6 @@ from vllm.v1.worker import gpu_model_runner, gpu_worker
 from rollserve.engine.kernels.attention_plan import Ints
 from rollserve.engine.worker import attention, bursts
 from rollserve.engine.worker.lora import Adapters
-from rollserve.engine.worker.modules import prepare_layers
-from rollserve.engine.worker.own_layers import Ends
 from rollserve.engine.worker.sampler import OnePassSampler
 
 
@@ -59,11 +57,9 @@ class ModelRunner(gpu_model_runner.GPUModelRunner):
     def load_lora_model(self, *args: Any) -> Any:
         model, config = super().load_lora_model(*args), self.lora_config
         unusual = config.fully_sharded_loras or config.enable_tower_connector_lora
-        # Before the model is compiled, which would keep the old references.
-        prepare_layers(manager := self.lora_manager._adapter_manager)
         if not unusual and config.lora_dtype == self.dtype:
+            manager = self.lora_manager._adapter_manager
             self._adapters = Adapters(manager, self.max_num_tokens, self.pin_memory)
-        self.ends = Ends(manager, compiled=False)
         return model
 
     def allow_bursts(self) -> None:
