@@ -6,7 +6,6 @@ It covers CUDA graphs, fp8 and an Eagle3 draft, on a small random model. A CPU r
 """
 
 import math
-import os
 import sys
 import tempfile
 import time
@@ -89,7 +88,6 @@ def check(
 
 def main(*rows: Row, logs: Path | None = None) -> None:
     """Without rows it runs them all, on two servers each, started at once."""
-    os.environ["TRITON_F32_DEFAULT"] = "ieee"  # Else attention rounds float32 to ten bits.
     passed = True
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -10,7 +10,6 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-os.environ["TRITON_F32_DEFAULT"] = "ieee"  # For vLLM's own attention in float32.
 
 
 @pytest.fixture(autouse=True)

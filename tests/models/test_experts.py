@@ -13,7 +13,9 @@ from tests.support.parity import ON_GPU, gap
 
 PROMPT = list(range(10, 310))
 ARGUMENTS = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8}
-ARGUMENTS |= {"gpu_memory_utilization": 0.05} if ON_GPU else {}
+if ON_GPU:  # Otherwise a timing decides whether Inductor tries to pad Mixtral's router.
+    padding = {"inductor_compile_config": {"force_shape_pad": True}}
+    ARGUMENTS |= {"gpu_memory_utilization": 0.05, "compilation_config": padding}
 
 
 @torch.no_grad()

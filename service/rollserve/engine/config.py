@@ -9,6 +9,7 @@ import secrets
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from vllm import envs
 from vllm.config import StructuredOutputsConfig, VllmConfig
 from vllm.config.lora import MaxLoRARanks
@@ -144,6 +145,11 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
             "expert_adapters needs a model that is not quantized, or is in MXFP4: vLLM would "
             "give the adapters their inputs without the scales"
         )
+    # Inductor pads a product's columns where that times faster. vLLM's experts then read their
+    # router's logits as if they had no gaps, and take the wrong tokens.
+    config.compilation_config.inductor_compile_config["shape_padding"] = False
+    if config.model_config.dtype == torch.float32:  # Triton would multiply with 10-bit mantissas.
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     needs_ours = getattr(config.model_config, "is_moe", False) or "limit_mm_per_prompt" in given
     if on_cpu and needs_ours and "worker_cls" not in given:
         config.parallel_config.worker_cls = "rollserve.engine.worker.cpu.Worker"
