@@ -25,7 +25,9 @@ class _Process(ForkServerProcess):
 def begin() -> None:
     """Not for a CPU, where vLLM sets variables that count only as a process starts."""
     ForkServerContext.Process = _Process
-    multiprocessing.set_forkserver_preload(["vllm.v1.engine.async_llm"])
+    multiprocessing.set_forkserver_preload(
+        ["vllm.v1.engine.async_llm", "vllm.v1.worker.gpu_worker"]
+    )
     forkserver.ensure_running()
 
 

@@ -22,24 +22,25 @@ from rollserve.fleet import app, registry
 from rollserve.fleet.local import adopt_orphans, clean_up
 from rollserve.settings import Settings
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
 # Longer than clients keep an idle connection, so that it is never closed under a new request.
 _KEEP_ALIVE_SECONDS = 75
 
 Tell = Callable[[str, str], None]
 
 
-def _start(settings: Settings, folder: str, home: str, tell: Tell) -> None:
+def _start(settings: Settings, folder: str, tell: Tell) -> None:
     needed = app.gpus_per_replica(settings) * settings.first_replicas
     tell("progress", "Starting Ray")
     ray.init(
         address="local",
         include_dashboard=False,
-        # Nothing reserves a CPU, and Ray would start an idle worker for each.
-        num_cpus=1,
+        # Nothing reserves a CPU, but Ray starts a worker for each. These become Serve's controller
+        # and proxy, the registry, an ingress and a replica.
+        num_cpus=5,
         num_gpus=None if needed else 0,
         _temp_dir=folder,
-        runtime_env={"env_vars": {"HOME": home}},
+        _system_config={"preload_python_modules": ["rollserve.fleet.prestart"]},
     )
     if (present := int(ray.cluster_resources().get("GPU", 0))) < needed:
         raise StartError(
@@ -104,7 +105,7 @@ def main() -> None:
             print(json.dumps([kind, message]), file=events)
 
     try:
-        _start(Settings(**orders["settings"]), orders["folder"], orders["home"], tell)
+        _start(Settings(**orders["settings"]), orders["folder"], tell)
     except Exception as error:
         tell("failed", str(error) if isinstance(error, RollserveError) else repr(error))
         sys.excepthook(type(error), error, error.__traceback__)

@@ -27,6 +27,8 @@ from rollserve.core import addresses, limits
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 
+HOME_VARIABLE = "_ROLLSERVE_HOME"
+
 _PR_SET_CHILD_SUBREAPER = 36
 _EXIT_SECONDS = 10.0
 _LOG_DELAY_SECONDS = 2.0
@@ -61,6 +63,7 @@ def private_environment(folder: Path) -> dict[str, str]:
     }
     return inherited | {
         "HOME": str(folder),
+        HOME_VARIABLE: str(Path.home()),
         "TMPDIR": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONUNBUFFERED": "1",
@@ -145,8 +148,8 @@ class LocalCluster:
             name: value.get_secret_value() if isinstance(value, SecretStr) else value
             for name, value in self._settings
         }
-        orders = {"settings": settings, "folder": str(self._folder), "home": str(Path.home())}
-        print(json.dumps(orders | {"events": writer}), file=self._driver.stdin, flush=True)
+        orders = {"settings": settings, "folder": str(self._folder), "events": writer}
+        print(json.dumps(orders), file=self._driver.stdin, flush=True)
         return self
 
     def wait_until_ready(self, on_progress: Callable[[str], None]) -> None:
