@@ -1,6 +1,6 @@
 """The time that a push of a whole model takes, beside stock `vllm serve`.
 
-    python -m benchmarks.full_push
+    python -m benchmarks.full_push [SHARE ...]
 
 The peer saves over its checkpoint in tmpfs and reloads it. Without a GPU, a tiny model checks that
 the benchmark runs.
@@ -32,11 +32,16 @@ async def push(server: Ours | Stock, model: Any, checkpoint: Path) -> str | None
 
 
 async def compare(
-    servers: list[Ours | Stock], model: Any, checkpoint: Path, figures: Figures, rounds: int
+    servers: list[Ours | Stock],
+    model: Any,
+    checkpoint: Path,
+    figures: Figures,
+    rounds: int,
+    shares: tuple[float, ...],
 ) -> None:
     for server in servers:
         await server.draw([([100], {})], await push(server, model, checkpoint), max_tokens=1)
-    for share in (1, 0.02):
+    for share in shares:
         for server in alternating(servers, rounds):
             if share < 1 and isinstance(server, Ours):  # The peer's turn has changed the model too.
                 await server.draw(
@@ -63,13 +68,16 @@ def step(model: Any, share: float) -> None:
 
 
 def main(
-    *,
+    *shares: float,
     rounds: int = 3,
     shape: str = "1.5b",
     tokenizer: str = models.TOKENIZER,
     logs: Path | None = None,
 ) -> None:
-    """The store is in `logs`, which is in tmpfs by default."""
+    """`shares` of the values change, by default 1 and 0.02.
+
+    The store is in `logs`, which is in tmpfs by default.
+    """
     on_gpu = torch.cuda.is_available()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
@@ -89,7 +97,7 @@ def main(
         size = sum(each.nbytes for each in model.parameters()) / 2**20
         figures = Figures(f"{models.device_name()}, {size:.0f} MiB", None)
         stack.callback(figures.summarize)
-        asyncio.run(compare(servers, model, folder / "stock", figures, rounds))
+        asyncio.run(compare(servers, model, folder / "stock", figures, rounds, shares or (1, 0.02)))
 
 
 if __name__ == "__main__":

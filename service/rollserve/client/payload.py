@@ -2,6 +2,7 @@
 
 import struct
 import sys
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ from rollserve.weights.tensors import (
 Read = Callable[[int, int], Any]
 """Gives a tensor's bytes from one place up to another."""
 Tensors = list[tuple[TensorSpec, Read]]
+
+_SMALL_BYTES = 2 * limits.MIB
+_turn = threading.Lock()
 
 
 class Payload:
@@ -85,9 +89,8 @@ class Taker:
             self.sharded_on, tensor = tensor.device, tensor.detach().full_tensor()
         if sharded or self.copies:
             tensor = self.host_copy(name, tensor) if self.sends else None
-        return TensorSpec(name, _code(name, dtype), spec.shape), partial(
-            _read_tensor, tensor, dtype
-        )
+        read = _read_tensor if spec.size > _SMALL_BYTES else _read_in_turn
+        return TensorSpec(name, _code(name, dtype), spec.shape), partial(read, tensor, dtype)
 
     def _sent_dtype(self, name: str, tensor: Any) -> Any:
         """Rounding hides most changes of a step. vLLM may keep vectors and routers in float32."""
@@ -148,6 +151,13 @@ def _code(name: str, dtype: Any) -> str:
     if (known := str(dtype).removeprefix("torch.")) not in ALL_DTYPE_NAMES:
         raise BadRequestError(f"{name} is of type {known}; use {', '.join(DTYPE_NAMES)}")
     return ALL_DTYPE_NAMES[known]
+
+
+def _read_in_turn(*given: Any) -> Any:
+    """torch lets go of the interpreter's lock at every call. For small tensors, handing that among
+    threads would take several times as long as the work."""
+    with _turn:
+        return _read_tensor(*given)
 
 
 def _read_tensor(tensor: Any, dtype: Any, start: int, end: int) -> Any:

@@ -148,7 +148,7 @@ class Ingress:
         """Renews this ingress's leases, and acts on what the registry knows. Never returns."""
         await asyncio.gather(
             logs.repeat(self.registry.report, 0),
-            logs.repeat(self._take_aborts, 0),
+            logs.repeat(self._take_news, 0),
             logs.repeat(self._load_tokenizer, _GLANCE_SECONDS),
             logs.repeat(self._end_the_overdue, _GLANCE_SECONDS),
             logs.repeat(self._rebalance, _GLANCE_SECONDS),
@@ -177,9 +177,10 @@ class Ingress:
             metrics=list(self.metrics.registry.collect()),
         )
 
-    async def _take_aborts(self) -> None:
+    async def _take_news(self) -> None:
         for request_id in await self.registry.next_aborts():
             self._abort_here(request_id)
+        self.scheduler.dispatch_soon()
 
     async def _load_tokenizer(self) -> None:
         if (card := self.registry.state.card) is not None:

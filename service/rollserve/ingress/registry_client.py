@@ -79,7 +79,8 @@ class RegistryClient:
 
     async def next_aborts(self) -> set[str]:
         """Returns about once a second, and at once when something has changed."""
-        state, aborts = await self._registry.poll_fleet_state(self._id, self.state.pause)
+        known = self.state.pause, self.state.placements
+        state, aborts = await self._registry.poll_fleet_state(self._id, *known)
         self._hear(state)
         return aborts
 

@@ -73,7 +73,7 @@ class Scheduler:
         """Waits until the ticket names a replica, and holds its room there."""
         self._waiting[ticket] = placed = asyncio.get_running_loop().create_future()
         self._queue.push(ticket.flow, ticket)
-        self._dispatch_soon()
+        self.dispatch_soon()
         try:
             await placed
             self._placed.add(ticket)
@@ -95,7 +95,7 @@ class Scheduler:
         """Where the group is, what is left of it, and the tokens that it has been served since."""
         load = Load() if awaits_version else load
         if load.samples < ticket.load.samples or awaits_version != ticket.awaits_version:
-            self._dispatch_soon()
+            self.dispatch_soon()
         if ticket.replica:
             self.router.add_load(ticket.replica, ticket.load, -1)
         self.router.add_load(replica, load, 1)
@@ -132,7 +132,7 @@ class Scheduler:
         if self._waiting.pop(ticket, None) is not None:
             self._queue.remove(ticket.flow, ticket)
 
-    def _dispatch_soon(self) -> None:
+    def dispatch_soon(self) -> None:
         if self._waiting and not self._dispatch_due:
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
@@ -152,7 +152,7 @@ class Scheduler:
                 self.update(ticket, replica, ticket.route.load, len(ticket.route.prompt))
                 placed.set_result(None)
             self._withdraw(ticket)
-        self._dispatch_soon()
+        self.dispatch_soon()
 
     def _next(self) -> tuple[Ticket, list[str]] | None:
         """The first group that can go, and the replicas that would take it."""
@@ -186,7 +186,7 @@ class Scheduler:
     def _review(self) -> None:
         """Also ends the waits for full weights that no replica is going to hold."""
         self._review_due = False
-        self._dispatch_soon()
+        self.dispatch_soon()
         if (placements := self._state().placements) is None:
             return
         present = self.router.loads().keys()

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 from prometheus_client.core import Metric
@@ -29,7 +30,7 @@ from rollserve.core.model import ModelIdentity, ModelRecord
 from rollserve.core.policies import BASE, VersionId, check_identifier, check_name, split_reference
 from rollserve.core.status import Limits, ReplicaStatus, RolloutList, Scale, Status
 from rollserve.core.tasks import Signal, spawn, uninterrupted
-from rollserve.core.updates import WeightState
+from rollserve.core.updates import Placements, WeightState
 from rollserve.errors import (
     BadRequestError,
     ExpiredError,
@@ -51,6 +52,8 @@ _ORPHAN_SWEEP_SECONDS = 3600.0
 # Shorter than the idle timeout of common load balancers.
 _SETTLE_SECONDS = 50.0
 _GLANCE_SECONDS = 0.05
+# A step of a rolling update looks at every replica, so a large fleet takes them less often.
+_STEP_SECONDS_PER_REPLICA = 1e-4
 _METRICS_PER_SECOND = 50
 # Uploads must not keep a rollout's look-up waiting for a thread.
 _THREADS = 128
@@ -59,7 +62,8 @@ _THREADS = 128
 class Registry(WeightCalls):
     def __init__(self, settings: Settings) -> None:
         self._changed = Signal()
-        super().__init__(settings, self._model, self._changed.send)
+        self._step_due = asyncio.Event()
+        super().__init__(settings, self._model, self._on_new_version)
         self._record = self._store.model()
         self._members = Members(time.monotonic)
         self._metrics = FleetMetrics(time.monotonic)
@@ -211,11 +215,12 @@ class Registry(WeightCalls):
         return Exchanged(self._fleet_state(), answers, self._leases.in_step(ingress))
 
     async def poll_fleet_state(
-        self, ingress: str, known: PauseNotice
+        self, ingress: str, pause: PauseNotice, placements: Placements | None
     ) -> tuple[FleetState, set[str]]:
         """Also gives the ids of the rollouts that the ingress must abort."""
         aborts = self._leases.take_aborts(ingress)
-        if not aborts and not self._holds.pause.supersedes(known):
+        state = self._fleet_state()
+        if not (aborts or state.pause.supersedes(pause) or state.placements != placements):
             await self._next_change()
         return self._fleet_state(), aborts | self._leases.take_aborts(ingress)
 
@@ -246,6 +251,8 @@ class Registry(WeightCalls):
         before = self._members.replicas.get(report.id)
         if before is not None and report.generated_tokens > before.generated_tokens:
             self._leases.note_progress()
+        if state != self._members.states.get(report.id):
+            self._step_due.set()
         self._members.note_replica(report, state, port)
         if metrics is not None:
             self._metrics.add(report.id, metrics)
@@ -314,8 +321,21 @@ class Registry(WeightCalls):
                 spawn(logs.repeat(self._catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
             ]
             if self._rolling_update is not None:
-                self._chores.append(spawn(logs.repeat(self._rolling_update.step, _GLANCE_SECONDS)))
+                self._chores.append(spawn(logs.repeat(self._step_update, 0)))
         await self._changed.wait(_POLL_SECONDS)
+
+    def _on_new_version(self) -> None:
+        self._step_due.set()
+        self._changed.send()
+
+    async def _step_update(self) -> None:
+        assert self._rolling_update is not None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GLANCE_SECONDS):
+                await self._step_due.wait()
+        await asyncio.sleep(len(self._members.replicas) * _STEP_SECONDS_PER_REPLICA)
+        self._step_due.clear()
+        self._rolling_update.step()
 
     async def _drop_stale(self) -> None:
         self._leases.drop_stale()

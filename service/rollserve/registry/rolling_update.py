@@ -37,7 +37,7 @@ class RollingUpdate:
             asked = "the base model" if version == BASE else str(version)
             raise ExpiredError(f"{asked} has expired: with full weights, only {newest} is served")
 
-    async def step(self) -> None:
+    def step(self) -> None:
         newest, states, moves = self._newest(), self._members.states, {}
         # After a restart, a replica that is moving or a rollout that is running may be unheard yet.
         if self._members.complete:

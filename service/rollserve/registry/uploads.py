@@ -70,10 +70,10 @@ class Uploads:
     def plan(self, upload_id: str) -> Plan:
         return self._find(upload_id).plan
 
-    async def note(self, upload_id: str, index: int, note: Note) -> None:
+    async def note(self, upload_id: str, notes: dict[int, Note]) -> None:
         if upload_id in self._given_up:
             await self._clear(upload_id)
-        self._find(upload_id).notes[index] = note
+        self._find(upload_id).notes.update(notes)
 
     async def refuse(self, upload_id: str, error: RollserveError) -> str | None:
         """Gives its policy, the first time. Parts travel side by side, so several may fail."""

@@ -69,8 +69,8 @@ class WeightCalls:
     async def upload_plan(self, upload_id: str) -> Plan:
         return self._uploads.plan(upload_id)
 
-    async def note_part(self, upload_id: str, index: int, note: Note) -> None:
-        await self._uploads.note(upload_id, index, note)
+    async def note_parts(self, upload_id: str, notes: dict[int, Note]) -> None:
+        await self._uploads.note(upload_id, notes)
 
     async def refuse_upload(self, upload_id: str, error: RollserveError) -> None:
         if policy := await uninterrupted(self._uploads.refuse(upload_id, error)):

@@ -146,22 +146,26 @@ class Bucket:
             self._objects.put(key, data, mode="overwrite" if overwrite else "create")
             return
         # The name must not reach the disk before the bytes do.
-        draft = f"drafts/{uuid.uuid4().hex}"
+        path = self.folder / (draft := f"drafts/{uuid.uuid4().hex}")
         try:
-            (self.folder / "drafts").mkdir(exist_ok=True)
-            (self.folder / draft).write_bytes(data)
-            self.sync(draft)
+            path.parent.mkdir(exist_ok=True)
+            with path.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file)
             self._objects.rename(draft, key, overwrite=overwrite)
-            self.sync(key)
-        finally:
-            self.delete(draft)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+        self.sync(key)
 
     def sync(self, key: str) -> None:
         """obstore does not flush what it writes to a folder."""
         if self.folder is None:
             return
-        for path in (Path(key), *Path(key).parents):
-            descriptor = os.open(self.folder / path, os.O_RDONLY)
+        names = [str(self.folder), *key.split("/")]
+        for depth in range(len(names), 0, -1):
+            descriptor = os.open("/".join(names[:depth]), os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:

@@ -16,7 +16,7 @@ from cachetools import TTLCache
 from rollserve.core import limits
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import Published, Push, UploadRequest, VersionId
-from rollserve.core.tasks import uninterrupted
+from rollserve.core.tasks import SharedCalls, uninterrupted
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
@@ -72,7 +72,7 @@ class Books(Protocol):
 
     async def upload_plan(self, upload_id: str) -> Plan: ...
 
-    async def note_part(self, upload_id: str, index: int, note: Note) -> None: ...
+    async def note_parts(self, upload_id: str, notes: dict[int, Note]) -> None: ...
 
     async def refuse_upload(self, upload_id: str, error: RollserveError) -> None: ...
 
@@ -93,6 +93,9 @@ class Receiver:
         self._bucket = bucket
         self._threads = ThreadPoolExecutor(_THREADS, "receiver")
         self._plans: TTLCache[str, Plan] = TTLCache(limits.UPLOADS, limits.UPLOAD_IDLE_SECONDS)
+        self._ask_for_plan = SharedCalls(self._fetch_plan)
+        self._notes: dict[str, dict[int, Note]] = {}
+        self._send_notes = SharedCalls(lambda key: books.note_parts(key, self._notes.pop(key)))
         self._in_one_piece = asyncio.Semaphore(limits.UPLOADS)
 
     async def push(self, push: Push, weights: Any) -> Published:
@@ -129,9 +132,15 @@ class Receiver:
         return bytes(await self._run(reader.part, index))
 
     async def _plan(self, upload_id: str) -> Plan:
-        if (plan := self._plans.get(upload_id)) is None:
-            self._plans[upload_id] = plan = await self._books.upload_plan(upload_id)
+        while (plan := self._plans.get(upload_id)) is None:
+            await self._ask_for_plan(upload_id)
         return plan
+
+    async def _fetch_plan(self, upload_id: str) -> None:
+        if upload_id not in self._plans:
+            if (plan := await self._books.upload_plan(upload_id)).request.header is not None:
+                await self._run(lambda: plan.checks)  # Or each of the first parts would make them.
+            self._plans[upload_id] = plan
 
     async def _put(self, upload_id: str, plan: Plan, index: int, data: memoryview) -> None:
         try:
@@ -139,7 +148,8 @@ class Receiver:
         except (BadRequestError, UnavailableError) as error:
             await self._books.refuse_upload(upload_id, error)
             raise
-        await self._books.note_part(upload_id, index, note)
+        self._notes.setdefault(upload_id, {})[index] = note
+        await self._send_notes(upload_id)
 
     def _take(self, key: str, plan: Plan, index: int, data: memoryview) -> Note:
         digest = b""

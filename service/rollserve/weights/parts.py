@@ -17,6 +17,7 @@ DIGEST_BYTES = 32
 
 _OF_PARTS = "sha256-parts:"
 _LONGEST_GAP = 256
+_ROW = 32
 
 
 def digest(data: Any) -> bytes:
@@ -53,7 +54,12 @@ def read_patch(patch: Any, size: int) -> tuple[Any, Any]:
     if count < 0 or rest or size % 2:
         raise ValueError("this is no patch")
     gaps = np.frombuffer(patch, np.uint8, count, DIGEST_BYTES + 2 * count)
-    places = np.cumsum(gaps, dtype=np.int64) + np.arange(count)
+    # numpy holds the interpreter's lock through one long running sum, but not through many.
+    rows = np.ones((count // _ROW + 1, _ROW), np.int64)
+    places = rows.reshape(-1)[:count]
+    places += gaps
+    rows.cumsum(1, out=rows)
+    rows += (rows[:, -1].cumsum() - rows[:, -1] - 1)[:, None]
     if count and 2 * places[-1] >= size:
         raise ValueError("the patch goes beyond the part")
     return places, np.frombuffer(patch, "<u2", count, DIGEST_BYTES)

@@ -4,6 +4,7 @@ vLLM's `add_lora` reads, casts and pins an adapter on the engine's loop, and dec
 meanwhile. Here a thread does that, and the loop only copies the result into its slot.
 """
 
+import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.utils.platform_utils import is_pin_memory_available
 
+from rollserve.core.limits import PART_BYTES
 from rollserve.engine import compat
 from rollserve.engine.plain_adapter import WEIGHTS_FILE
 from rollserve.weights.tensors import TensorFile
+
+_READERS = 4
 
 
 class Stage:
@@ -52,8 +56,13 @@ class Stage:
             torch.cuda.set_device(self._manager.device)
             self._copied.synchronize()
         buffer = self._buffer.numpy()
-        with (folder / WEIGHTS_FILE).open("rb") as file:
-            weights = TensorFile([buffer[: file.readinto(buffer)]])
+        with (folder / WEIGHTS_FILE).open("rb") as file, ThreadPoolExecutor(_READERS) as readers:
+
+            def read(start: int) -> int:
+                return os.preadv(file.fileno(), [buffer[start : start + PART_BYTES]], start)
+
+            size = sum(readers.map(read, range(0, file.seek(0, os.SEEK_END), PART_BYTES)))
+        weights = TensorFile([buffer[:size]])
         dtype = self._manager.lora_config.lora_dtype
         tensors = {
             name: self._buffer.narrow(0, weights.offsets[name], spec.size)
