@@ -225,6 +225,6 @@ def _check(plan: Plan, index: int, digest: bytes, data: memoryview) -> None:
     if data[: parts.DIGEST_BYTES] != parts.seal(index, before, digest, changes):
         raise BadRequestError(f"the patch for part {index} is damaged, or not from {plan.base}")
     try:
-        plan.checks.check_patch(start, *parts.read_patch(data, size))
+        plan.checks.check_patch(start, size, data)
     except ValueError as error:
         raise BadRequestError(f"part {index}: {error}") from None

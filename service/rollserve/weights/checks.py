@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple, Self
@@ -13,6 +14,7 @@ from rollserve.core.model import ModelRecord
 from rollserve.core.policies import FULL_WEIGHTS
 from rollserve.errors import BadRequestError, quote
 from rollserve.weights import adapters, full_weights
+from rollserve.weights.parts import places_after, read_patch
 from rollserve.weights.tensors import ITEM_BYTES, TensorFile, TensorSpec
 from rollserve.weights.values import check_magnitude
 
@@ -72,14 +74,21 @@ class Checks:
             if (count := (last - first) // width) > 0:
                 check_magnitude(span.spec, data[first : first + count * width], span.scale)
 
-    def check_patch(self, start: int, places: Any, words: Any) -> None:
+    def check_patch(self, start: int, size: int, patch: Any) -> None:
         """A float's last word has its exponent, and so tells enough."""
-        header = np.frombuffer(self.header[start:], np.uint8)
+        gaps, words = read_patch(patch, size)
+        spans = list(self._within(start, start + size))
+        kinds = {(span.spec.dtype, span.scale) for span in spans}
+        if start >= len(self.header) and len(words) and kinds in ({("BF16", 1)}, {("F16", 1)}):
+            with suppress(BadRequestError):  # Only a fault needs the words' places.
+                check_magnitude(spans[0].spec, words)
+                return
+        header, places = np.frombuffer(self.header[start:], np.uint8), places_after(gaps)
         count = np.searchsorted(places, len(header) // 2)
         _check_header(
             (header[: len(header) & ~1].view("<u2")[places[:count]] == words[:count]).all()
         )
-        for span in self._within(start, start + 2 * int(places.max(initial=0)) + 2):
+        for span in spans:
             width = ITEM_BYTES[span.spec.dtype]
             own = slice(*np.searchsorted(places, [(edge - start) // 2 for edge in span[:2]]))
             last = words[own] if width == 2 else words[own][(places[own] + 1) % (width // 2) == 0]

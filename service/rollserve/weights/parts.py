@@ -49,25 +49,29 @@ def diff(old: Any, new: Any) -> bytes | None:
 
 
 def read_patch(patch: Any, size: int) -> tuple[Any, Any]:
-    """The places of its words in a part of that size, and their values."""
+    """The gaps before its words in a part of that size, and their values."""
     count, rest = divmod(len(patch) - DIGEST_BYTES, 3)
     if count < 0 or rest or size % 2:
         raise ValueError("this is no patch")
     gaps = np.frombuffer(patch, np.uint8, count, DIGEST_BYTES + 2 * count)
+    if 2 * (int(gaps.sum()) + count) > size:
+        raise ValueError("the patch goes beyond the part")
+    return gaps, np.frombuffer(patch, "<u2", count, DIGEST_BYTES)
+
+
+def places_after(gaps: Any) -> Any:
     # numpy holds the interpreter's lock through one long running sum, but not through many.
-    rows = np.ones((count // _ROW + 1, _ROW), np.int64)
-    places = rows.reshape(-1)[:count]
+    rows = np.ones((len(gaps) // _ROW + 1, _ROW), np.int64)
+    places = rows.reshape(-1)[: len(gaps)]
     places += gaps
     rows.cumsum(1, out=rows)
     rows += (rows[:, -1].cumsum() - rows[:, -1] - 1)[:, None]
-    if count and 2 * places[-1] >= size:
-        raise ValueError("the patch goes beyond the part")
-    return places, np.frombuffer(patch, "<u2", count, DIGEST_BYTES)
+    return places
 
 
 def apply(patch: Any, part: Any) -> None:
-    places, values = read_patch(patch, len(part))
-    np.frombuffer(part, "<u2")[places] = values
+    gaps, values = read_patch(patch, len(part))
+    np.frombuffer(part, "<u2")[places_after(gaps)] = values
 
 
 class Verifier:
