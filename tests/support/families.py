@@ -117,7 +117,9 @@ FAMILIES = {
     "GLM": Family("glm"),
     "GLM-4": Family("glm4"),
     "GLM-4.5": Family("glm4_moe", {"head_dim": 32}),
-    "GLM-4.7-Flash": Family("glm4_moe_lite", _MLA, refused=("kv_b_proj",), needs_gpu=True),
+    "GLM-4.7-Flash": Family(
+        "glm4_moe_lite", _MLA | {"first_k_dense_replace": 1}, refused=("kv_b_proj",), needs_gpu=True
+    ),
     "DeepSeek-V2": Family("deepseek_v2", _MLA, refused=("kv_b_proj",), needs_gpu=True),
     "DeepSeek-V3": Family("deepseek_v3", _MLA, refused=("kv_b_proj",), needs_gpu=True),
     "OLMo": Family("olmo", {"num_key_value_heads": 4}),
@@ -139,7 +141,11 @@ FAMILIES = {
     "SmolLM3": Family("smollm3", {"no_rope_layers": [1, 0]}),
     "SmolVLM": Family("smolvlm", {}, _TOWER),
     "gpt-oss": Family("gpt_oss", _ALTERNATING | {"rope_parameters": _GPT_OSS}, needs_gpu=True),
-    "LFM2": Family("lfm2", {"layer_types": ["conv", "full_attention"]}, needs_gpu=True),
+    "LFM2": Family(
+        "lfm2",
+        {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
+        needs_gpu=True,
+    ),
     "Command R7B": Family("cohere2", _ALTERNATING),
     "EXAONE 4": Family("exaone4", _ALTERNATING),
     "Seed-OSS": Family("seed_oss"),

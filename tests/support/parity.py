@@ -100,7 +100,12 @@ async def measure(family, folder, compiled=False, **options):
 
         gaps, refused, offered = {"the base": await gap(bare, base, None, base)}, set(), []
         for kind, names in kinds(base).items():
-            trained = models.with_adapter(base, 0, std=0.3, target_modules=names)
+            try:
+                trained = models.with_adapter(base, 0, std=0.3, target_modules=names)
+            except ValueError as error:
+                if "incompatible with Mamba" in str(error):  # PEFT itself refuses those.
+                    continue
+                raise
             try:
                 if not kind.startswith(bare.engine.record.unused):
                     gaps[kind] = await pushed(trained, trained)

@@ -24,10 +24,16 @@ def prepare(settings: Settings, folder: Path) -> dict[str, Any]:
     """Gives the engine arguments that a family cannot start without."""
     os.environ[plugin.MODEL_TYPE_VARIABLE] = kind = _model_type(folder)
     plugin.prepare()
+    if kind.startswith(("qwen3_5", "qwen3_next")) and compat.TAKES_OUR_KERNELS:
+        return {
+            "gdn_prefill_backend": "triton"
+        }  # A Hopper would compile FlashInfer's at first use.
     mend = {
+        "deepseek_v3": _with_sigmoid_routing,
         "gemma3": _with_whole_images if max_images(settings, folder) else None,
         "gemma4": _with_global_head_size,
         "gemma4_text": _with_global_head_size,
+        "granitemoehybrid": _with_mamba_layers if compat.TAKES_OUR_KERNELS else None,
         "ministral3": _with_query_scaling,
         "mistral3": _with_query_scaling,
         "olmo3": _with_one_rope,
@@ -57,6 +63,19 @@ def _with_whole_images(config: Any) -> Any:
 def _with_normalized_routing(config: Any) -> Any:
     """transformers always does that, and no longer writes the field that vLLM reads."""
     config.get_text_config().norm_topk_prob = True
+    return config
+
+
+def _with_sigmoid_routing(config: Any) -> Any:
+    """transformers always does that, and vLLM takes a config without the fields for softmax."""
+    config.topk_method, config.scoring_func = "noaux_tc", "sigmoid"
+    return config
+
+
+def _with_mamba_layers(config: Any) -> Any:
+    """transformers renames Granite 4's kinds of layer as it reads them."""
+    names = {"linear_attention": "mamba", "full_attention": "attention"}
+    config.layer_types = [names.get(each, each) for each in getattr(config, "layer_types", ())]
     return config
 
 

@@ -117,6 +117,7 @@ def describe_layers(manager: Any, ends: Ends) -> dict[str, Any]:
                 modules |= dict.fromkeys(names, {"target": target} | own)
     for target, (name, inputs, outputs) in ends.names.items():
         own = {"target": target, "in_features": inputs, "out_features": outputs}
+        name = re.sub(r"\.embedding$", ".embed_tokens", name)  # gpt-oss's
         modules |= dict.fromkeys(_trainer_names(name, mapper), own)
     return {"modules": modules, "refused": refused, "tower": _tower(manager, mapper)}
 
