@@ -41,8 +41,8 @@ class _Kept:
 
 class Extras:
     def __init__(self, runner: Any) -> None:
-        self.routes: Callable[[int, int, int], np.ndarray] | None = None
-        """By a row of the batch, and a range of positions."""
+        self.routes: Callable[[Any, np.ndarray], np.ndarray] | None = None
+        """By rows of the batch, and positions."""
         self._runner = runner
         self._kept: dict[str, _Kept] = {}
         self._metadata: Any = None
@@ -59,8 +59,9 @@ class Extras:
                     kept = self._kept.setdefault(asked["key"], _Kept(request, asked))
                     self._asking.append((row, kept))
             self._drop_orphans()
+        lengths = runner.optimistic_seq_lens_cpu.numpy()
         self._step = [
-            (row, int(runner.optimistic_seq_lens_cpu[row]), kept)
+            (row, int(lengths[row]), kept)
             for row, kept in self._asking
             if not runner.discard_request_mask.np[row]
         ]
@@ -88,13 +89,15 @@ class Extras:
             found.tokens[position] = _Token(row, tokens, untruncated, masks[row])
 
     def note_routes(self) -> None:
-        for row, position, kept in self._step:
-            if self.routes is not None and kept.asked["return_routed_experts"]:
-                first = position == kept.request.num_prompt_tokens
-                kept.tokens[position].experts = self.routes(
-                    row, 0 if first else position - 1, position
-                )
+        asking = [each for each in self._step if each[2].asked["return_routed_experts"]]
         self._step = []
+        if self.routes is None or not asking:
+            return
+        rows, positions, _ = zip(*asking, strict=True)
+        latest = self.routes(np.array(rows), np.array(positions) - 1)[:, None]
+        for (row, position, kept), own in zip(asking, latest, strict=True):
+            first = position == kept.request.num_prompt_tokens
+            kept.tokens[position].experts = self.routes(row, np.arange(position)) if first else own
 
     def take(self, key: str, position: int, ids: list[int], last: bool) -> dict[str, bytes] | str:
         """A chunk's columns, or why there are none."""
@@ -115,9 +118,8 @@ class Extras:
             columns["mask_sizes"] = np.array(list(map(len, masks)), np.int32)
             columns["mask_ids"] = np.concatenate(masks)
         if routes := [each.experts for each in found if each.experts is not None]:
-            if not all(map(len, routes)):
+            if (rows := np.concatenate(routes)).min() < 0:
                 return "vLLM has not captured the experts of this model"
-            rows = np.concatenate(routes).astype(np.int16)
             columns["prompt_experts"], columns["experts"] = np.split(rows, [-len(ids)])
         return {name: values.tobytes() for name, values in columns.items()}
 

@@ -23,13 +23,14 @@ def capture_routing(runner: Any) -> tuple[int, int] | str:
             return "the experts' kernel routes by itself; set moe_backend to triton"
     routed = [layer.layer_id for layer in layers]
 
-    def read(row: int, start: int, end: int) -> np.ndarray:
-        """Empty if a position has one expert twice, which is how vLLM's zeros show."""
+    def read(rows: Any, positions: np.ndarray) -> np.ndarray:
+        """-1 where a position has one expert twice, which is how vLLM's zeros show."""
         table = runner.input_batch.block_table[0]
-        blocks, offsets = np.divmod(np.arange(start, end), table.block_size)
-        slots = table.get_numpy_array()[row, blocks] * table.block_size + offsets
-        found = np.asarray(capturer._host_buffer_view[slots])
-        return found if np.diff(np.sort(found[:, routed])).all() else found[:0]
+        blocks, offsets = np.divmod(positions, table.block_size)
+        slots = table.get_numpy_array()[rows, blocks] * table.block_size + offsets
+        found = np.array(capturer._host_buffer_view[slots], np.int16)
+        found[~np.diff(np.sort(found[:, routed])).all((1, 2))] = -1
+        return found
 
     if capturer._host_buffer_view is not None:  # Only the first rank has it.
         runner.extras.routes = read
