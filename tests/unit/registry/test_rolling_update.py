@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve.core.holds import PauseRequest
+from rollserve.core.jobs import PauseNotice
 from rollserve.core.policies import BASE, Push, Rollback, VersionId
-from rollserve.core.updates import WeightState
+from rollserve.core.updates import Placements, WeightState
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
@@ -216,3 +217,12 @@ async def test_nothing_is_lost_wrong_or_stale_among_pushes_and_faults(tmp_path, 
                 assert floor <= versions[0]
                 assert len(versions) == 1 or mode == "switch"
             assert {sample.finish_reason for sample in samples(result)} == {"length"}
+
+
+async def test_an_ingress_hears_at_once_of_a_move_between_its_polls(tmp_path):
+    async with cluster(tmp_path, 1, full_weights=True) as (fleet, door):
+        await door.run(request([[1]]))
+        poll = fleet.registry.poll_fleet_state("late", PauseNotice(), Placements())
+        with pytest.raises(StopIteration) as ended:  # It never waited.
+            poll.send(None)
+        assert ended.value.value[0].placements.serving.keys() == {BASE}
