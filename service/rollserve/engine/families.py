@@ -17,7 +17,7 @@ _VERIFIED = resources.files(__package__) / "verified.txt"
 _SEEING = ("gemma3", "idefics3", "qwen2_5_vl", "qwen3_vl")
 _IMAGES = 16
 # Those whose adapters on experts agreed with PEFT.
-_ADAPTING_EXPERTS = ("qwen3_moe",)
+_ADAPTING_EXPERTS = ("gpt_oss", "mixtral", "qwen3_moe")
 
 
 def prepare(settings: Settings, folder: Path) -> dict[str, Any]:

@@ -24,8 +24,8 @@ def model(name="Qwen3MoeForCausalLM", kind="qwen3_moe", images=False, length=128
     ("given", "expert_adapters", "named"),
     [
         (model(), True, None),
-        (model("MixtralForCausalLM", "mixtral"), False, None),
-        (model("MixtralForCausalLM", "mixtral"), True, "adapters on experts are unverified"),
+        (model("OlmoeForCausalLM", "olmoe"), False, None),
+        (model("OlmoeForCausalLM", "olmoe"), True, "adapters on experts are unverified"),
         (model("NewForCausalLM"), False, "NewForCausalLM is unverified"),
         (model(images=True), False, "images are unverified"),
         (model(rope=LONG_ROPE), False, None),
