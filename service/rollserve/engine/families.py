@@ -25,9 +25,8 @@ def prepare(settings: Settings, folder: Path) -> dict[str, Any]:
     os.environ[plugin.MODEL_TYPE_VARIABLE] = kind = _model_type(folder)
     plugin.prepare()
     if kind.startswith(("qwen3_5", "qwen3_next")) and compat.TAKES_OUR_KERNELS:
-        return {
-            "gdn_prefill_backend": "triton"
-        }  # A Hopper would compile FlashInfer's at first use.
+        # On a Hopper, vLLM would take FlashInfer's kernel, which nvcc must first compile.
+        return {"gdn_prefill_backend": "triton"}
     mend = {
         "deepseek_v3": _with_sigmoid_routing,
         "gemma3": _with_whole_images if max_images(settings, folder) else None,

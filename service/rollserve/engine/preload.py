@@ -26,9 +26,7 @@ def begin() -> None:
     """Not for a CPU, where vLLM sets variables that count only as a process starts."""
     ForkServerContext.Process = _Process
     # As in vLLM's own server. The worker's imports could start CUDA, which no fork survives.
-    multiprocessing.set_forkserver_preload(
-        ["vllm.v1.engine.async_llm"]
-    )
+    multiprocessing.set_forkserver_preload(["vllm.v1.engine.async_llm"])
     forkserver.ensure_running()
 
 
