@@ -147,7 +147,7 @@ def test_it_starts_on_a_busy_machine(base, model_folder, tmp_path):
 @pytest.mark.long
 def test_stopping_during_the_start_leaves_nothing(base, model_folder, tmp_path):
     with Service(model_folder, tmp_path / "store") as service:
-        wait_for(lambda: any("EngineCore" in each.name() for each in service.processes()))
+        wait_for(lambda: any("EngineCore" in each.info["name"] for each in service.processes()))
         assert service.stop() == 0
         assert service.processes() == []
 
@@ -189,7 +189,7 @@ def test_a_hung_engine_is_ended_and_its_samples_go_on(base, model_folder, tmp_pa
         ThreadPoolExecutor(1) as pool,
     ):
         client = service.wait_until_ready().client()
-        engine = [each for each in service.processes() if "VLLM::" in each.name()]
+        engine = [each for each in service.processes() if "VLLM::" in each.info["name"]]
         running = pool.submit(client.rollout, [[5]], n=8, max_tokens=1000, ignore_eos=True)
         wait_for(service.generated)
         next(each for each in engine if "Worker" in each.name()).suspend()

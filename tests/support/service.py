@@ -113,10 +113,10 @@ class Service:
         return self.process.wait(60)
 
     def processes(self):
-        """All that it started, orphans too."""
+        """All that it started, orphans too. One may end at once, so its name is in `info`."""
         return [
             process
-            for process in psutil.process_iter(["cwd"])
+            for process in psutil.process_iter(["cwd", "name"])
             if process.info["cwd"] == str(self.folder)
         ]
 
@@ -147,7 +147,9 @@ class Service:
         """As a power cut would. What it then cannot clean up is removed."""
         processes = self.processes()
         files = {
-            Path(process.environ()["TMPDIR"]) for process in processes if "raylet" in process.name()
+            Path(process.environ()["TMPDIR"])
+            for process in processes
+            if "raylet" in process.info["name"]
         }
         # A semaphore is mapped under a name that it no longer has, so they are known by inode.
         maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in processes)

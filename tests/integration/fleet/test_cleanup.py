@@ -24,7 +24,7 @@ def nothing_is_left_running(service):
     after = service.wait_until_idle().replicas
     assert [(replica.pid, replica.state) for replica in after] == [(pid, "ready") for pid in before]
     # Samples that ran on inside vLLM would not be counted, but would keep its workers busy.
-    engines = [process for process in service.processes() if "EngineCore" in process.name()]
+    engines = [process for process in service.processes() if "EngineCore" in process.info["name"]]
     assert len(engines) == 2
     workers = [worker for engine in engines for worker in (engine, *engine.children())]
     wait_for(lambda: max(worker.cpu_percent(0.15) for worker in workers) < 30, 20)
