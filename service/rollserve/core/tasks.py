@@ -29,6 +29,12 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     return await asyncio.shield(spawn(work))
 
 
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
 class Signal:
     """Wakes all who wait for it at that moment."""
 
@@ -40,10 +46,7 @@ class Signal:
         self._event = asyncio.Event()
 
     async def wait(self, seconds: float | None = None) -> None:
-        """Returns after `seconds` at the latest."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._event.wait()
+        await wait_at_most(self._event, seconds)
 
 
 class SharedCalls:

@@ -19,7 +19,7 @@ from rollserve.core.limits import MIB
 from rollserve.core.messages import DesiredState
 from rollserve.core.pacing import INLINE_SIZE, offload
 from rollserve.core.status import ReplicaStatus
-from rollserve.core.tasks import collect_rarely, spawn
+from rollserve.core.tasks import collect_rarely, spawn, wait_at_most
 from rollserve.engine import preload
 from rollserve.errors import RollserveError, UnavailableError
 from rollserve.fleet import registry
@@ -181,9 +181,7 @@ class Replica:
         state = runner.weight_state if runner else None
         allowed = await self._registry.report(self._status, metrics, state, self.source.port)
         self._reports_without_metrics = skips - 1 if skips else allowed
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_REPORT_SECONDS if runner else _PULSE_SECONDS):
-                await self._report_due.wait()
+        await wait_at_most(self._report_due, _REPORT_SECONDS if runner else _PULSE_SECONDS)
 
     async def _obey(self, runner: GroupRunner) -> None:
         self._desired = await self._registry.poll_desired_state(self._desired)

@@ -7,7 +7,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 
 from prometheus_client.core import Metric
@@ -29,7 +28,7 @@ from rollserve.core.messages import (
 from rollserve.core.model import ModelIdentity, ModelRecord
 from rollserve.core.policies import BASE, VersionId, check_identifier, check_name, split_reference
 from rollserve.core.status import Limits, ReplicaStatus, RolloutList, Scale, Status
-from rollserve.core.tasks import Signal, spawn, uninterrupted
+from rollserve.core.tasks import Signal, spawn, uninterrupted, wait_at_most
 from rollserve.core.updates import Placements, WeightState
 from rollserve.errors import (
     BadRequestError,
@@ -330,9 +329,7 @@ class Registry(WeightCalls):
 
     async def _step_update(self) -> None:
         assert self._rolling_update is not None
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_GLANCE_SECONDS):
-                await self._step_due.wait()
+        await wait_at_most(self._step_due, _GLANCE_SECONDS)
         await asyncio.sleep(len(self._members.replicas) * _STEP_SECONDS_PER_REPLICA)
         self._step_due.clear()
         self._rolling_update.step()
