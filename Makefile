@@ -47,7 +47,8 @@ test-rest:
 
 test-gpu: install
 	@test $(DEVICE) = gpu || { echo "This needs a GPU"; exit 1; }
-	$(BIN)/pytest tests/kernels tests/models/test_experts.py -m ""
+	$(BIN)/pytest tests/kernels
+	$(BIN)/pytest tests/models/test_experts.py -m ""
 	$(BIN)/pytest tests/models/test_families.py -m long -k compiled
 	$(BIN)/python -m benchmarks.agreement
 
