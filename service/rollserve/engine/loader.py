@@ -99,9 +99,13 @@ class Loader:
     async def _load_staged(self, adapter: LoRARequest) -> None:
         call = self._llm.collective_rpc
         await call("rollserve_stage", args=(adapter.lora_int_id, adapter.lora_path))
-        # One call commits on all ranks, so they must all be ready first.
-        while not all(await call("rollserve_staged")):  # noqa: ASYNC110
+        # All ranks must commit in one call. A lone rank is not asked first, since each call waits
+        # for the engine's step.
+        alone = self._llm.vllm_config.parallel_config.world_size == 1
+        while not (alone or all(await call("rollserve_staged"))):  # noqa: ASYNC110
             await asyncio.sleep(_STAGE_POLL_SECONDS)
-        if failure := next(filter(None, await call("rollserve_commit")), None):
+        while not all(outcomes := await call("rollserve_commit")):  # noqa: ASYNC110
+            await asyncio.sleep(_STAGE_POLL_SECONDS)
+        if failure := next((each for each in outcomes if each is not True), None):
             await self.unload(adapter)
             raise RollserveError(f"the engine could not load {adapter.lora_name}: {failure}")

@@ -99,8 +99,9 @@ class WorkerExtension:
     def rollserve_staged(self) -> bool:
         return self._rollserve_stage.done()
 
-    def rollserve_commit(self) -> str | None:
-        return _failure(self._rollserve_stage.commit)
+    def rollserve_commit(self) -> bool | str:
+        """False while the adapter is being read. A text says why it failed."""
+        return self._rollserve_stage.done() and (_failure(self._rollserve_stage.commit) or True)
 
     def rollserve_replace(self, files: list[str], record: str, scale: float) -> str | None:
         from rollserve.engine.worker.reload import replace_weights
