@@ -1,5 +1,8 @@
 """Our model runner on a CPU, where Triton's interpreter runs its kernels."""
 
+import time
+
+import torch
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -8,6 +11,20 @@ from rollserve.engine.worker.runner import ModelRunner
 
 # Bursts as long as a GPU's, however slow the interpreter is.
 pace._BURST_SECONDS, pace._MOST_STEPS = 1e6, 3
+
+
+class Event:
+    def __init__(self, **_):
+        pass
+
+    def record(self):
+        self.at = time.monotonic()
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, later):
+        return (later.at - self.at) * 1000
 
 
 class Runner(ModelRunner, CPUModelRunner):
@@ -22,3 +39,4 @@ class Worker(CPUWorker):
     def init_device(self):
         super().init_device()
         self.model_runner = Runner(self.vllm_config, self.model_runner.device)
+        torch.cuda.Event = Event

@@ -137,7 +137,7 @@ class Core:
                     self.burst_tokens += 1
         sampled = [[ids[0] for ids, _ in own] for own in rows.values()]
         output = self.output(rows, sampled, np.cumsum([0, *map(len, sampled)]).tolist())
-        output.rollserve_right = right
+        output.rollserve_right, output.rollserve_seconds = right, [0, 0.01]
         return output
 
     def write(self, name, place, token):

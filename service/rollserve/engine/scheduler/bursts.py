@@ -4,7 +4,6 @@ A series of bursts begins and ends with nothing in flight. During it the worker'
 each sample is, the scheduler learns that from each output, and vLLM's runner is told at the end.
 """
 
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,8 +39,7 @@ class Bursts:
         self._placeholders = int(asynchronous)
         self._pace = _make_pace(scheduler.vllm_config)
         self._calm = 0
-        self._in_flight: deque[tuple[Burst, float]] = deque()
-        self._arrived_at = 0.0
+        self._in_flight: deque[Burst] = deque()
         self._series: dict[str, int] = {}
         """Each request's length when it began."""
 
@@ -71,14 +69,11 @@ class Bursts:
         decodes = count == len(output.num_scheduled_tokens) and not output.scheduled_new_reqs
         self._calm = self._calm + 1 if decodes and not output.preempted_req_ids else 0
         if count:
-            self._in_flight.append((Burst(), 0.0))
+            self._in_flight.append(Burst())
 
     def settle(self, output: SchedulerOutput, model_output: Any) -> None:
         """Leaves each request as if its tokens had been scheduled one by one."""
-        if not output.num_scheduled_tokens:
-            return
-        (burst, sent_at), now = self._in_flight.popleft(), time.monotonic()
-        if not burst.steps:
+        if not output.num_scheduled_tokens or not (burst := self._in_flight.popleft()).steps:
             return
         requests = self._scheduler.requests
         for name, tokens in zip(model_output.req_ids, model_output.sampled_token_ids, strict=True):
@@ -86,9 +81,9 @@ class Bursts:
                 request.num_computed_tokens += len(tokens)
                 request.num_output_placeholders += len(tokens) * self._placeholders
                 request.rollserve_learned = request.num_computed_tokens + 1
-        seconds, self._arrived_at = now - max(sent_at, self._arrived_at), now
-        right = model_output.rollserve_right
-        self._pace.note(len(burst.limits) * (1 + burst.drafts), seconds / burst.steps, right)
+        right, (idle, busy) = model_output.rollserve_right, model_output.rollserve_seconds
+        tokens = len(burst.limits) * (1 + burst.drafts)
+        self._pace.note(tokens, busy / burst.steps, idle, right)
         if burst.drafts:
             self.stats = stats = self.stats or SpecDecodingStats.new(DRAFTS)
             stats.num_drafts += sum(right)
@@ -114,9 +109,9 @@ class Bursts:
             min(each.num_prompt_tokens + each.max_tokens, scheduler.max_model_len) - each.num_tokens
             for each in running
         ]
-        steps = min(steps, max(rooms) - sum(each.steps for each, _ in self._in_flight))
+        steps = min(steps, max(rooms) - sum(each.steps for each in self._in_flight))
         burst = Burst(steps, drafts)
-        ahead = sum(each.steps * (1 + each.drafts) for each, _ in [*self._in_flight, (burst, 0)])
+        ahead = sum(each.steps * (1 + each.drafts) for each in [*self._in_flight, burst])
         counts = [min(room, ahead) for room in rooms]
         if steps <= 0 or (blocks := self._allocate(counts)) is None:
             return None
@@ -133,7 +128,7 @@ class Bursts:
             running, [], scheduled, {}, blocks
         )
         output.finished_req_ids, scheduler.finished_req_ids = scheduler.finished_req_ids, set()
-        self._in_flight.append((burst, time.monotonic()))
+        self._in_flight.append(burst)
         return output
 
     def _allocate(self, counts: list[int]) -> dict[str, Any] | None:

@@ -50,6 +50,7 @@ class BurstRunner:
         self._drafter = Drafter(runner.device)
         self._names: list[str] = []
         """The rows of `_sequences`, during a series."""
+        self._ended = _mark()
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -74,7 +75,7 @@ class BurstRunner:
             context = self._prepare(burst, count, width)
             self._feed()
             attention = self._describe_attention(context, count, width)
-        padded, steps = context["num_tokens"], []
+        padded, steps, began = context["num_tokens"], [], _mark()
         while True:
             with set_forward_context(attention, runner.vllm_config, **context):
                 hidden = runner._model_forward(
@@ -89,7 +90,9 @@ class BurstRunner:
             if not runner.attends_alone:
                 attention = self._describe_attention(context, count, width)
         self._sequences.teach(self._drafter)
-        output = _Output(self._names, [torch.stack(each) for each in zip(*steps, strict=True)])
+        by_step = [torch.stack(each) for each in zip(*steps, strict=True)]
+        output = _Output(self._names, by_step, began if burst.tokens else self._ended, began)
+        self._ended = output.ended
         return output if runner.use_async_scheduling else output.get_output()
 
     def _feed(self) -> None:
@@ -178,18 +181,23 @@ class BurstRunner:
             batch.token_ids_cpu[row, batch.num_tokens_no_spec[row] - 1] = tokens[-1]
 
 
+def _mark() -> torch.cuda.Event:
+    """Waiting for it must leave the core to the thread that schedules."""
+    event = torch.cuda.Event(enable_timing=True, blocking=True)
+    event.record()
+    return event
+
+
 class _Output(AsyncModelRunnerOutput):
-    def __init__(self, names: list[str], by_step: list[torch.Tensor]) -> None:
+    def __init__(self, names: list[str], by_step: list[torch.Tensor], *marks: Any) -> None:
+        """The marks are where the GPU ran out of work, and where it began the steps."""
         self._names = names
         self._arrays = [each.to("cpu", non_blocking=True) for each in by_step]
-        # Waiting for it must leave the core to the thread that schedules.
-        self._copied = torch.cuda.Event(blocking=True) if by_step[0].is_cuda else None
-        if self._copied is not None:
-            self._copied.record()
+        self.ended = _mark()
+        self._marks = [*marks, self.ended]
 
     def get_output(self) -> ModelRunnerOutput:
-        if self._copied is not None:
-            self._copied.synchronize()
+        self.ended.synchronize()
         ids, logprobs, outcomes = (each.numpy() for each in self._arrays)
         gained, right = outcomes.transpose(2, 1, 0)
         rows, steps = gained.shape
@@ -205,4 +213,7 @@ class _Output(AsyncModelRunnerOutput):
             LogprobsLists(ids, logprobs, ids[:, 0], firsts),  # Nothing reads the ranks.
         )
         output.rollserve_right = np.bincount(right[gained > 0], minlength=max(2, width)).tolist()
+        output.rollserve_seconds = [
+            first.elapsed_time(then) / 1000 for first, then in itertools.pairwise(self._marks)
+        ]
         return output
