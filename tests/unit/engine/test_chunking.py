@@ -23,7 +23,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from rollserve.engine import compat, translate
-from rollserve.engine.scheduler import chunker, chunking
+from rollserve.engine.scheduler import chunker, chunking, readers
 from tests.support.models import save_model
 
 pytestmark = pytest.mark.contract
@@ -73,7 +73,8 @@ class Core:
 
     def add(self, name, prompt, priority=0, **options):
         params = SamplingParams(**options)
-        params.extra_args = {translate.SCOPE_ARGUMENT: 1} if self.bursts and name[-1] != "7" else {}
+        if self.bursts and name[-1] != "7":
+            params.extra_args = {translate.SCOPE_ARGUMENT: 1}
         params.update_from_generation_config({}, END)
         hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
         request = Request(
@@ -233,6 +234,34 @@ def test_tokens_leave_in_chunks_or_in_time_and_not_after_an_abort(make_scheduler
     clock.now = 1
     core.step()
     assert core.sizes == {"running": [1, 32, 32, 6], "aborted": [1, 32, 32]}
+
+
+@pytest.mark.skipif(not compat.TAKES_QUIET_STEPS, reason="it needs a release that has been read")
+def test_prefill_steps_are_short_while_a_person_reads_and_for_a_while(make_scheduler, monkeypatch):
+    clock = SimpleNamespace(now=1)
+    monkeypatch.setattr(readers, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(readers, "STEP_TOKENS", 16)
+    core = Core(made := make_scheduler(chunking.ChunkingScheduler, blocks=90))
+
+    def first_step(token):
+        core.add(name := str(token), [token] * 100, max_tokens=1, logprobs=0)
+        core.step()
+        computed = made.requests[name].num_computed_tokens
+        while name not in core.received:
+            core.step()
+        assert core.received[name][0][0][0] == next_token([token] * 100)
+        return computed
+
+    assert first_step(1) == 40
+    live = {translate.CHUNK_TOKENS_ARGUMENT: 1}
+    core.add("chat", [1], max_tokens=99, logprobs=0, ignore_eos=True, extra_args=live)
+    core.step()
+    clock.now += 100
+    assert first_step(2) == 15
+    made.finish_requests("chat", RequestStatus.FINISHED_ABORTED)
+    assert first_step(3) == 16
+    clock.now += 100
+    assert first_step(4) == 40
 
 
 def test_waiting_requests_start_in_order_of_their_priority(make_scheduler):

@@ -18,6 +18,7 @@ from rollserve.core.tasks import collect_rarely
 from rollserve.engine.compat import TAKES_OUR_KERNELS, TAKES_QUIET_STEPS
 from rollserve.engine.scheduler.bursts import Bursts
 from rollserve.engine.scheduler.chunker import CHUNK_SECONDS, Chunker
+from rollserve.engine.scheduler.readers import Readers
 
 _RUNNING = RequestStatus.RUNNING
 
@@ -62,15 +63,22 @@ class ChunkingScheduler(Scheduler):
         if plain:
             self.kv_cache_manager: Any = _QuickCache(self.kv_cache_manager, self.block_size)
         self._chunker = Chunker(plain, self.max_model_len, asynchronous)
+        sizes = self.scheduler_config
+        splits = plain and sizes.enable_chunked_prefill and not sizes.disable_chunked_mm_input
+        self._readers = Readers(self.max_num_scheduled_tokens) if splits else None
         self._stats_at = 0.0
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
         self._chunker.open(request)
+        if self._readers is not None:
+            self._readers.open(request)
         if self._bursts is not None:
             self._bursts.interrupt()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        if self._readers is not None:
+            self.max_num_scheduled_tokens: int = self._readers.step_tokens(len(self.running))
         if self._bursts is None:
             return super().schedule(*args, **kwargs)
         if (output := self._bursts.schedule()) is None:
