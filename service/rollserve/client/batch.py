@@ -218,9 +218,10 @@ class BatchRun:
             self._start = start
             await self._events.put(RolloutEvent(start=start))
             return self._abort_cause is None
-        newer = start.metadata.keys() != self._start.metadata.keys()
+        # A part that was aborted before it got a version names none.
+        newer = len(start.metadata | self._start.metadata) > 1
         if newer and self._split and self._batch.on_update == "abort":
-            self._abort_cause = "update"
+            self._abort_cause = self._abort_cause or "update"
         if self._abort_cause is not None:
             return False
         await self._events.put(RolloutEvent(metadata=start.metadata))

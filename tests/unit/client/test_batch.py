@@ -109,6 +109,20 @@ async def test_what_aborts_a_part_aborts_the_batch(tmp_path, cause):
 
 
 @pytest.mark.usefixtures("small_requests")
+async def test_a_part_that_ends_before_it_has_a_version_is_no_sign_of_a_push(tmp_path):
+    async with cluster(tmp_path) as (fleet, ingress):
+        client, transport = connect(ingress)
+        await fleet.publish(1)
+        stream, hurry = transport.stream, {"timeout_seconds": 1e-9}
+        transport.stream = lambda body: stream(
+            body | hurry if len(transport.requests) == 1 else body
+        )
+        groups = await client.rollout(PROMPTS, policy="p", n=2, on_update="abort", max_tokens=2)
+    causes = {each.stop_reason for group in groups for each in group.samples}
+    assert causes - {None} == {"deadline"}
+
+
+@pytest.mark.usefixtures("small_requests")
 async def test_bad_prompts_sink_only_themselves_unless_all_are_bad(tmp_path):
     async with cluster(tmp_path, max_queued_samples=8) as (_, ingress):
         client, _ = connect(ingress)
