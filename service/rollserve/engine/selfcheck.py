@@ -126,7 +126,7 @@ async def find_ignored(
     changes = {name: math.dist(unchanged, await under(probe)) for name, probe in probes.items()}
     remains = math.dist(before, await likeliest())
     largest = max(changes[name] for name in probes.keys() - ours or probes)
-    if largest <= _MARGIN * remains:
+    if not largest > _MARGIN * remains:  # Either may be NaN.
         raise StartError(
             f"the self-check failed: a probe's weights moved logprobs by "
             f"{largest:.3g}, and {remains:.3g} remained without them. Pushes would "

@@ -76,7 +76,14 @@ def test_each_kind_of_layer_has_a_probe_of_its_own():
 
 @pytest.mark.parametrize(
     ("during", "after", "passes"),
-    [(-2, -1, True), (-2, -1.01, True), (-1, -1, False), (-2, -2, False), (-1.01, -0.99, False)],
+    [
+        (-2, -1, True),
+        (-2, -1.01, True),
+        (-1, -1, False),
+        (-2, -2, False),
+        (-1.01, -0.99, False),
+        (-2, float("nan"), False),
+    ],
 )
 async def test_a_probe_must_change_logprobs_and_leave_no_trace(during, after, passes):
     logprobs = iter([-1, -1, during, -1, after])
