@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.families import FAMILIES, save_family
 from tests.support.models import assert_exact, with_adapter
 from tests.support.service import Service
 
@@ -24,3 +25,10 @@ def test_without_something_that_the_tuned_path_needs_it_falls_back(base, model_f
 def test_an_engine_that_ignores_adapters_takes_no_traffic(base, model_folder, tmp_path):
     with Service(model_folder, tmp_path / "store", altered="ignoring") as service:
         assert "the self-check failed: a probe's weights moved logprobs by 0," in service.failure()
+
+
+def test_an_engine_that_keeps_one_layers_old_weights_takes_no_traffic(tmp_path):
+    save_family(FAMILIES["gpt-oss"], folder := tmp_path / "model")
+    flags = ["--full-weights", "--dtype", "bfloat16"]
+    with Service(folder, tmp_path / "store", *flags, altered="forgetting") as service:
+        assert "vLLM does not reload model.layers.0.mlp.experts" in service.failure()

@@ -12,6 +12,7 @@ from tests.support.in_process import request, samples, until
 from tests.support.parity import ON_GPU, gap
 
 PROMPT = list(range(10, 310))
+NEEDS_GPU = pytest.mark.skipif(not ON_GPU, reason="vLLM has that only on a GPU")
 ARGUMENTS = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8}
 if ON_GPU:  # Otherwise a timing decides whether Inductor tries to pad Mixtral's router.
     padding = {"inductor_compile_config": {"force_shape_pad": True}}
@@ -29,7 +30,14 @@ def assert_routed(model, prompt, sample):
     assert (chosen - logits.topk(2).values).abs().max() < models.TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["Qwen3-MoE", pytest.param("Mixtral", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen3-MoE",
+        pytest.param("Mixtral", marks=pytest.mark.long),
+        pytest.param("gpt-oss", marks=[pytest.mark.long, NEEDS_GPU]),
+    ],
+)
 async def test_every_position_has_its_experts(name, tmp_path):
     base = save_family(FAMILIES[name], tmp_path / "model")
     arguments = ARGUMENTS | {"enable_return_routed_experts": True}
@@ -70,7 +78,7 @@ async def test_every_position_has_its_experts(name, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not ON_GPU, reason="vLLM adapts experts only on a GPU")
+@NEEDS_GPU
 @pytest.mark.parametrize("name", ["Qwen3-MoE", "Mixtral", "gpt-oss"])
 async def test_expert_adapters_agree_with_peft(name, tmp_path):
     base = save_family(FAMILIES[name], tmp_path)

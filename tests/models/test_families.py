@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.families import FAMILIES
 from tests.support.models import TOLERANCE
-from tests.support.parity import ON_GPU, measure
+from tests.support.parity import ON_GPU, RUN_HERE, measure
 
 ROOT = Path(__file__).parents[2]
 IN_CI = ("Gemma 3", "Gemma 4, keys as values", "Phi-3, 4", "Qwen2-MoE", "SmolVLM")
@@ -48,9 +48,7 @@ async def test_a_compiled_model_has_our_head_and_embedding(tuned, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "name", [name for name, each in FAMILIES.items() if each.needs_gpu == ON_GPU]
-)
+@pytest.mark.parametrize("name", RUN_HERE)
 async def test_a_family_is_exact_or_refuses_by_name(name, tmp_path):
     try:
         found = await check(name, tmp_path)

@@ -18,7 +18,8 @@ from tests.support.in_process import Cluster
 
 
 class BareEngine:
-    def __init__(self):
+    def __init__(self, dtype):
+        self.dtype = dtype
         self._pushed = {}
 
     async def fetch(self, version):
@@ -51,7 +52,8 @@ class BareEngine:
 
 @asynccontextmanager
 async def bare_engine(folder, **options):
-    settings, bare = Settings(model=str(folder), **options), BareEngine()
+    settings = Settings(model=str(folder), **options)
+    bare = BareEngine(settings.dtype)
     bare.engine = await Engine.start(settings, locate(settings, None), 0, bare.fetch, print)
     try:
         yield bare

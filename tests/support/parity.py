@@ -9,15 +9,16 @@ from dataclasses import dataclass
 import torch
 from peft import get_peft_model_state_dict
 
+from rollserve.client.weights import open_weights
 from rollserve.errors import BadRequestError
 from tests.support import models
 from tests.support.engine import bare_engine
-from tests.support.families import save_family
+from tests.support.families import FAMILIES, save_family
 
 ON_GPU = torch.cuda.is_available()
+RUN_HERE = [name for name, each in FAMILIES.items() if each.needs_gpu == ON_GPU]
 # Longer than any sliding window or block.
 PROMPT = list(range(10, 50))
-_TOKENS = 24 if ON_GPU else 4
 
 
 @dataclass
@@ -44,8 +45,9 @@ def _logprobs(model, tokens):
 
 
 async def gap(bare, model, adapter, base):
+    count, tokens = (4, 24) if (rough := bare.dtype == "bfloat16") else (1, 4)
     samples = await asyncio.gather(
-        *(bare.sample(PROMPT, adapter, seed, max_tokens=_TOKENS) for seed in range(1 + 3 * ON_GPU))
+        *(bare.sample(PROMPT, adapter, seed, max_tokens=tokens) for seed in range(count))
     )
 
     def under(other):
@@ -54,7 +56,7 @@ async def gap(bare, model, adapter, base):
     wanted = under(model)
     gaps = (torch.cat([torch.tensor(each.logprobs) for each in samples]) - wanted).abs()
     found, allowed, moved = gaps.max(), models.TOLERANCE, (under(base) - wanted).abs()
-    if ON_GPU:
+    if rough:
         found, allowed = (
             gaps.mean(),
             2 * (under(copy.deepcopy(model).bfloat16()) - wanted).abs().mean(),
@@ -85,12 +87,25 @@ def _forms(base, trained):
         yield renamed, trained.peft_config["default"]
 
 
-async def measure(family, folder, compiled=False, **options):
-    base = save_family(family, folder)
+def small_engine(family, folder, compiled, engine_args=(), **options):
     arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 4, "enforce_eager": not compiled}
     arguments |= {"gpu_memory_utilization": 0.03} if ON_GPU else {}
-    options |= {"dtype": "bfloat16" if ON_GPU else "float32", "max_loras": 1}
-    async with bare_engine(folder, engine_args=arguments, **options) as bare:
+    dtype = "bfloat16" if ON_GPU or family.needs_gpu else "float32"
+    return bare_engine(folder, engine_args=arguments | dict(engine_args), dtype=dtype, **options)
+
+
+def train_all(base, file):
+    """Changes every tensor, and writes the SDK's push of that."""
+    trained = copy.deepcopy(base)
+    for tensor in trained.state_dict().values():
+        tensor += 0.05 * torch.randn_like(tensor)
+    file.write_bytes(b"".join(open_weights(trained, None, None).parts(2**30)))
+    return trained
+
+
+async def measure(family, folder, compiled=False, **options):
+    base = save_family(family, folder)
+    async with small_engine(family, folder, compiled, max_loras=1, **options) as bare:
 
         async def pushed(trained, *form):
             adapter = await bare.push(*form)

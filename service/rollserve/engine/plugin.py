@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 MODEL_TYPE_VARIABLE = "_ROLLSERVE_MODEL_TYPE"
 
@@ -20,6 +22,7 @@ def prepare() -> None:
         "gemma3": _take_flat_tower_names,
         "glm": _keep_mlp_fused,
         "glm4": _keep_mlp_fused,
+        "gpt_oss": _copy_experts_through_loaders,
         "idefics3": _count_whole_image,
         "mistral3": _supply_dropped_names,
         "smolvlm": _count_whole_image,
@@ -55,6 +58,30 @@ def _keep_mlp_fused() -> None:
     for model in (glm.GlmForCausalLM, glm4.Glm4ForCausalLM):
         fused = {"gate_up_proj": ["gate_up_proj"]}
         model.packed_modules_mapping = model.packed_modules_mapping | fused
+
+
+def _copy_experts_through_loaders() -> None:
+    """gpt-oss copies them straight in. To reload or quantize a layer, vLLM puts placeholders in
+    it and keeps what their loaders get, so those copies would be lost."""
+    from rollserve.engine import compat
+
+    if not compat.TAKES_OUR_KERNELS:
+        return
+    from vllm.model_executor.model_loader.reload.layerwise import make_online_process_loader
+    from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+    from vllm.model_executor.models.gpt_oss import GptOssModel
+
+    load = GptOssModel._load_weights_other
+
+    def through_loaders(model: Any, *args: Any) -> Any:
+        for experts in (layer.mlp.experts for layer in model.layers):
+            for name, weight in experts.named_parameters(recurse=False):
+                if weight.is_meta:
+                    weight.weight_loader = default_weight_loader
+                    weight.copy_ = partial(make_online_process_loader(experts, name), weight)
+        return load(model, *args)
+
+    GptOssModel._load_weights_other = through_loaders
 
 
 def _count_whole_image() -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -71,9 +72,20 @@ class Reloader:
 
     @asynccontextmanager
     async def probe(self) -> AsyncIterator[None]:
+        """Logprobs would move even if some layers kept their weights, so each is measured."""
+        measure = partial(self._llm.collective_rpc, "rollserve_measure")
+        before = await measure()
         await self._replace(self._base, _PROBE_SCALE)
+        during = await measure()
         yield
         await self.replace(None)
+        for first, scaled, last in zip(before, during, await measure(), strict=True):
+            for name, total in first.items():
+                if last[name] != total or scaled[name] == total != 0:
+                    raise StartError(
+                        f"the self-check failed: vLLM does not reload {name}, so this model "
+                        "cannot take full weights"
+                    )
 
     async def _replace(self, files: list[Path], scale: float) -> None:
         self.busy, failure = True, "it took too long"

@@ -79,6 +79,11 @@ CHANGES = {
     "lacking": {
         "vllm.v1.core.sched.async_scheduler": lambda module: delattr(module, "AsyncScheduler")
     },
+    "forgetting": {
+        "rollserve.engine.plugin": lambda module: setattr(
+            module, "_copy_experts_through_loaders", None
+        )
+    },
     "dying": {"rollserve.engine.worker.reload": die_half_way},
     "ignoring": {"vllm.lora.punica_wrapper.punica_cpu": ignore_adapters},
 }[os.environ["ALTER_VLLM"]]

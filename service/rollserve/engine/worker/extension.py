@@ -103,6 +103,11 @@ class WorkerExtension:
         """False while the adapter is being read. A text says why it failed."""
         return self._rollserve_stage.done() and (_failure(self._rollserve_stage.commit) or True)
 
+    def rollserve_measure(self) -> dict[str, float]:
+        from rollserve.engine.worker.reload import measure_layers
+
+        return measure_layers(self.model_runner.get_model())
+
     def rollserve_replace(self, files: list[str], record: str, scale: float) -> str | None:
         from rollserve.engine.worker.reload import replace_weights
 

@@ -1,7 +1,8 @@
 """Runs in each worker, and reads full weights into the model a tensor at a time.
 
-vLLM's layerwise reload takes each layer back to its checkpoint's form, loads it, fuses, repacks or
-quantizes it again, and copies the result to the addresses that CUDA graphs know.
+vLLM's layerwise reload takes a layer back to its checkpoint's form, loads it, fuses, repacks or
+quantizes it again, and copies the result to the addresses that CUDA graphs know. It miscounts or
+loses what a family keeps outside such layers, so that is loaded in place.
 """
 
 import os
@@ -27,6 +28,9 @@ from rollserve.weights.tensors import TensorSpec, read_layout
 
 _READERS = 8
 _PIECE_BYTES, _AHEAD_BYTES = 8 * MIB, 256 * MIB
+_MEASURED_PIECES = 16
+# Latent attention makes these anew from quantized weights, where no CUDA graph would look.
+_DERIVED = {"W_UK_T", "W_UV"}
 
 
 class _Source:
@@ -84,13 +88,13 @@ class _Source:
     ) -> tuple[str, torch.Tensor]:
         for piece in pieces:
             piece.result()
-        if self._scale != 1 and tensor.ndim == 2:
+        if self._scale != 1 and tensor.is_floating_point():
             tensor.mul_(self._scale)
         return name.removeprefix(DRAFT), tensor
 
 
 def replace_weights(runner: Any, paths: list[str], record: str, scale: float) -> None:
-    """The self-check gives a `scale` for the matrices."""
+    """The self-check gives a `scale`."""
     config, model = runner.vllm_config, runner.get_model()
     with ExitStack() as stack:
         files = [stack.enter_context(Path(path).open("rb")) for path in paths]
@@ -99,7 +103,7 @@ def replace_weights(runner: Any, paths: list[str], record: str, scale: float) ->
         # Quantized and fused layers look the config up while they process their weights.
         stack.enter_context(set_current_vllm_config(config))
         stack.enter_context(torch.no_grad())
-        runner.reload_weights(weights_iterator=source.read(draft=False))
+        _load(model, source.read(draft=False), config.model_config)
         _process_tied_heads(model)
         if any(name.startswith(DRAFT) for name in source.specs):
             draft = compat.draft_model(runner)
@@ -107,11 +111,39 @@ def replace_weights(runner: Any, paths: list[str], record: str, scale: float) ->
                 own = (
                     each for each in source.read(draft=True) if not shared & {*each[0].split(".")}
                 )
-                reload.initialize_layerwise_reload(draft)
-                draft.load_weights(own)
-                reload.finalize_layerwise_reload(
-                    draft, config.speculative_config.draft_model_config
-                )
+                _load(draft, own, config.speculative_config.draft_model_config)
+
+
+def measure_layers(model: Any) -> dict[str, float]:
+    """The sum of the magnitudes in each layer that has a matrix."""
+
+    def total(tensor: torch.Tensor) -> float:
+        pieces = torch.atleast_1d(tensor.detach()).chunk(_MEASURED_PIECES)
+        return float(sum(each.float().abs().nan_to_num().sum() for each in pieces))
+
+    return {
+        name: sum(map(total, layer.parameters(recurse=False)))
+        for name, layer in model.named_modules()
+        if any(each.ndim > 1 and each.numel() for each in layer.parameters(recurse=False))
+    }
+
+
+def _load(model: Any, weights: Iterator[tuple[str, torch.Tensor]], config: Any) -> None:
+    processed = torch.nn.ModuleList(
+        layer
+        for layer in model.modules()
+        if hasattr(layer, "quant_method") or hasattr(layer, "process_weights_after_loading")
+    )
+    derived = [
+        (layer, name, vars(layer)[name])
+        for layer in processed
+        for name in _DERIVED & {*vars(layer)}
+    ]
+    reload.initialize_layerwise_reload(processed)
+    model.load_weights(weights)
+    reload.finalize_layerwise_reload(processed, config)
+    for layer, name, known in derived:
+        setattr(layer, name, known.copy_(getattr(layer, name)))
 
 
 def _process_tied_heads(model: Any) -> None:
