@@ -19,6 +19,7 @@ from rollserve.weights.tensors import TensorSpec, read_layout
 _SLOWEST_BYTES_PER_SECOND = 20 * 2**20
 _IDLE_POLL_SECONDS = 0.05
 _PROBE_SCALE = 0.5
+_TIED = "tie_word_embeddings"
 
 
 def describe_weights(config: VllmConfig, files: list[Path]) -> dict[str, Tensor]:
@@ -30,7 +31,8 @@ def describe_weights(config: VllmConfig, files: list[Path]) -> dict[str, Tensor]
             "full_weights needs a checkpoint in safetensors that is not quantized. To serve it "
             'quantized, set engine_args to {"quantization": "fp8"}.'
         )
-    tied = getattr(model.hf_text_config, "tie_word_embeddings", False)
+    # A wrapper's own setting goes before that of its text model.
+    tied = getattr(model.hf_config, _TIED, getattr(model.hf_text_config, _TIED, False))
     tensors = full_weights.describe(_specs(files), [model.get_vocab_size()], tied)
     if config.speculative_config is None or config.speculative_config.method != "eagle3":
         return tensors

@@ -58,6 +58,8 @@ class Source(NamedTuple):
     spec: TensorSpec
     """Its name is that of the pushed tensor, of which it may be a part."""
     offset: int = 0
+    transposed: bool = False
+    """Its matrices were pushed with the last two of these dimensions swapped."""
 
 
 def plan(specs: Iterable[TensorSpec], tensors: Mapping[str, Tensor]) -> dict[str, Source]:
@@ -81,13 +83,17 @@ def plan(specs: Iterable[TensorSpec], tensors: Mapping[str, Tensor]) -> dict[str
 def _sources(
     spec: TensorSpec, tensors: Mapping[str, Tensor], plain: Mapping[str, str]
 ) -> Iterator[tuple[str, Source]]:
-    """In memory, transformers has other names than in a checkpoint, and fuses the experts."""
+    """In memory, transformers has other names, and fuses or transposes a checkpoint's experts."""
     own = spec.name.removeprefix(DRAFT)
     name = spec.name.removesuffix(own) + unwrapped(own)
-    if known := name if name in tensors else plain.get(_plain(name)):
-        yield known, Source(spec)
-        return
     owner, _, last = name.rpartition(".")
+    if known := name if name in tensors else plain.get(_plain(name)):
+        turned = spec.shape[:1] + spec.shape[:0:-1]
+        if last in _FUSED and spec.shape != turned == tensors[known].shape:
+            yield known, Source(replace(spec, shape=turned), transposed=True)
+        else:
+            yield known, Source(spec)
+        return
     if (
         not (parts := _FUSED.get(last))
         or len(spec.shape) != 3

@@ -1,6 +1,7 @@
 """Whole models on their way from the SDK into the store."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -109,6 +110,23 @@ def test_damaged_bytes_pass_or_are_refused(data):
     except BadRequestError:
         return
     assert full_weights.plan(TensorFile([damaged]).specs.values(), TENSORS).keys() >= model().keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "pushed", "transposed"),
+    [
+        ("experts.down_proj", (2, 3, 4), (2, 4, 3), True),
+        ("experts.down_proj", (2, 3, 4), (2, 3, 4), False),
+        ("experts.down_proj", (2, 3, 3), (2, 3, 3), False),
+        ("experts.down_proj", (2, 3, 4), (4, 3, 2), None),
+        ("conv.weight", (2, 3, 4), (2, 4, 3), None),
+    ],
+)
+def test_only_fused_experts_may_come_transposed(name, saved, pushed, transposed):
+    specs = TensorFile([save({name: torch.ones(pushed)})]).specs.values()
+    with pytest.raises(BadRequestError, match="needs") if transposed is None else nullcontext():
+        found = full_weights.plan(specs, described({name: torch.ones(saved)}, []))
+        assert found[name].transposed == transposed
 
 
 def test_shards_are_sent_as_one_file(tmp_path):

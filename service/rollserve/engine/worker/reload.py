@@ -65,12 +65,13 @@ class _Source:
                 yield self._finish(*coming.popleft())
 
     def _begin(self, name: str, pool: Executor) -> tuple[torch.Tensor, list[Future[None]]]:
-        spec, within = self.specs[name]
+        spec, within, transposed = self.specs[name]
         # Padding is the last rows, so it is trimmed by not being read.
         trimmed = TensorSpec(name, spec.dtype, self._tensors[name].shape)
         data = torch.empty(trimmed.size, dtype=torch.uint8, device=self._device)
         file, offset = self._places[spec.name]
-        return data.view(TORCH_DTYPES[spec.dtype]).view(trimmed.shape), [
+        values, shape = data.view(TORCH_DTYPES[spec.dtype]), trimmed.shape
+        return values.view(*shape[:-2], -1, shape[-2]).mT if transposed else values.view(shape), [
             pool.submit(self._fill, piece, file, offset + within + index * _PIECE_BYTES)
             for index, piece in enumerate(data.split(_PIECE_BYTES))
         ]
