@@ -48,7 +48,7 @@ test-rest:
 test-gpu: install
 	@test $(DEVICE) = gpu || { echo "This needs a GPU"; exit 1; }
 	$(BIN)/pytest tests/kernels
-	$(BIN)/pytest tests/models/test_experts.py -m ""
+	$(BIN)/pytest tests/models/test_experts.py tests/models/test_full_weights.py -m ""
 	$(BIN)/pytest tests/models/test_families.py -m long -k compiled
 	$(BIN)/python -m benchmarks.agreement
 

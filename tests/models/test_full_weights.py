@@ -1,14 +1,32 @@
 """A push that changes every tensor, on each family. vLLM reloads each in a way of its own."""
 
 import pytest
+from safetensors.torch import load_file
 
+from rollserve.client.weights import open_weights
+from rollserve.weights.full_weights import describe, plan
+from rollserve.weights.tensors import TensorFile
 from tests.support.families import FAMILIES, save_family
-from tests.support.models import make_tokenizer
+from tests.support.models import VOCAB, make_tokenizer
 from tests.support.parity import ON_GPU, PROMPT, RUN_HERE, gap, small_engine, train_all
 
 # Its experts go around vLLM's loaders. A CPU runs it in bfloat16 only.
 IN_CI = "gpt-oss"
 OTHERS = [pytest.param(name, marks=pytest.mark.long) for name in RUN_HERE if name != IN_CI]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_tensor_in_memory_finds_its_place_in_the_checkpoint(name, tmp_path):
+    model = save_family(FAMILIES[name], tmp_path)
+    saved = load_file(path := tmp_path / "model.safetensors")
+    specs = TensorFile([path.read_bytes()]).specs.values()
+    tensors = describe(specs, [VOCAB], getattr(model.config, "tie_word_embeddings", False))
+    file = TensorFile([data := b"".join(open_weights(model, None, None).parts(2**30))])
+    found = plan(file.specs.values(), tensors)
+    for key, wanted in saved.items():
+        spec, within, transposed = found[key]
+        wanted = (wanted.mT if transposed else wanted).numpy().tobytes()
+        assert data.startswith(wanted, file.offsets[spec.name] + within), key
 
 
 @pytest.mark.parametrize("name", [IN_CI, *OTHERS])

@@ -1,11 +1,13 @@
 """Images through the real ingress and engine, against each family's processor and model."""
 
 import asyncio
+import copy
 import json
 import re
 
 import httpx
 import pytest
+import torch
 
 from rollserve.api.rest import create_app
 from rollserve.client.images import as_url
@@ -131,3 +133,28 @@ async def test_images_are_exact(name, tmp_path):
         for group, named in zip(groups, ["image", "image_hosts", "max_images", "fit"], strict=True):
             assert (group.error.code, named in group.error.message) == ("bad_request", True)
         assert good.samples
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", ["Qwen2.5-VL", "Gemma 3", "Qwen3-VL", "HuggingFaceTB/SmolVLM-256M-Instruct"]
+)
+async def test_full_weights_reach_the_tower(name, tmp_path):
+    base, processor = save_seeing(name, tmp_path / "model")
+    images, arguments = [picture(1)], {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8}
+    settings = {"engine_args": arguments, "max_model_len": 512, "full_weights": True}
+    async with real_cluster(tmp_path / "model", tmp_path / "store", **settings) as (fleet, door):
+
+        async def gaps(*models, **options):
+            (group,) = (await door.run(request([[asking(images)]], **SHORT | options))).groups
+            drawn = images, group.prompt_token_ids, group.samples[0]
+            return [seen_gap(model, processor, *drawn) for model in models]
+
+        assert await gaps(base) < [1]  # The image is now in every cache.
+        trained = copy.deepcopy(base)
+        for key, tensor in trained.state_dict().items():
+            if "vis" in key:
+                tensor += 0.3 * tensor.std().nan_to_num() * torch.randn_like(tensor)
+        await fleet.push_model(trained)
+        found, control = await gaps(trained, base, policy="p")
+        assert found < 1 < control

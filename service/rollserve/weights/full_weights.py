@@ -14,8 +14,23 @@ from rollserve.weights.frozen import plain_name
 from rollserve.weights.tensors import ITEM_BYTES, TensorSpec, unwrapped
 from rollserve.weights.values import check_is_float
 
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_RENAMED = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_FUSED = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
+# What transformers calls parts of a checkpoint's names, in turn.
+_RENAMED = {
+    ".backbone.": ".",
+    ".vision_tower.vision_model.": ".vision_tower.",
+    ".block_sparse_moe.": ".mlp.",
+    ".mlp.input_linear.weight.": ".mlp.experts.gate_up_proj.",
+    ".mlp.output_linear.weight.": ".mlp.experts.down_proj.",
+    ".router.layer.": ".router.",
+    ".w1.": ".gate_proj.",
+    ".w2.": ".down_proj.",
+    ".w3.": ".up_proj.",
+}
 _HEAD = "lm_head.weight"
 _BY_TOKEN = re.compile(r"(embed[^.]*|wte|lm_head)\.(weight|bias)$")
 # Older checkpoints hold what a model now computes.
@@ -110,8 +125,10 @@ def _sources(
 
 
 def _plain(name: str) -> str:
-    parts = plain_name(name).replace("vision_tower.vision_model.", "vision_tower.").split(".")
-    return ".".join(_RENAMED.get(part, part) for part in parts)
+    name = f".{plain_name(name)}."
+    for saved, in_memory in _RENAMED.items():
+        name = name.replace(saved, in_memory)
+    return name
 
 
 def _unknown(name: str, tensors: Mapping[str, Tensor]) -> BadRequestError:
