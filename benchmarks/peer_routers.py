@@ -14,13 +14,13 @@ class Routers(AddressedRouter, PowerOfTwoChoicesRequestRouter):
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> Any:
-        jobs = pending_request.args[1] if pending_request else None
-        salt = (isinstance(jobs, dict) and next(iter(jobs.values())).terms.cache_salt) or ""
-        if salt.startswith("Serve's default"):
+        generates = pending_request and pending_request.metadata.call_method == "generate"
+        salt = (generates and pending_request.args[1][0].terms.cache_salt) or ""
+        if "Serve's default" in salt:
             return await PowerOfTwoChoicesRequestRouter.choose_replicas(
                 self, candidate_replicas, pending_request
             )
-        if salt.startswith("round robin"):
+        if "round robin" in salt:
             pending_request.routing_context.should_backoff = True
             return [[candidate_replicas[next(self._turns) % len(candidate_replicas)]]]
         return await super().choose_replicas(candidate_replicas, pending_request)
