@@ -101,13 +101,21 @@ def cpu_binding(cores: list[int], replica: int, replicas: int, ranks: int) -> st
     )
 
 
+class _Arguments(AsyncEngineArgs):
+    def create_model_config(self) -> Any:
+        """Once it has been applied, a family's mend must go, or vLLM declines to quantize."""
+        model = super().create_model_config()
+        model.hf_overrides = {} if callable(model.hf_overrides) else model.hf_overrides
+        return model
+
+
 def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> VllmConfig:
     # A fork after torch has run threads can hang.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     if preload.has_begun() and not settings.engine_args.get("numa_bind"):
         envs.VLLM_WORKER_MULTIPROC_METHOD = "forkserver"  # In this process alone.
     on_cpu = current_platform.is_cpu()
-    given = families.prepare(settings, folder) | engine_arguments(settings, folder, on_cpu)
+    given = engine_arguments(settings, folder, on_cpu) | families.prepare(settings, folder)
     if on_cpu:
         compat.limit_cpu_cache(given)
         cores = sorted(os.sched_getaffinity(0))
@@ -120,7 +128,7 @@ def configure(settings: Settings, folder: Path, replica: int, tuned: bool) -> Vl
         raise StartError("vLLM adapts experts only on a GPU, and without enable_expert_parallel")
     if given.get("enable_return_routed_experts"):
         given["disable_hybrid_kv_cache_manager"] = True  # A window would free the routing's slots.
-    arguments = AsyncEngineArgs(**given)
+    arguments = _Arguments(**given)
     if given.get("enable_return_routed_experts") and not (
         arguments.create_model_config().is_moe and compat.TAKES_OUR_KERNELS
     ):

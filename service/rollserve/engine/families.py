@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Callable
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -24,9 +26,10 @@ def prepare(settings: Settings, folder: Path) -> dict[str, Any]:
     """Gives the engine arguments that a family cannot start without."""
     os.environ[plugin.MODEL_TYPE_VARIABLE] = kind = _model_type(folder)
     plugin.prepare()
+    given = settings.engine_args
     if kind.startswith(("qwen3_5", "qwen3_next")) and compat.TAKES_OUR_KERNELS:
         # On a Hopper, vLLM would take FlashInfer's kernel, which nvcc must first compile.
-        return {"gdn_prefill_backend": "triton"}
+        return {"gdn_prefill_backend": given.get("gdn_prefill_backend", "triton")}
     mend = {
         "deepseek_v3": _with_sigmoid_routing,
         "gemma3": _with_whole_images if max_images(settings, folder) else None,
@@ -38,7 +41,28 @@ def prepare(settings: Settings, folder: Path) -> dict[str, Any]:
         "olmo3": _with_one_rope,
         "qwen3_vl_moe": _with_normalized_routing,
     }.get(kind)
-    return {"hf_overrides": mend} if mend else {}
+    overrides = given.get("hf_overrides") or {}
+    return {"hf_overrides": partial(_mended, overrides, mend)} if mend else {}
+
+
+def _mended(overrides: dict[str, Any], mend: Callable[[Any], Any], config: Any) -> Any:
+    """vLLM takes either the user's values or a function, which it first tries on a dummy."""
+    if config.model_type.startswith("dummy_"):
+        return config
+    _override(config, overrides)
+    return mend(config)
+
+
+def _override(config: Any, values: dict[str, Any], inner: bool = False) -> None:
+    """As in vLLM, a dict is merged only within an inner config."""
+    for name, value in values.items():
+        known = getattr(config, name, None)
+        if isinstance(value, dict) and hasattr(known, "to_dict"):
+            _override(known, value, inner=True)
+        elif inner and isinstance(value, dict) and isinstance(known, dict):
+            setattr(config, name, known | value)
+        else:
+            setattr(config, name, value)
 
 
 def max_images(settings: Settings, folder: Path) -> int:

@@ -1,0 +1,38 @@
+"""A family's mend of its config holds beside the user's own engine arguments."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from rollserve.engine.config import configure
+from rollserve.settings import Settings
+from tests.support.families import FAMILIES, save_family
+
+
+def configured(name, folder, **engine_args):
+    save_family(FAMILIES[name], folder)
+    settings = Settings(model=str(folder), dtype="bfloat16", max_loras=0, engine_args=engine_args)
+    with mock.patch.dict(os.environ):
+        return configure(settings, folder, 0, tuned=False)
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"quantization": "fp8"}, {"hf_overrides": {"rms_norm_eps": 0.5}}]
+)
+def test_the_mend_holds(given, tmp_path):
+    config = configured("Qwen3-VL-MoE", tmp_path, **given)
+    model = config.model_config
+    assert model.hf_text_config.norm_topk_prob is True
+    assert (config.quant_config is not None) == ("quantization" in given)
+    assert (getattr(model.hf_config, "rms_norm_eps", 0) == 0.5) == ("hf_overrides" in given)
+
+
+def test_overrides_of_an_inner_config_are_merged_into_it(tmp_path):
+    overrides = {"text_config": {"rope_parameters": {"rope_theta": 5.0}}}
+    text = configured("Qwen3-VL-MoE", tmp_path, hf_overrides=overrides).model_config.hf_text_config
+    assert (text.rope_parameters["rope_theta"], text.rope_parameters["mrope_section"]) == (
+        5.0,
+        [6, 5, 5],
+    )
+    assert text.norm_topk_prob is True
