@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import models, stand_in
 from benchmarks.servers import Prompt
 
-# No prompt comes twice, so no round gains from another's cache.
+# No prompt or seed comes twice, so no round gains from another's cache or drafts.
 _seeds = itertools.count()
 
 
@@ -37,8 +37,8 @@ class Workload:
 
     async def run(self, draw: Any, policy: str | None) -> float:
         """Tokens per second, from the first byte sent to the last reply parsed."""
-        lengths = self._lengths()
-        ids = models.random_prompts(self.prompts, self.prompt_tokens, next(_seeds))
+        lengths, seed = self._lengths(), next(_seeds)
+        ids = models.random_prompts(self.prompts, self.prompt_tokens, seed)
         ids = [[*each[1:], stand_in.TOKENS[0]] for each in ids] if self.predictable else ids
         prompts: list[Prompt] = [(each, {}) for each in ids]
         options = {"n": self.n, "max_tokens": self.new_tokens, "ignore_eos": True} | self.sampling
@@ -48,7 +48,7 @@ class Workload:
             prompts = [
                 (
                     ids[place // self.n],
-                    {"max_tokens": length} | ({"seed": place} if self.as_trl else {}),
+                    {"max_tokens": length} | ({"seed": seed << 20 | place} if self.as_trl else {}),
                 )
                 for place, length in enumerate(lengths)
             ]
