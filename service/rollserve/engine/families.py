@@ -48,6 +48,7 @@ def prepare(settings: Settings, folder: Path) -> dict[str, Any]:
 def _mended(overrides: dict[str, Any], mend: Callable[[Any], Any], config: Any) -> Any:
     """vLLM takes either the user's values or a function, which it first tries on a dummy."""
     if config.model_type.startswith("dummy_"):
+        config.model_type = overrides.get("model_type", config.model_type)
         return config
     _override(config, overrides)
     return mend(config)
