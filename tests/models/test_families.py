@@ -1,6 +1,7 @@
 """Each family against transformers with PEFT. `make test-models` runs all, and writes the table."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -26,32 +27,41 @@ def write_row(name, cells):
     (ROOT / "service/rollserve/engine/verified.txt").write_text("\n".join(sorted(verified)) + "\n")
 
 
-async def check(name, folder, **options):
-    found = await measure(FAMILIES[name], folder, **options)
+async def check(family, folder, **options):
+    print(found := await measure(family, folder, **options))
     assert {kind: gap for kind, gap in found.gaps.items() if not gap < 1} == {}
-    assert found.refused == sorted(FAMILIES[name].refused)
+    assert found.refused == sorted(family.refused)
     assert min(found.damaged) > 1
     return found
 
 
 @pytest.mark.parametrize("name", IN_CI)
 async def test_a_family_in_the_table_is_exact_and_has_no_warning(name, tmp_path):
-    assert (await check(name, tmp_path)).warnings == []
+    assert (await check(FAMILIES[name], tmp_path)).warnings == []
 
 
 @pytest.mark.long
 @pytest.mark.skipif(not ON_GPU, reason="on a CPU, vLLM compiles no model that takes adapters")
 @pytest.mark.parametrize("tuned", [True, False], ids=["our worker", "that of other cards"])
 async def test_a_compiled_model_has_our_head_and_embedding(tuned, tmp_path):
-    found = await check("Llama 2, 3", tmp_path, compiled=True, tuned=tuned)
+    found = await check(FAMILIES["Llama 2, 3"], tmp_path, compiled=True, tuned=tuned)
     assert {"lm_head", "model.embed_tokens"} <= found.gaps.keys()
+
+
+@pytest.mark.long
+@pytest.mark.skipif(ON_GPU, reason="needs float32")
+@pytest.mark.parametrize("name", ["Qwen3-Next", "Qwen3.5-MoE"])
+async def test_a_hybrid_without_its_linear_attention_routes_exactly(name, tmp_path):
+    routed = {"layer_types": ["full_attention"] * 2, "num_experts_per_tok": 2}
+    options = FAMILIES[name].options | routed
+    await check(replace(FAMILIES[name], options=options, needs_gpu=False), tmp_path)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", RUN_HERE)
 async def test_a_family_is_exact_or_refuses_by_name(name, tmp_path):
     try:
-        found = await check(name, tmp_path)
+        found = await check(FAMILIES[name], tmp_path)
     except Exception:
         write_row(name, ["", "Failed", "", ""])
         raise
