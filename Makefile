@@ -12,7 +12,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo test test-cluster test-rest test-clients test-gpu test-long test-matrix test-models test-operator chaos lint bench image manifests lock proto
+.PHONY: install demo metadata test test-cluster test-rest test-clients test-gpu test-long test-matrix test-models test-operator chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -32,9 +32,11 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 # The tests install the package offline, which takes its dependencies' metadata in uv's cache.
-test: install
+metadata: install
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra server --extra cpu \
 		--constraint requirements/cpu.txt --override requirements/cpu-overrides.txt > /dev/null
+
+test: metadata
 	$(MAKE) --no-print-directory --keep-going --jobs 2 test-cluster test-rest
 
 test-cluster:
@@ -56,7 +58,7 @@ test-clients: install
 	tests/clients/install
 	$(BIN)/pytest -m long tests/clients
 
-test-long: install
+test-long: metadata
 	$(BIN)/pytest -m long -s tests/unit tests/integration/fleet tests/integration/test_*.py
 
 test-operator: install

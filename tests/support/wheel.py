@@ -1,4 +1,4 @@
-"""Installs the project outside the checkout, from packages that `make test` has cached."""
+"""Installs the project outside the checkout, from packages that `make metadata` has cached."""
 
 import shutil
 import subprocess
