@@ -42,8 +42,6 @@ _MLA = {"kv_lora_rank": 512, "q_lora_rank": 64, "qk_rope_head_dim": 64, "head_di
 _MLA |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "num_key_value_heads": 4}
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 _LINEAR |= {"linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
-# In bfloat16 a near tie picks other experts, which drowns these families' weaker layers.
-_ALL_EXPERTS = {"num_experts_per_tok": _SMALL["num_experts"]}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_chunk_size": 16}
 _GEMMA_4 = _ALTERNATING | {"global_head_dim": 64, "pad_token_id": 0}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
@@ -88,11 +86,9 @@ FAMILIES = {
     "Qwen3-MoE": Family("qwen3_moe"),
     "Qwen3-VL": Family("qwen3_vl", _INTERLEAVED, _QWEN_TOWER),
     "Qwen3-VL-MoE": Family("qwen3_vl_moe", _INTERLEAVED, _QWEN_TOWER),
-    "Qwen3-Next": Family("qwen3_next", _LINEAR | _ALL_EXPERTS, needs_gpu=True),
+    "Qwen3-Next": Family("qwen3_next", _LINEAR, needs_gpu=True),
     "Qwen3.5": Family("qwen3_5", _LINEAR | _PARTIAL, _QWEN_TOWER, needs_gpu=True),
-    "Qwen3.5-MoE": Family(
-        "qwen3_5_moe", _LINEAR | _PARTIAL | _ALL_EXPERTS, _QWEN_TOWER, needs_gpu=True
-    ),
+    "Qwen3.5-MoE": Family("qwen3_5_moe", _LINEAR | _PARTIAL, _QWEN_TOWER, needs_gpu=True),
     "Llama 2, 3": Family("llama"),
     "Llama 4": Family(
         "llama4", {"intermediate_size_mlp": 192, "num_experts_per_tok": 1}, _LLAMA_TOWER
