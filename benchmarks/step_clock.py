@@ -10,8 +10,8 @@ from vllm.platforms import current_platform
 
 from benchmarks import stand_in
 
-if current_platform.is_cpu():
-    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+if current_platform.is_cpu():  # On both sides, since vLLM's own needs AVX-512 for experts.
+    from rollserve.engine.worker.cpu import Worker
 elif os.environ["STEP_CLOCK_SIDE"] == "Ours":
     from rollserve.engine.worker.runner import Worker
 else:
