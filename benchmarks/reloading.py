@@ -16,27 +16,44 @@ from typing import Any, Literal, get_args
 
 import cyclopts
 import httpx
+import torch
 
 import rollserve
 from benchmarks import models
 from benchmarks.servers import Ours
 from tests.support import full_models
+from tests.support.models import logits_for, pick
 
 Row = Literal["bf16", "fp8", "draft"]
 
 PUSHES = 3
+# Every version gets the same, so a prefix cache that outlived a push would show.
+PROMPTS = [[first, *[5, 6, 7] * 50] for first in range(10, 14)]
 # In bfloat16, checking several tokens at once rounds differently, which breaks near ties.
 DTYPES = {"bf16": "bfloat16", "fp8": "bfloat16", "draft": "float32"}
-SPECULATION_TOLERANCE = 1e-3
+FLOAT32_TOLERANCE = 1e-3
+# Two engines draw other samples, so their mean errors differ by chance.
+NOISE = 1.5
 FORCED_TOKENS = 41
 METRICS_LAG_SECONDS = 3
 
 
 def greedy(client: rollserve.Client, policy: str | None) -> list[rollserve.Sample]:
-    """One at a time, since the batch changes the last bits. The cache holds the prompts after."""
-    options = {"policy": policy, "temperature": 0, "max_tokens": 64, "ignore_eos": True}
-    prompts = ([first, *[5, 6, 7] * 50] for first in range(10, 14))
-    return [client.rollout([prompt], **options)[0].samples[0] for prompt in prompts]
+    """One at a time, and with `min_tokens` in no burst, since other rows change the last bits."""
+    options = {"temperature": 0, "max_tokens": 64, "min_tokens": 1, "ignore_eos": True}
+    return [client.rollout([each], policy=policy, **options)[0].samples[0] for each in PROMPTS]
+
+
+@torch.no_grad()
+def error_in_bursts(client: rollserve.Client, policy: str | None, model: Any) -> float:
+    """The mean distance from transformers in float32. The second run drafts from the first."""
+    options, gaps = {"n": 4, "seed": 0, "max_tokens": 64, "ignore_eos": True}, []
+    for _ in range(2):
+        for group in client.rollout(PROMPTS, policy=policy, **options):
+            for sample in group.samples:
+                logits = logits_for(model, group.prompt_token_ids, sample.token_ids)
+                gaps.append(pick(logits, sample.token_ids) - torch.tensor(sample.logprobs))
+    return float(torch.cat(gaps).abs().mean())
 
 
 def distance(ours: list[rollserve.Sample], theirs: list[rollserve.Sample]) -> float:
@@ -64,12 +81,16 @@ def check(
     row: Row, pushed: Ours, fresh: Ours, versions: list[Any], draft: dict[str, Any]
 ) -> Iterator[tuple[str, float, bool]]:
     with rollserve.Client(fresh.url, admin_key=fresh.key) as client:
-        wanted = greedy(client, None)
+        wanted, rounding = greedy(client, None), error_in_bursts(client, None, versions[-1])
+    allowed = max(NOISE * rounding, FLOAT32_TOLERANCE)
+    yield "in bursts, the fresh engine against transformers", rounding, True
     with rollserve.Client(pushed.url, admin_key=pushed.key) as client:
         for model in versions[:-1]:
             client.push("p", model)
             found = distance(greedy(client, "p"), wanted)
             yield "control: other weights against the fresh engine", found, found > 0.1
+            found = error_in_bursts(client, "p", versions[-1])
+            yield "control: other weights against transformers", found, found > allowed
         padded = None
         if row == "draft":
             share = accepted_share(pushed, client)
@@ -79,8 +100,10 @@ def check(
             )
         client.push("p", versions[-1], draft=padded)
         found = distance(greedy(client, "p"), wanted)
-        tolerance = SPECULATION_TOLERANCE if row == "draft" else 0
+        tolerance = FLOAT32_TOLERANCE if row == "draft" else 0
         yield "the last push against the fresh engine", found, found <= tolerance
+        found = error_in_bursts(client, "p", versions[-1])
+        yield "in bursts, the last push against transformers", found, found <= allowed
         if row == "draft":
             share = accepted_share(pushed, client)
             yield "share accepted of the pushed draft", share, share == 1

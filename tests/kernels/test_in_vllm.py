@@ -10,6 +10,7 @@ from tests.support import models
 from tests.support.engine import bare_engine, real_cluster
 from tests.support.in_process import request, until
 from tests.support.kernels import ON_GPU
+from tests.support.parity import train_all
 
 PROMPT = list(range(10, 30))
 EXTRAS = {"return_sampling_mask": True, "return_untruncated_logprobs": True}
@@ -115,3 +116,23 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
         running = await interrupted(6, on_update="switch")
         await fleet.push_model(trained[2])
         assert len((await running)[1].versions) == 2
+
+
+async def test_drafts_that_were_learned_before_a_push_of_full_weights_change_no_sample(tmp_path):
+    base = models.save_model(tmp_path / "base", seed=0)
+    trained = train_all(base, tmp_path / "push")
+    async with bare_engine(tmp_path / "base", full_weights=True, **options()) as bare:
+
+        async def draw(**own):
+            return await bare.sample(PROMPT, temperature=0, max_tokens=32, **own)
+
+        old = await draw()
+        await bare.engine.replace(tmp_path / "push")
+        samples = [await draw(), await draw()]
+        await until(lambda: accepted(bare.engine))
+        one_by_one = await draw(min_tokens=1)
+    for sample in samples:
+        assert sample.token_ids == one_by_one.token_ids != old.token_ids
+        tokens = sample.token_ids.tolist()
+        wanted = models.pick(models.logits_for(trained, PROMPT, tokens), tokens)
+        assert (wanted - torch.tensor(sample.logprobs)).abs().max() < models.TOLERANCE
