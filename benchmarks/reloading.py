@@ -22,7 +22,7 @@ import rollserve
 from benchmarks import models
 from benchmarks.servers import Ours
 from tests.support import full_models
-from tests.support.models import logits_for, pick
+from tests.support.models import TOLERANCE, logits_for, pick
 
 Row = Literal["bf16", "fp8", "draft"]
 
@@ -31,7 +31,6 @@ PUSHES = 3
 PROMPTS = [[first, *[5, 6, 7] * 50] for first in range(10, 14)]
 # In bfloat16, checking several tokens at once rounds differently, which breaks near ties.
 DTYPES = {"bf16": "bfloat16", "fp8": "bfloat16", "draft": "float32"}
-FLOAT32_TOLERANCE = 1e-3
 # Two engines draw other samples, so their mean errors differ by chance.
 NOISE = 1.5
 FORCED_TOKENS = 41
@@ -44,7 +43,6 @@ def greedy(client: rollserve.Client, policy: str | None) -> list[rollserve.Sampl
     return [client.rollout([each], policy=policy, **options)[0].samples[0] for each in PROMPTS]
 
 
-@torch.no_grad()
 def error_in_bursts(client: rollserve.Client, policy: str | None, model: Any) -> float:
     """The mean distance from transformers in float32. The second run drafts from the first."""
     options, gaps = {"n": 4, "seed": 0, "max_tokens": 64, "ignore_eos": True}, []
@@ -82,7 +80,7 @@ def check(
 ) -> Iterator[tuple[str, float, bool]]:
     with rollserve.Client(fresh.url, admin_key=fresh.key) as client:
         wanted, rounding = greedy(client, None), error_in_bursts(client, None, versions[-1])
-    allowed = max(NOISE * rounding, FLOAT32_TOLERANCE)
+    allowed = max(NOISE * rounding, TOLERANCE)
     yield "in bursts, the fresh engine against transformers", rounding, True
     with rollserve.Client(pushed.url, admin_key=pushed.key) as client:
         for model in versions[:-1]:
@@ -100,7 +98,7 @@ def check(
             )
         client.push("p", versions[-1], draft=padded)
         found = distance(greedy(client, "p"), wanted)
-        tolerance = FLOAT32_TOLERANCE if row == "draft" else 0
+        tolerance = TOLERANCE if row == "draft" else 0
         yield "the last push against the fresh engine", found, found <= tolerance
         found = error_in_bursts(client, "p", versions[-1])
         yield "in bursts, the last push against transformers", found, found <= allowed

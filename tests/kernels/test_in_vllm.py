@@ -133,6 +133,4 @@ async def test_drafts_that_were_learned_before_a_push_of_full_weights_change_no_
         one_by_one = await draw(min_tokens=1)
     for sample in samples:
         assert sample.token_ids == one_by_one.token_ids != old.token_ids
-        tokens = sample.token_ids.tolist()
-        wanted = models.pick(models.logits_for(trained, PROMPT, tokens), tokens)
-        assert (wanted - torch.tensor(sample.logprobs)).abs().max() < models.TOLERANCE
+        models.assert_matches(trained, PROMPT, sample.token_ids.tolist(), sample.logprobs)
