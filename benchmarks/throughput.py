@@ -88,9 +88,9 @@ class Comparison:
             with server.beside_a_busy_loop() if arm.busy else nullcontext():
                 return await workload.run(draw, _POLICY if self._adapters else None)
 
-        small = {"prompts": min(8, workload.prompts), "new_tokens": 16}
+        # With every prompt, so that kernels for the prefill's sizes compile before a timed round.
         for name in arms:
-            await run(name, workload.but(**small, longest=workload.longest and 64))
+            await run(name, workload.but(new_tokens=16, longest=workload.longest and 64))
         for name in alternating(arms, self._rounds):
             before = len((server := servers[ARMS[name].server]).steps())
             label = f"{OURS}, {name}" if server.name == OURS != name else server.name
