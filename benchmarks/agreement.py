@@ -1,4 +1,4 @@
-"""How closely logprobs agree with PEFT in bfloat16, for rollserve and for stock `vllm serve`.
+"""How closely logprobs agree with PEFT, for rollserve and for stock `vllm serve`.
 
     python -m benchmarks.agreement
 
@@ -26,13 +26,15 @@ from benchmarks import models
 from benchmarks.figures import OURS
 from benchmarks.servers import Drawn, Ours, Stock
 
-PEER, UNDRAFTED = "vllm serve", "rollserve without drafts"
+PEER, UNDRAFTED, NGRAMS = "vllm serve", "rollserve without drafts", "rollserve with n-grams"
 ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
     PEER: (Stock, {}),
     OURS: (Ours, {}),
     "rollserve synchronous": (Ours, {"async_scheduling": False, "max_model_len": "auto"}),
     UNDRAFTED: (Ours, {"drafts": False}),
 }
+if torch.cuda.is_available():  # A CPU refuses speculation.
+    ARMS[NGRAMS] = Ours, {"speculative_config": models.NGRAM}
 PUSHES = 3
 # Each arm generates other samples, so equal engines differ by sampling noise.
 NOISE, NOISE_OF_LARGEST = 1.1, 2
@@ -126,7 +128,13 @@ def gaps(model: Any, samples: list[Drawn]) -> torch.Tensor:
 
 
 def main(
-    *, jobs: int = 1, prompts: int = 16, tokenizer: str = models.TOKENIZER, logs: Path | None = None
+    *,
+    jobs: int = 1,
+    prompts: int = 16,
+    dtype: str = "bfloat16",
+    quantization: str | None = None,
+    tokenizer: str = models.TOKENIZER,
+    logs: Path | None = None,
 ) -> None:
     """`jobs` is how many servers run at once, and `prompts` how many each version gets."""
     with tempfile.TemporaryDirectory() as temporary:
@@ -134,9 +142,10 @@ def main(
         config = models.save_config(folder / "model", "small", tokenizer)
         torch.manual_seed(0)
         Qwen2ForCausalLM(config).bfloat16().save_pretrained(folder / "model")
-        settings = {"model": folder / "model", "dtype": "bfloat16", "max_model_len": 4096}
+        settings = {"model": folder / "model", "dtype": dtype, "max_model_len": 4096}
         settings |= {"max_lora_rank": models.RANK, "max_loras": 8}
         engine = models.shared_engine_arguments(KV_CACHE_GIB)
+        engine |= {"quantization": quantization} if quantization else {}
 
         def run(name: str) -> Outcome:
             kind, own = ARMS[name]
@@ -174,7 +183,9 @@ def main(
     for arm, (_, preemptions, accepted, repeats) in outcomes.items():
         seeds = "" if repeats else "; a seed differs"
         print(f"{arm}: {preemptions:.0f} preemptions, {accepted:.0f} drafts accepted{seeds}")
-        passed &= preemptions > 0 and repeats and (accepted > 0) == (arm not in (PEER, UNDRAFTED))
+        passed &= preemptions > 0 and repeats
+        if arm != NGRAMS:  # Their drafts come from a sample's own tokens, which are random.
+            passed &= (accepted > 0) == (arm not in (PEER, UNDRAFTED))
     if not passed:
         sys.exit("FAILED")
 

@@ -9,6 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 32
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 4,
+}
 _TOKENIZER_SIZE = 49_152
 
 # Hidden size, MLP size, layers, heads, key-value heads and vocabulary.

@@ -50,7 +50,6 @@ _SETTLE_SECONDS = 0.3
 # The peer at its best. It then takes adapters only at its start.
 _BEST = {"api_server_count": 4, "stream_interval": 32}
 _PLAIN = "vllm serve"
-_NGRAM = {"num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
 _POLICY = "bench"
 
 
@@ -204,7 +203,7 @@ def main(
             _PLAIN: (Stock, settings, {}),
         }
         for method in ("ngram", "ngram_gpu"):
-            drafting = {"speculative_config": _NGRAM | {"method": method}}
+            drafting = {"speculative_config": models.NGRAM | {"method": method}}
             kinds[ARMS[method].server] = Stock, best, drafting
         servers = {
             name: stack.enter_context(closing(kind(name, logs, given, engine | more)))
