@@ -144,8 +144,7 @@ def main(
         Qwen2ForCausalLM(config).bfloat16().save_pretrained(folder / "model")
         settings = {"model": folder / "model", "dtype": dtype, "max_model_len": 4096}
         settings |= {"max_lora_rank": models.RANK, "max_loras": 8}
-        engine = models.shared_engine_arguments(KV_CACHE_GIB)
-        engine |= {"quantization": quantization} if quantization else {}
+        engine = models.shared_engine_arguments(KV_CACHE_GIB, quantization)
 
         def run(name: str) -> Outcome:
             kind, own = ARMS[name]

@@ -111,9 +111,10 @@ def device_name() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
 
 
-def shared_engine_arguments(kv_cache_gib: float) -> dict[str, Any]:
+def shared_engine_arguments(kv_cache_gib: float, quantization: str | None = None) -> dict[str, Any]:
     """Fixed sizes let several engines share one device."""
     arguments: dict[str, Any] = {"kv_cache_memory_bytes": int(kv_cache_gib * 2**30)}
+    arguments |= {"quantization": quantization} if quantization else {}
     if torch.cuda.is_available():
         return arguments | {"gpu_memory_utilization": 0.1}
     return arguments | {"enforce_eager": True, "enable_chunked_prefill": False}

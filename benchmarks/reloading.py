@@ -118,8 +118,7 @@ def main(*rows: Row, logs: Path | None = None) -> None:
         draft, speculative_config = full_models.save_draft(folder / "draft")
 
         def start(row: Row, name: str, **settings: Any) -> Ours:
-            engine = models.shared_engine_arguments(1)
-            engine |= {"quantization": "fp8"} if row == "fp8" else {}
+            engine = models.shared_engine_arguments(1, "fp8" if row == "fp8" else None)
             settings |= {"model": folder / name, "dtype": DTYPES[row], "max_loras": 0}
             server = Ours(f"{row} {name}", logs or folder, settings, engine)
             return stack.enter_context(closing(server))

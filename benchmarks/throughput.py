@@ -172,11 +172,10 @@ def main(
         config = models.save_config(model := (logs := logs or folder) / "model", shape, tokenizer)
         settings = {"model": model, "dtype": "bfloat16" if on_gpu else "float32"}
         settings["max_model_len"] = 9216 if on_gpu else 512
-        engine = models.shared_engine_arguments(kv_cache_gib) | {
+        engine = models.shared_engine_arguments(kv_cache_gib, quantization) | {
             "load_format": "dummy",
             "worker_cls": "benchmarks.step_clock.ClockedWorker",
         }
-        engine |= {"quantization": quantization} if quantization else {}
         seeds = range(rank and 1 + ("pushes" in workloads))
         adapters = [models.random_adapter(config, seed, rank, expert_adapters) for seed in seeds]
         for tensors, _ in adapters * on_gpu:
