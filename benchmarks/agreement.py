@@ -26,7 +26,7 @@ from benchmarks import models
 from benchmarks.figures import OURS
 from benchmarks.servers import Drawn, Ours, Stock
 
-PEER, UNDRAFTED, NGRAMS = "vllm serve", "rollserve without drafts", "rollserve with n-grams"
+PEER, UNDRAFTED = "vllm serve", "rollserve without drafts"
 ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
     PEER: (Stock, {}),
     OURS: (Ours, {}),
@@ -34,8 +34,10 @@ ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
     UNDRAFTED: (Ours, {"drafts": False}),
 }
 if torch.cuda.is_available():  # A CPU refuses speculation.
-    ARMS[NGRAMS] = Ours, {"speculative_config": models.NGRAM}
+    ARMS["rollserve with n-grams"] = Ours, {"speculative_config": models.NGRAM}
 PUSHES = 3
+# A random model hardly repeats a token otherwise, so only in this case are n-grams right drafts.
+NARROW, NARROW_IDS = "eight allowed tokens", 8
 # Each arm generates other samples, so equal engines differ by sampling noise.
 NOISE, NOISE_OF_LARGEST = 1.1, 2
 # Room for 32,000 tokens, which the last case overfills.
@@ -94,6 +96,8 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
         ]
         drawn = await draw(seeded, policy, max_tokens=100)
         samples.setdefault(("right and wrong drafts", PUSHES), []).extend(drawn)
+    narrow = {"allowed_token_ids": list(range(NARROW_IDS)), "n": 8, "max_tokens": 100}
+    samples[NARROW, PUSHES] = await draw(asked(prompts, 50, 12), policy, **narrow)
     before = server.metric("num_preemptions")
     too_many = asked(prompts, 700, 11)
     samples["preemption", PUSHES] = await draw(too_many, policy, n=6, max_tokens=400)
@@ -117,11 +121,11 @@ async def repeats_itself(server: Ours, policy: str | None) -> bool:
 
 
 @torch.no_grad()
-def gaps(model: Any, samples: list[Drawn]) -> torch.Tensor:
+def gaps(model: Any, samples: list[Drawn], allowed: int | None = None) -> torch.Tensor:
     found = []
     for prompt, tokens, logprobs in samples:
         ids = torch.tensor([prompt + tokens], device=model.device)
-        logits = model(ids, logits_to_keep=len(tokens) + 1).logits[0, :-1]
+        logits = model(ids, logits_to_keep=len(tokens) + 1).logits[0, :-1, :allowed]
         reference = logits.log_softmax(-1)[range(len(tokens)), tokens].cpu()
         found.append((reference - torch.tensor(logprobs)).abs())
     return torch.cat(found)
@@ -165,7 +169,8 @@ def main(
         for arm, outcome in outcomes.items():
             for (case, own), samples in outcome.samples.items():
                 if own == version:
-                    found[case][arm].append(gaps(reference, samples))
+                    allowed = NARROW_IDS if case == NARROW else None
+                    found[case][arm].append(gaps(reference, samples, allowed))
     wrong = gaps(reference, outcomes[OURS].samples["pushes in mid-batch", PUSHES - 1])
 
     print(f"{models.device_name()}: |logprob - PEFT in float32|")
@@ -183,8 +188,7 @@ def main(
         seeds = "" if repeats else "; a seed differs"
         print(f"{arm}: {preemptions:.0f} preemptions, {accepted:.0f} drafts accepted{seeds}")
         passed &= preemptions > 0 and repeats
-        if arm != NGRAMS:  # Their drafts come from a sample's own tokens, which are random.
-            passed &= (accepted > 0) == (arm not in (PEER, UNDRAFTED))
+        passed &= (accepted > 0) == (arm not in (PEER, UNDRAFTED))
     if not passed:
         sys.exit("FAILED")
 
