@@ -1,31 +1,21 @@
-# A devel image, since Triton and FlashInfer compile kernels at run time.
-# Blackwell cards need a later one, since this nvcc cannot compile for them.
+# A devel image, since FlashInfer, where it is asked for, compiles kernels at run time.
 ARG BASE=nvidia/cuda:12.6.3-devel-ubuntu24.04
 FROM $BASE
 
 # KubeRay's probes run bash, wget and grep. Triton needs a C compiler and Python's headers.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        binutils ca-certificates gcc python3.12-dev python3.12-venv wget cuda-compat-12-9 \
+        ca-certificates g++ python3.12-dev python3.12-venv wget cuda-compat-13-0 \
     && rm -rf /var/lib/apt/lists/*
-# Some kernels are shipped as PTX 12.9. On an older driver, NVIDIA's runtime loads these libraries.
-RUN test /usr/local/cuda/compat -ef /usr/local/cuda-12.9/compat \
-    || { rm -rf /usr/local/cuda/compat && cp -a /usr/local/cuda-12.9/compat /usr/local/cuda/; }
+# The wheels bring their own CUDA 13. On an older driver, NVIDIA's runtime loads these libraries.
+RUN test /usr/local/cuda/compat -ef /usr/local/cuda-13.0/compat \
+    || { rm -rf /usr/local/cuda/compat && cp -a /usr/local/cuda-13.0/compat /usr/local/cuda/; }
 
 ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 RUN python3.12 -m venv $VIRTUAL_ENV && pip install --no-cache-dir uv==0.13.15
 
-# From the largest and most stable layer to the smallest. The default wheels of both torch and
-# vLLM need CUDA 13, so these are their CUDA 12.9 builds.
-COPY requirements/image-torch.txt /tmp/
-RUN uv pip install --torch-backend cu129 --requirements /tmp/image-torch.txt
-RUN uv pip install --no-deps \
-    https://github.com/vllm-project/vllm/releases/download/v0.20.2/vllm-0.20.2+cu129-cp38-abi3-manylinux_2_31_x86_64.whl
 COPY requirements/image.txt /tmp/
 RUN uv pip install --no-deps --require-hashes --requirements /tmp/image.txt
-
-COPY image/refuse-cuda-13 /tmp/
-RUN /tmp/refuse-cuda-13 $VIRTUAL_ENV
 
 # Without that file in its home, Ray asks cloud metadata addresses where it runs. A platform that
 # assigns its own user puts that in group 0.

@@ -12,7 +12,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo metadata test test-cluster test-rest test-clients test-gpu test-long test-matrix test-models test-operator chaos lint bench image manifests lock proto
+.PHONY: install demo metadata test test-cluster test-rest test-clients test-gpu test-long test-models test-next test-operator chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -44,15 +44,16 @@ test-cluster:
 
 # These use the time in which a cluster waits.
 test-rest:
-	nice -n 5 $(BIN)/pytest -q tests/models tests/unit
+	nice -n 5 $(BIN)/pytest -q tests/models tests/patches tests/seam tests/unit
 	nice -n 5 $(BIN)/pytest -q tests/kernels
 
 test-gpu: install
 	@test $(DEVICE) = gpu || { echo "This needs a GPU"; exit 1; }
 	$(BIN)/pytest tests/kernels
-	$(BIN)/pytest tests/models/test_experts.py tests/models/test_full_weights.py -m ""
-	$(BIN)/pytest tests/models/test_families.py -m long -k compiled
+	$(BIN)/pytest -m "" $(patsubst %,tests/models/test_%.py,experts full_weights hybrid_cache)
+	$(BIN)/pytest -m long tests/models/test_families.py -k compiled
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.learning
 
 test-clients: install
 	tests/clients/install
@@ -69,10 +70,15 @@ test-operator: install
 		$(BIN)/pytest -m long -s -x tests/operator
 
 test-models: install
-	$(BIN)/pytest -m long tests/models
+	$(BIN)/pytest -m long tests/models tests/patches
 
-test-matrix: install
-	tests/matrix $(VLLM)
+# What the newest vLLM, or the release VLLM=, has moved of all that we use.
+test-next: install
+	rm -rf .venv/next
+	$(BIN)/uv pip install --quiet --no-deps --only-binary :all: --target .venv/next \
+		--python-platform x86_64-manylinux_2_35 vllm$(if $(VLLM),==$(VLLM))
+	@basename .venv/next/vllm-*.dist-info .dist-info
+	$(BIN)/python -m tests.seam.moved .venv/next
 
 chaos: install
 	$(BIN)/pytest -m long -s tests/integration/nodes/test_2_chaos.py
@@ -110,8 +116,7 @@ lock: | $(BIN)/uv
 	$(LOCK) --group dev --python-version 3.11 --extra cpu \
 		--override requirements/cpu-overrides.txt -o requirements/cpu.txt
 	$(LOCK) --group dev --python-version 3.11 --extra gpu -o requirements/gpu.txt
-	$(LOCK) --extra gpu requirements/image.in --python-version 3.12 --no-emit-package vllm \
-		--excludes requirements/image-torch.txt -o requirements/image.txt
+	$(LOCK) --extra gpu requirements/image.in --python-version 3.12 -o requirements/image.txt
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -Iservice --python_out=service --pyi_out=service service/$(PROTO)

@@ -17,9 +17,8 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks import models, stand_in
-from rollserve.core.limits import DRAFT_CONTEXT, MIB
+from rollserve.core.limits import MIB
 from rollserve.engine.kernels.drafts import Drafter
-from rollserve.engine.kernels.sequences import Sequences
 
 _BURST_STEPS = 4
 _MANY_SAMPLES, _AT_ONCE = 100_000, 10_000
@@ -30,28 +29,24 @@ Sample = tuple[list[int], list[int]]
 
 def replay(samples: list[Sample], scopes: list[int], drafts: int, drafter: Drafter) -> float:
     """All run at once, and the drafter learns after each burst, as in the engine."""
-    prompts = [[0] * DRAFT_CONTEXT + prompt for prompt, _ in samples]
-    marks = [
-        scope * (at >= DRAFT_CONTEXT)
-        for scope, prompt in zip(scopes, prompts, strict=True)
-        for at in range(len(prompt))
-    ]
-    drafter.learn(_ints([token for each in prompts for token in each]), torch.tensor(marks))
-    lengths = _ints([len(tokens) for _, tokens in samples])
-    width = int(lengths.max()) + 1 + drafts
-    texts = _ints([tokens + [0] * (width - len(tokens)) for _, tokens in samples])
-    recent, drawn = _ints([each[-DRAFT_CONTEXT:] for each in prompts]), torch.zeros_like(lengths)
-    state, total, steps = Sequences(recent, drawn, torch.tensor(scopes)), int(lengths.sum()), 0
-    while len(lengths):
-        state.begin(_BURST_STEPS, drafts, lengths)
+    lengths = _ints([len(prompt) for prompt, _ in samples])
+    ends = lengths + _ints([len(tokens) for _, tokens in samples])
+    width, total, steps = int(ends.max()) + drafts, int((ends - lengths).sum()), 0
+    texts = _ints([[*prompt, *tokens, *[0] * width][:width] for prompt, tokens in samples])
+    slots, by_slot = torch.arange(len(samples)), torch.tensor(scopes)
+    drafter.learn_ends(texts, lengths, slots, by_slot, int(lengths.max()))
+    while len(slots):
+        running = texts, lengths, slots, by_slot[slots]
         for _ in range(_BURST_STEPS):
-            state.draft(drafter)
-            sampled = texts.gather(1, drawn[:, None] + torch.arange(1 + drafts))
-            gained = state.accept(sampled.ravel())[:, 0]
-            drawn, steps = drawn + gained, steps + int(gained.count_nonzero())
-        state.teach(drafter)
-        state.keep(running := (drawn < lengths).nonzero()[:, 0])
-        texts, drawn, lengths = texts[running], drawn[running], lengths[running]
+            drawn = texts[slots[:, None], lengths[slots, None] + torch.arange(drafts)]
+            right = (drafter.propose(*running, drafts) == drawn).cumprod(1).sum(1)
+            gained = (right + 1).minimum((ends - lengths)[slots])
+            lengths[slots], steps = (
+                lengths[slots] + gained.int(),
+                steps + int(gained.count_nonzero()),
+            )
+        drafter.learn_ends(*running, _BURST_STEPS * (1 + drafts))
+        slots = slots[(lengths < ends)[slots]]
     return total / steps
 
 
@@ -78,7 +73,7 @@ def main(groups: Path, *, drafts: int = 3, tokenizer: str = models.TOKENIZER) ->
     drafter, process = Drafter(device), psutil.Process()
     for done in range(_AT_ONCE, 1 + _MANY_SAMPLES, _AT_ONCE):
         noise = [([1], each) for each in models.random_prompts(_AT_ONCE, _BURST_STEPS, done)]
-        replay(noise, list(range(done, done + _AT_ONCE)), 0, drafter)
+        replay(noise, list(range(done, done + _AT_ONCE)), 1, drafter)
         host, own = process.memory_info().rss, torch.cuda.memory_allocated()
         print(f"{done} samples: {host / MIB:.0f} MiB on the host, {own / MIB:.0f} on the GPU")
 

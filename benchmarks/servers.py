@@ -31,6 +31,8 @@ Prompt = tuple[list[int], dict[str, Any]]
 """Its tokens, and the sampling fields that are its own."""
 
 VLLM_COMMAND = "vllm.entrypoints.cli.main"
+PEER_PYTHON = os.environ.get("PEER_PYTHON", sys.executable)
+"""That of an environment with the vLLM to compare with, which may be newer than ours."""
 
 _START_SECONDS = 900
 _REQUEST_SECONDS = 600
@@ -60,7 +62,7 @@ class Server:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
 
-    def launch(self, arguments: list[str], environment: dict[str, str]) -> None:
+    def launch(self, python: str, arguments: list[str], environment: dict[str, str]) -> None:
         paths = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
         environment |= {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
@@ -70,7 +72,7 @@ class Server:
         self._launched_at = time.monotonic()
         with (self.folder / "output.log").open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", *arguments],
+                [python, "-m", *arguments],
                 env=os.environ | environment,
                 stdout=log,
                 stderr=log,
@@ -173,6 +175,7 @@ class Ours(Server):
         own = {"port": self.port, "grpc_port": free_port(), "store": self._store}
         own["served_model_name"] = "base"
         self.launch(
+            sys.executable,
             ["rollserve", "serve", *_flags(settings | own | {"engine_args": engine})],
             {
                 "ROLLSERVE_ADMIN_KEY": self.key,
@@ -218,7 +221,7 @@ class Stock(Server):
     draw = Server.complete
 
     def __init__(
-        self, name: str, logs: Path, settings: dict[str, Any], engine: dict[str, Any]
+        self, name: str, logs: Path, settings: dict[str, Any], engine: dict[str, Any], **env: str
     ) -> None:
         super().__init__(name, logs)
         self._adapters = Path(tempfile.mkdtemp(dir="/dev/shm"))
@@ -232,15 +235,16 @@ class Stock(Server):
             "disable_uvicorn_access_log": None,
         }
         flags = [flag.removesuffix("=None") for flag in _flags(own | settings | engine)]
-        environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        environment = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"} | env
         if "api_server_count" not in settings:  # With several, it takes adapters only at the start.
             environment["VLLM_SERVER_DEV_MODE"] = "1"  # For its routes that reload weights.
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if torch.cuda.is_available():
             flags.remove(f"--model={settings['model']}")
-            self.launch([VLLM_COMMAND, "serve", str(settings["model"]), *flags], environment)
+            command = [VLLM_COMMAND, "serve", str(settings["model"])]
         else:  # The CPU build lacks that command.
-            self.launch(["vllm.entrypoints.openai.api_server", *flags], environment)
+            command = ["vllm.entrypoints.openai.api_server"]
+        self.launch(PEER_PYTHON, [*command, *flags], environment)
 
     async def push(self, tensors: dict[str, Any], config: dict[str, Any]) -> str:
         folder = Path(tempfile.mkdtemp(dir=self._adapters))

@@ -10,10 +10,10 @@ from vllm.platforms import current_platform
 
 from benchmarks import stand_in
 
-if current_platform.is_cpu():  # On both sides, since vLLM's own needs AVX-512 for experts.
-    from rollserve.engine.worker.cpu import Worker
-elif os.environ["STEP_CLOCK_SIDE"] == "Ours":
-    from rollserve.engine.worker.runner import Worker
+if os.environ["STEP_CLOCK_SIDE"] == "Ours":
+    from rollserve.engine.runner.worker import Worker
+elif current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -29,6 +29,8 @@ class ClockedWorker(Worker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if scheduler_output.num_scheduled_tokens:
-            burst = getattr(scheduler_output, "rollserve_burst", None)
-            os.write(_CLOCK, struct.pack("d", time.monotonic()) * (burst.steps if burst else 1))
+            steps = 1
+            if plan := getattr(scheduler_output, "rollserve", None):
+                steps = plan.steps + (plan.kind.name != "BURST")
+            os.write(_CLOCK, struct.pack("d", time.monotonic()) * steps)
         return super().execute_model(scheduler_output)

@@ -12,6 +12,7 @@ import itertools
 import tempfile
 import time
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,9 @@ ROWS = {
     "agent": _AGENT,
     "shuffled": _AGENT.but(shuffled=True),
     "long": Workload(16, 8192, 16, 512),
-    "few": _BATCH.but(prompts=2),
+    "few": _BATCH.but(prompts=2, new_tokens=384),
+    "half-batch": _BATCH.but(prompts=16, new_tokens=384),
+    "few-agents": _AGENT.but(prompts=8),
     "trl": _BATCH.but(as_trl=True),
     "tail": _BATCH.but(new_tokens=256, longest=4096),
     "truncated": _BATCH.but(new_tokens=256, sampling={"top_k": 20, "top_p": 0.95}),
@@ -49,6 +52,7 @@ _PUSH_SECONDS = 3.0
 _SETTLE_SECONDS = 0.3
 # The peer at its best. It then takes adapters only at its start.
 _BEST = {"api_server_count": 4, "stream_interval": 32}
+_PEER_VARIABLES = {"dual": "VLLM_LORA_ENABLE_DUAL_STREAM", "rust": "VLLM_USE_RUST_FRONTEND"}
 _PLAIN = "vllm serve"
 _POLICY = "bench"
 
@@ -62,6 +66,8 @@ class Arm(NamedTuple):
 ARMS = {
     OURS: Arm(OURS),
     "best": Arm(BEST),
+    "dual": Arm("vllm serve with two LoRA streams"),
+    "rust": Arm("vllm serve with its Rust front end"),
     "ngram": Arm("vllm serve with ngram"),
     "ngram_gpu": Arm("vllm serve with ngram_gpu"),
     "undrafted": Arm("rollserve without drafts"),
@@ -166,16 +172,18 @@ def main(
             for row, each in workloads.items()
             if row != "load"
         }
-        shape, kv_cache_gib = "small-moe" if ARMS["routes"].server in wanted else "small", 1
+        small = "small-moe" if ARMS["routes"].server in wanted else "small"
+        shape, kv_cache_gib = shape if shape.startswith("small") else small, 1
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         config = models.save_config(model := (logs := logs or folder) / "model", shape, tokenizer)
-        settings = {"model": model, "dtype": "bfloat16" if on_gpu else "float32"}
+        settings = {"model": model, "dtype": "bfloat16"}
         settings["max_model_len"] = 9216 if on_gpu else 512
         engine = models.shared_engine_arguments(kv_cache_gib, quantization) | {
             "load_format": "dummy",
             "worker_cls": "benchmarks.step_clock.ClockedWorker",
         }
+        engine["gdn_prefill_backend"] = "triton"  # As ours. FlashInfer's would need nvcc.
         seeds = range(rank and 1 + ("pushes" in workloads))
         adapters = [models.random_adapter(config, seed, rank, expert_adapters) for seed in seeds]
         for tensors, _ in adapters * on_gpu:
@@ -201,6 +209,8 @@ def main(
             ARMS["best"].server: (Stock, best, {}),
             _PLAIN: (Stock, settings, {}),
         }
+        for arm, variable in _PEER_VARIABLES.items():
+            kinds[ARMS[arm].server] = partial(Stock, **{variable: "1"}), best, {}
         for method in ("ngram", "ngram_gpu"):
             drafting = {"speculative_config": models.NGRAM | {"method": method}}
             kinds[ARMS[method].server] = Stock, best, drafting

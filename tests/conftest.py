@@ -1,14 +1,10 @@
 import asyncio
 import inspect
 import os
-import subprocess
 import uuid
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
-
-ROOT, RELEASE = Path(__file__).parents[1], "3abe190"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -42,17 +38,6 @@ def tokenizer():
     from tests.support.models import make_tokenizer
 
     return make_tokenizer()
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The first release's source."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE, "service"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a clone that has the commit {RELEASE}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder / "service"
 
 
 @pytest.fixture(scope="module")

@@ -17,16 +17,18 @@ _HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/[^/]+/?$")
 _OWNED_ENGINE_ARGS = {
     "data_parallel_size": "use the replicas setting",
     "distributed_executor_backend": "a replica runs on one node",
+    "enable_batch_sharded_sampling": "the service has its own sampler",
     "enable_lora": "use the max_loras setting",
+    "kv_sharing_fast_prefill": "it gives wrong prompt logprobs",
     "logprobs_mode": "logprobs are always those of the distribution sampled from",
     "max_cpu_loras": "use the max_loras setting",
     "max_logprobs": "the limit is fixed",
     "pipeline_parallel_size": "a replica is tensor-parallel only",
-    "scheduler_cls": "use the tuned setting",
+    "scheduler_cls": "the service has its own",
     "seed": "replicas with one seed give the same samples; seed the request instead",
     "skip_tokenizer_init": "the service needs the tokenizer",
     "tokenizer": "put the tokenizer in the model's folder",
-    "worker_extension_cls": "the service has its own",
+    "watermark_config": "logprobs would not be those of the distribution sampled from",
 }
 
 
@@ -71,7 +73,7 @@ class Settings(BaseSettings):
     async_scheduling: bool = True
     """Let vLLM schedule a step while the last one runs, where it can."""
     tuned: bool = True
-    """Use our kernels, prepare adapters off the engine's loop, and send tokens in chunks."""
+    """Use our kernels, and run several decode steps at once."""
     drafts: bool = True
     """Run several decode steps at once, and draft tokens from other samples, where that pays."""
     tool_call_parser: str | None = None

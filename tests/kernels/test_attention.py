@@ -25,16 +25,11 @@ def batch(seed, rows, most_pages, page):
     return table.astype(np.int32), lengths.astype(np.int32)
 
 
-@settings(deadline=None, derandomize=True)
-@given(st.integers(), st.integers(1, 40), st.integers(1, 60), st.integers(2, 9), st.integers(1, 99))
-def test_a_plan_covers_each_position_once_within_its_bounds(seed, rows, pages, tile, wanted):
-    table, lengths = batch(seed, rows, pages, 16)
-    plan = attention_plan.make_plan(table, lengths, 16, tile, wanted)
-    lengths, seen, results = lengths + 5, np.zeros((rows, pages * 16 + 5), int), []
+def assert_covers(plan, table, lengths):
+    seen, results = np.zeros((len(lengths), lengths.max()), int), []
     for leader, first, count, start, end, part in plan.tasks:
         positions = np.arange(start, min(end, lengths[leader]))
         assert len(positions)
-        assert count == 1 or (count <= tile and end <= plan.shared_pages * 16)
         for row in plan.order[first : first + count]:
             assert (table[row, positions // 16] == table[leader, positions // 16]).all()
             assert part < plan.offsets[row + 1] - plan.offsets[row]
@@ -42,8 +37,38 @@ def test_a_plan_covers_each_position_once_within_its_bounds(seed, rows, pages, t
             results.append(plan.offsets[row] + part)
     assert (seen == (np.arange(seen.shape[1]) < lengths[:, None])).all()
     assert sorted(results) == list(range(plan.offsets[-1]))
-    assert len(results) <= attention_plan.most_results(rows, wanted, tile)
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.integers(), st.integers(1, 40), st.integers(1, 60), st.integers(2, 9), st.integers(1, 99))
+def test_a_plan_covers_each_position_once_within_its_bounds(seed, rows, pages, tile, wanted):
+    table, lengths = batch(seed, rows, pages, 16)
+    plan = attention_plan.make_plan(table, lengths, 16, tile, wanted)
+    assert_covers(plan, table, lengths + 5)
+    assert plan.tasks[:, 2].max() <= tile
+    assert plan.offsets[-1] <= attention_plan.most_results(rows, wanted, tile)
     assert len(plan.tasks) <= attention_plan.most_tasks(rows, wanted)
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.integers(), st.integers(2, 12), st.data())
+def test_a_kept_plan_is_right_for_whatever_batch_it_is_kept_for(seed, rows, data):
+    table, lengths = batch(seed, rows, 20, 16)
+    plan = attention_plan.make_plan(table, lengths, 16, 4, 9)
+    assert plan.holds(table, lengths + 16)
+    assert not plan.holds(table, lengths + 32)
+    table, lengths, row = table.copy(), lengths.copy(), data.draw(st.integers(0, rows - 1))
+    match data.draw(st.sampled_from(["page", "shorter", "swapped", "gone"])):
+        case "page":
+            table[row, data.draw(st.integers(0, 19))] = 9999
+        case "shorter":
+            lengths[row] = data.draw(st.integers(1, lengths[row]))
+        case "swapped":
+            table[[0, row]], lengths[[0, row]] = table[[row, 0]], lengths[[row, 0]]
+        case "gone":
+            table, lengths = np.delete(table, row, 0), np.delete(lengths, row)
+    if plan.holds(table, lengths):
+        assert_covers(plan, table, lengths)
 
 
 def test_shuffled_groups_behind_one_system_prompt_read_their_prompts_once():
@@ -75,8 +100,9 @@ def test_rows_attend_to_their_own_pages(device, heads, kv_heads, size, page):
         table, lengths = batch(rows, rows, most_tokens // page, page)
         attend.plan(table, lengths)
         table, lengths = torch.tensor(table), torch.tensor(lengths)
-        cache = torch.randn(2, table.max() + 1, page, kv_heads, size, dtype=HALF)
-        cache[:, 0] = torch.nan
+        cache = torch.randn(table.max() + 1, kv_heads, page, 2 * size, dtype=HALF)
+        cache[0] = torch.nan
+        cache = cache.transpose(1, 2).split(size, -1)
         query = (2 * torch.randn(rows + 2, heads + 2, size)).to(HALF)[:, :heads]
         attend(query, cache, table, lengths, size**-0.5, out := torch.full_like(query, torch.nan))
         assert_near(

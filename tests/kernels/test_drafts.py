@@ -1,11 +1,8 @@
 import random
 
-import pytest
 import torch
 
-from rollserve.engine.kernels import drafts, sequences
-
-PAGE = 4
+from rollserve.engine.kernels import drafts
 
 
 def ints(values):
@@ -16,10 +13,15 @@ def teach(drafter, tokens, scope):
     drafter.learn(ints(tokens), torch.tensor([0] * 8 + [scope] * (len(tokens) - 8)))
 
 
+def in_slots(contexts, scope):
+    """As vLLM keeps them: in any order, and with stale tokens past their ends."""
+    texts = ints([[*each, *[1] * 40][:40] for each in reversed(contexts)])
+    lengths, slots = ints([len(each) for each in reversed(contexts)]), torch.arange(len(contexts))
+    return texts, lengths, slots.flip(0), torch.tensor([scope] * len(contexts))
+
+
 def guesses(drafter, contexts, scope, count):
-    tokens = ints([[*each, *[0] * count] for each in contexts])
-    drafter.propose(tokens, ints([8] * len(tokens)), torch.tensor([scope] * len(tokens)), count)
-    return tokens[:, 8:].tolist()
+    return drafter.propose(*in_slots(contexts, scope), count).tolist()
 
 
 def test_the_longest_known_suffix_gives_the_guess_and_only_in_its_own_scope(device):
@@ -45,44 +47,8 @@ def test_the_memory_does_not_depend_on_the_order_of_the_rows(device):
     assert torch.equal(one.table, other.table)
 
 
-@pytest.mark.parametrize("rows", [1, 70])
-def test_steps_feed_each_other_through_bursts_limits_and_lost_rows(device, rows):
-    chance, drafter = random.Random(rows), drafts.Drafter(device)
-    texts = [chance.choices([1, 2], k=chance.randint(8, 20)) for _ in range(rows)]
-    state = sequences.Sequences(
-        ints([each[-8:] for each in texts]),
-        ints([len(each) - 1 for each in texts]),
-        torch.ones(rows, dtype=torch.int64),
-    )
-    for count in (0, 7, 1, 3):
-        width, limits = 1 + count, [len(each) + chance.randrange(6) for each in texts]
-        state.begin(3, count, ints(limits))
-        table = torch.randint(99, (len(texts) * width, 20)).int()
-        for _ in range(3):
-            inputs = tuple(torch.zeros(len(table), dtype=torch.int64) for _ in range(4))
-            state.draft(drafter)
-            state.feed(table, PAGE, inputs)
-            sampled = 1 + (torch.rand(len(table), 3) < 0.8).int()
-            outcomes = state.accept(sampled).tolist()
-            fed = torch.stack(inputs).view(4, -1, width).transpose(0, 1).tolist()
-            for row, (text, (ids, positions, lengths, slots)) in enumerate(
-                zip(texts, fed, strict=True)
-            ):
-                pages, last = table[row * width :][:width].tolist(), len(text) - 1
-                room = limits[row] - last
-                assert ids[0] == text[-1]
-                assert positions == [min(last + at, limits[row] - 1) for at in range(width)]
-                assert lengths == [each + 1 for each in positions]
-                assert slots == [
-                    pages[at][each // PAGE] * PAGE + each % PAGE if at < room else -1
-                    for at, each in enumerate(positions)
-                ]
-                own = sampled[row * width :][:width, 0].tolist()
-                gained, right = sequences.reference(ids[1:], own, room)
-                assert outcomes[row][0] == len(gained)
-                assert outcomes[row][1] == right or not count
-                text += gained
-        state.teach(drafter)
-        kept = chance.sample(range(len(texts)), max(1, len(texts) - 2))
-        state.keep(torch.tensor(kept))
-        texts = [texts[row] for row in kept]
+def test_only_the_ends_of_samples_are_learned_and_a_short_one_has_a_context(device):
+    drafter, long, short = drafts.Drafter(device), list(range(10, 40)), [50, 51, 52]
+    drafter.learn_ends(*in_slots([long, short], 7), 5)
+    contexts = [long[:24], long[:25], long[:29], long, short[:1], short[:2], short]
+    assert guesses(drafter, contexts, 7, 1) == [[0], [35], [39], [0], [51], [52], [0]]

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 import torch
 
+from rollserve.engine import config
 from rollserve.engine.kernels.truncation import reference
 from tests.support import models
 from tests.support.engine import bare_engine, real_cluster
@@ -17,18 +18,16 @@ EXTRAS = {"return_sampling_mask": True, "return_untruncated_logprobs": True}
 
 
 @pytest.fixture(autouse=True)
-def device():
-    """The reference stays on the CPU."""
+def device(monkeypatch):
+    """The reference stays on the CPU. There, Triton's interpreter runs the engine's kernels."""
+    monkeypatch.setattr(config, "_has_kernels", lambda: True)
 
 
 def options(**engine):
     engine |= {"kv_cache_memory_bytes": 2**26, "max_num_seqs": 24, "max_num_batched_tokens": 64}
-    if ON_GPU:
-        engine |= {"gpu_memory_utilization": 0.05, "worker_cls": "tests.support.slow_worker.Worker"}
-    else:
-        engine["worker_cls"] = "tests.support.interpreted_worker.Worker"
+    engine |= {"gpu_memory_utilization": 0.05} if ON_GPU else {}
     own = {"dtype": "float32", "max_model_len": 64, "max_lora_rank": 8, "self_check": False}
-    return own | {"engine_args": engine}
+    return own | {"engine_args": engine, "slow": True}
 
 
 async def test_one_batch_mixes_versions_and_settings_and_a_seed_survives_a_move(tmp_path):
@@ -76,11 +75,10 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
     # That leaves LoRA to vLLM, which is far quicker than the interpreter.
     settings = options(fully_sharded_loras=not ON_GPU)
     async with real_cluster(tmp_path, tmp_path / "store", **settings) as (fleet, door):
-        kernels = fleet.backend.build.kernels
         await fleet.push_model(trained[1])
 
         async def run(*owns, drafts=True, **fields):
-            fleet.backend.build.kernels = kernels if drafts else kernels[:-1]
+            fleet.backend.build.multi_step = drafts
             prompts = [{"token_ids": PROMPT, "seed_index": 0, "sampling": own} for own in owns]
             fields |= {"max_tokens": 99, "seed": 3, "ignore_eos": True, "logprobs": 2}
             groups = (await door.run(request(prompts, policy="p", **fields))).groups
@@ -94,6 +92,12 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
         text = next(filter(str.isascii, map(tokenizer.decode, tokens[20:])))
         cases = [{}, {"max_tokens": 33}, {"stop_token_ids": [tokens[26]]}, {"stop": text}]
         cases.append({"seed": 4, "max_tokens": 40})
+        edited = {
+            "frequency_penalty": 0.1,
+            "logit_bias": {7: 2},
+            "min_tokens": 20,
+            "max_tokens": 30,
+        }
         # The first run is all that the drafter knows. The last sample has nothing to draft from.
         (first,), drafted = await run({}), await run(*cases)
         await until(lambda: accepted(fleet.backend) > 20)
@@ -101,6 +105,17 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
         for ours, plain in zip(drafted, await run(*cases, drafts=False), strict=True):
             assert (ours.token_ids, ours.stop_reason) == (plain.token_ids, plain.stop_reason)
             assert ours.top_logprobs[-1].token_ids == plain.top_logprobs[-1].token_ids
+
+        # A sample with masks takes single steps, and the others take bursts after each.
+        async def draw(**own):
+            asked = request([PROMPT], policy="p", seed=3, ignore_eos=True, **own)
+            return (await door.run(asked)).groups[0].samples[0].token_ids
+
+        fleet.backend.build.multi_step = False
+        one_by_one, fleet.backend.build.multi_step = await draw(**edited), True
+        masked = {"return_sampling_mask": True, "max_tokens": 12}
+        beside = await asyncio.gather(draw(**masked), *(draw(**edited) for _ in range(3)))
+        assert beside == [tokens[:12], *[one_by_one] * 3]
 
         async def interrupted(unknown_seed, **fields):
             before = fleet.delivered
@@ -111,7 +126,7 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
         running = await interrupted(5)
         fleet.replace_replica(*fleet.replicas())
         assert (await running)[0].token_ids == tokens
-        assert any(each.generated for each in fleet.jobs[-1].samples)
+        assert any(each.generated for job in fleet.jobs for each in job.samples)
 
         running = await interrupted(6, on_update="switch")
         await fleet.push_model(trained[2])
@@ -130,7 +145,8 @@ async def test_drafts_that_were_learned_before_a_push_of_full_weights_change_no_
         await bare.engine.replace(tmp_path / "push")
         samples = [await draw(), await draw()]
         await until(lambda: accepted(bare.engine))
-        one_by_one = await draw(min_tokens=1)
+        bare.engine.build.multi_step = False
+        one_by_one = await draw()
     for sample in samples:
         assert sample.token_ids == one_by_one.token_ids != old.token_ids
         models.assert_matches(trained, PROMPT, sample.token_ids.tolist(), sample.logprobs)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rollserve.engine.kernels.sampling import sample
+from rollserve.engine.kernels import sampling
 from rollserve.engine.kernels.truncation import find_cuts, reference
 from tests.support.kernels import ON_GPU, cases
 
@@ -20,7 +20,7 @@ SETTINGS = [
 ]
 
 
-def run(logits, settings, first_seed=0, position=5, likeliest=0):
+def run(logits, settings, first_seed=0, position=5, likeliest=0, sample=sampling.sample):
     seeds = torch.arange(len(logits)) + first_seed + 2**62
     settings = torch.tensor(settings, dtype=torch.float32).expand(len(logits), 4).contiguous()
     truncates = bool((settings[:, 1:] != torch.tensor([0, 0, 1])).any())
@@ -101,6 +101,16 @@ def test_logits_that_overflowed_show_in_the_logprob(setting):
     assert 0 <= ids.min() <= ids.max() < VOCAB
 
 
+@pytest.mark.parametrize("vocab", [300, VOCAB])
+@pytest.mark.parametrize("settings", [SETTINGS, SETTINGS[0]], ids=["truncated", "whole"])
+def test_a_seed_gives_the_same_tokens_with_the_kernel_and_without(vocab, settings):
+    logits = torch.randn(len(SETTINGS), vocab)
+    for position in (0, 70_000):
+        given = logits, settings, position, position, 3
+        ids, logprobs = run(*given, sample=sampling.reference)
+        torch.testing.assert_close(run(*given), (ids, logprobs), atol=1e-4, rtol=1e-5)
+
+
 def test_the_reference_keeps_what_vllm_keeps():
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
@@ -115,13 +125,13 @@ def test_the_reference_keeps_what_vllm_keeps():
 @pytest.mark.parametrize("dtype", cases([torch.float32], [torch.bfloat16]))
 def test_the_kernel_keeps_what_vllm_keeps(dtype):
     """But for tokens that tie with the last one, which vLLM takes in no set order."""
-    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     settings = torch.tensor([(1, 0, k, p) for k in (1, 7, 500, VOCAB) for p in (0.1, 0.9)])
     logits = (4 * torch.randn(len(settings), VOCAB)).to(dtype)
     cut, last = find_cuts(logits, settings).T[..., None]
     kept = (logits > cut) | ((logits == cut) & (torch.arange(VOCAB) <= last))
     assert torch.equal(kept, reference(logits, settings).isfinite())
-    top_k, top_p = settings.T[2:].contiguous()  # vLLM's kernel ignores strides.
-    theirs = apply_top_k_top_p(logits.float().clone(), top_k.int(), top_p)
+    top_k, top_p = settings.T[2:]
+    theirs = apply_top_k_top_p_pytorch(logits.double(), top_k.int(), top_p.double())
     assert (logits == cut)[kept != theirs.isfinite()].all()

@@ -223,17 +223,5 @@ def test_the_image_and_the_chart_pin_what_the_package_does():
     assert service_spec(render())["rayClusterConfig"]["rayVersion"] == ray
     assert f"ray{ray}" in VALUES["image"]["tag"]
     assert f"\nray=={ray} " in locked
-    assert f"/vllm-{vllm}+cu129-" in (ROOT / "Dockerfile").read_text()
-    assert not re.search(r"^(torch=|vllm=|[\w-]*cu13|cuda-\w+==13)", locked, re.MULTILINE)
-
-
-@pytest.mark.parametrize("version", [12, 13])
-def test_the_image_refuses_an_extension_that_links_cuda_13(tmp_path, version):
-    compile_library = [programs.find("gcc"), "-shared", "-Wl,--no-as-needed", "-x", "c", os.devnull]
-    runtime, extension = tmp_path / "runtime", tmp_path / "site packages/_C.abi3.so"
-    extension.parent.mkdir()
-    name = f"-Wl,-soname,libcudart.so.{version}"
-    subprocess.run([*compile_library, name, "-o", runtime], check=True)
-    subprocess.run([*compile_library, "-x", "none", runtime, "-o", extension], check=True)
-    done = subprocess.run([ROOT / "image/refuse-cuda-13", tmp_path], capture_output=True, text=True)
-    assert (done.returncode, str(extension) in done.stderr) == (version - 12, version == 13)
+    assert f"\nvllm=={vllm} " in locked
+    assert f'RELEASE = "{vllm}"' in (ROOT / "service/rollserve/engine/config.py").read_text()

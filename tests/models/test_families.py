@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, changed
 from tests.support.models import TOLERANCE
 from tests.support.parity import ON_GPU, RUN_HERE, measure
 
 ROOT = Path(__file__).parents[2]
-IN_CI = ("Gemma 3", "Gemma 4, keys as values", "Phi-3, 4", "Qwen2-MoE", "SmolVLM")
+IN_CI = ("Gemma 3", "Gemma 4, keys as values", "Phi-3, 4", "Qwen2-MoE", "Qwen3.5, text")
 NOT_RUN = "Not run"
 # In bfloat16 a near tie picks other experts, which drowns an adapter on their weaker layers. So
 # there each token goes to all four experts, and their routing is held in float32.
@@ -30,10 +30,6 @@ def write_row(name, cells):
     (ROOT / "service/rollserve/engine/verified.txt").write_text("\n".join(sorted(verified)) + "\n")
 
 
-def changed(family, **options):
-    return replace(family, options=family.options | options)
-
-
 async def check(family, folder, **options):
     print(found := await measure(family, folder, **options))
     assert {kind: gap for kind, gap in found.gaps.items() if not gap < 1} == {}
@@ -49,7 +45,7 @@ async def test_a_family_in_the_table_is_exact_and_has_no_warning(name, tmp_path)
 
 @pytest.mark.long
 @pytest.mark.skipif(not ON_GPU, reason="on a CPU, vLLM compiles no model that takes adapters")
-@pytest.mark.parametrize("tuned", [True, False], ids=["our worker", "that of other cards"])
+@pytest.mark.parametrize("tuned", [True, False], ids=["our kernels", "those of other cards"])
 async def test_a_compiled_model_has_our_head_and_embedding(tuned, tmp_path):
     found = await check(FAMILIES["Llama 2, 3"], tmp_path, compiled=True, tuned=tuned)
     assert {"lm_head", "model.embed_tokens"} <= found.gaps.keys()
@@ -73,8 +69,8 @@ async def test_a_family_is_exact_or_refuses_by_name(name, tmp_path):
         write_row(name, ["", "Failed", "", ""])
         raise
     worst = max(found.gaps.values())
-    gap = (
-        f"{2 * worst:.1f} times bfloat16's own, on a GPU" if ON_GPU else f"{worst * TOLERANCE:.0e}"
-    )
+    gap = f"{worst * TOLERANCE:.0e}"
+    if ON_GPU or family.recurrent:
+        gap = f"{2 * worst:.1f} times bfloat16's own" + (", on a GPU" if ON_GPU else "")
     refused = ", ".join(f"`{each}`" for each in found.refused)
     write_row(name, [f"`{found.architecture}`", gap, str(len(found.gaps) - 2), refused])

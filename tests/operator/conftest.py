@@ -1,11 +1,8 @@
 """KubeRay's real operator on a real control plane. `make test-operator` gives it its namespaces."""
 
-import io
 import os
 import signal
 import socket
-import subprocess
-import tarfile
 from contextlib import ExitStack
 
 import pytest
@@ -16,7 +13,6 @@ from tests.support import models, programs
 from tests.support.chart import ROOT
 from tests.support.kubernetes import api_server
 
-RELEASED = "3abe190"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 
 
@@ -35,11 +31,8 @@ def add_node(kubernetes, name, gpus):
 
 @pytest.fixture(scope="session")
 def shown(tmp_path_factory):
-    """What pods see of this machine: the tiny model, and the first release."""
+    """What pods see of this machine: the tiny model."""
     (folder := tmp_path_factory.mktemp("shown")).chmod(0o755)
-    archive = subprocess.check_output(["git", "archive", RELEASED, "helm", "service"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder / "released", filter="data")
     return folder
 
 
@@ -77,7 +70,6 @@ def kubelet(tmp_path_factory, shown, base):
         scripted = f"{ROOT}/service:{ROOT}:{ROOT}/tests/support/altered"
         images = {
             "rollserve:today": today,
-            "rollserve:released": today | {"PYTHONPATH": f"{shown}/released/service"},
             "rollserve:scripted": today | {"PYTHONPATH": scripted, "ALTER_VLLM": "scripted"},
         }
         made = Kubelet(kubernetes, images, [str(ROOT), str(shown)])

@@ -33,10 +33,10 @@ class Release:
     def helm(self, verb, *flags):
         return helm(verb, "rollserve", "--namespace", self.namespace, *flags)
 
-    def deploy(self, *flags, chart=CHART, **changes):
+    def deploy(self, **changes):
         self.values |= changes
-        flags = "--install", "--namespace", self.namespace, *flags
-        helm("upgrade", "rollserve", chart, *flags, values=self.values)
+        flags = "--install", "--namespace", self.namespace
+        helm("upgrade", "rollserve", CHART, *flags, values=self.values)
 
     def status(self):
         return status.read_status(release.Release(f"{self.namespace}/rollserve"))
@@ -106,11 +106,11 @@ class Release:
                 for each in trainers:
                     each.result()
 
-    def replace_cluster(self, step, *flags, **changes):
+    def replace_cluster(self, step, **changes):
         """Upgrades under two trainers. Gives how long after the switch each had moved."""
         old, (worker, *_) = self.cluster(), self.pods("gpu")
         with self.training(step) as steps:
-            self.deploy(*flags, **changes)
+            self.deploy(**changes)
             self.wait("traffic has switched", lambda: self.cluster() != old, 900)
             switched = time.monotonic()
 

@@ -3,6 +3,7 @@
 import uuid
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 from rollserve.client.adapter import open_adapter
 from rollserve.core.columns import Columns
@@ -10,6 +11,7 @@ from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import GroupJob, SampleJob, Terms
 from rollserve.core.policies import VersionId
 from rollserve.core.requests import Sampling
+from rollserve.engine import config
 from rollserve.engine.engine import Engine
 from rollserve.settings import Settings
 from rollserve.weights import frozen
@@ -45,16 +47,23 @@ class BareEngine:
             found.columns.extend(chunk.columns)
             found.prompt_scores = found.prompt_scores or chunk.prompt_scores
             found.prompt_experts = found.prompt_experts or chunk.prompt_experts
-            found.finish = chunk.ending
+            found.finish, found.cached_tokens = chunk.ending, chunk.cached_tokens
         found.token_ids, found.logprobs = found.columns.token_ids, found.columns.logprobs
         return found
 
 
+async def _start(settings, fetch, slow):
+    scheduler = f"tests.support.steady_bursts.{'Slow' * slow}Scheduler"
+    with mock.patch.object(config, "SCHEDULER", scheduler):
+        return await Engine.start(settings, locate(settings, None), 0, fetch, print)
+
+
 @asynccontextmanager
-async def bare_engine(folder, **options):
+async def bare_engine(folder, slow=False, **options):
     settings = Settings(model=str(folder), **options)
     bare = BareEngine(settings.dtype)
-    bare.engine = await Engine.start(settings, locate(settings, None), 0, bare.fetch, print)
+    bare.engine = await _start(settings, bare.fetch, slow)
+    bare.config = bare.engine._llm.vllm_config
     try:
         yield bare
     finally:
@@ -62,11 +71,11 @@ async def bare_engine(folder, **options):
 
 
 @asynccontextmanager
-async def real_cluster(folder, store, **options):
+async def real_cluster(folder, store, slow=False, **options):
     """The in-process cluster, with a real tokenizer, and replicas that all run one real engine."""
     settings, tasks = Settings(model=str(folder), store=str(store), auth=False, **options), []
     fleet = Cluster(tasks, settings, None)
-    engine = await Engine.start(settings, locate(settings, None), 0, fleet.fetch, print)
+    engine = await _start(settings, fleet.fetch, slow)
     fleet.backend, fleet.record = engine, engine.record
     try:
         await fleet.record_model(engine.record)

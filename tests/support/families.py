@@ -1,6 +1,6 @@
 """A tiny random model of each family, and what its adapters may not touch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import transformers
@@ -41,7 +41,7 @@ _ALTERNATING = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]
 _MLA = {"kv_lora_rank": 512, "q_lora_rank": 64, "qk_rope_head_dim": 64, "head_dim": 64}
 _MLA |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "num_key_value_heads": 4}
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
-_LINEAR |= {"linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_LINEAR |= {"linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_chunk_size": 16}
 _GEMMA_4 = _ALTERNATING | {"global_head_dim": 64, "pad_token_id": 0}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
@@ -76,6 +76,8 @@ class Family:
     refused: tuple[str, ...] = ()
     """The last part of each linear layer's name that an adapter cannot have."""
     needs_gpu: bool = False
+    recurrent: bool = False
+    """vLLM runs its recurrent layers only in bfloat16."""
 
 
 FAMILIES = {
@@ -87,6 +89,7 @@ FAMILIES = {
     "Qwen3-VL": Family("qwen3_vl", _INTERLEAVED, _QWEN_TOWER),
     "Qwen3-VL-MoE": Family("qwen3_vl_moe", _INTERLEAVED, _QWEN_TOWER),
     "Qwen3-Next": Family("qwen3_next", _LINEAR, needs_gpu=True),
+    "Qwen3.5, text": Family("qwen3_5_text", _LINEAR | _PARTIAL, recurrent=True),
     "Qwen3.5": Family("qwen3_5", _LINEAR | _PARTIAL, _QWEN_TOWER, needs_gpu=True),
     "Qwen3.5-MoE": Family("qwen3_5_moe", _LINEAR | _PARTIAL, _QWEN_TOWER, needs_gpu=True),
     "Llama 2, 3": Family("llama"),
@@ -100,6 +103,12 @@ FAMILIES = {
     "Gemma 4, text": Family("gemma4_text", _GEMMA_4),
     "Gemma 4, keys as values": Family(
         "gemma4_text", _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    ),
+    "Gemma 4, shared keys": Family(
+        "gemma4_text",
+        _GEMMA_4
+        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+        | {"layer_types": _ALTERNATING["layer_types"] * 2},
     ),
     "Gemma 4, experts": Family(
         "gemma4_text",
@@ -150,6 +159,10 @@ FAMILIES = {
     "EXAONE 4": Family("exaone4", _ALTERNATING),
     "Seed-OSS": Family("seed_oss"),
 }
+
+
+def changed(family, **options):
+    return replace(family, options=family.options | options)
 
 
 def _small(config, options):

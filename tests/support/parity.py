@@ -90,7 +90,7 @@ def _forms(base, trained):
 def small_engine(family, folder, compiled, engine_args=(), **options):
     arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 4, "enforce_eager": not compiled}
     arguments |= {"gpu_memory_utilization": 0.03} if ON_GPU else {}
-    dtype = "bfloat16" if ON_GPU or family.needs_gpu else "float32"
+    dtype = "bfloat16" if ON_GPU or family.needs_gpu or family.recurrent else "float32"
     return bare_engine(folder, engine_args=arguments | dict(engine_args), dtype=dtype, **options)
 
 

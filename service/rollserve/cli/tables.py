@@ -41,9 +41,10 @@ def status(found: Status) -> RenderableType:
     for engine in {
         str(each.engine): each.engine for each in found.replicas if each.engine
     }.values():
-        path = "tuned" if engine.tuned else f"not tuned: {engine.fallback or 'switched off'}"
+        path = "tuned" if engine.tuned else "not tuned"
+        steps = ", multi-step" if engine.multi_step else ""
         kernels = f", with kernels for {', '.join(engine.kernels)}" if engine.kernels else ""
-        lines.append(f"Engine    vLLM {engine.vllm}, {path}{kernels}")
+        lines.append(f"Engine    vLLM {engine.vllm}, {path}{steps}{kernels}")
         lines += (f"Warning   {warning}" for warning in engine.warnings)
     if (scale := found.scale) is not None:
         lines.append(

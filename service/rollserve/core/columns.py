@@ -54,7 +54,10 @@ class Columns:
         return cut
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, tuple(each.tobytes() for each in self._arrays())
+        return unpack, self.pack()
+
+    def pack(self) -> tuple[bytes, ...]:
+        return tuple(each.tobytes() for each in self._arrays())
 
     @property
     def nbytes(self) -> int:
@@ -92,7 +95,7 @@ class Columns:
 _NAMES = [column.name for column in fields(Columns)]
 
 
-def _unpack(*packed: bytes) -> Columns:
+def unpack(*packed: bytes) -> Columns:
     columns = Columns()
     for column, data in zip(columns._arrays(), packed, strict=True):
         column.frombytes(data)

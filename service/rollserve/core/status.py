@@ -8,10 +8,10 @@ class EngineBuild(Output):
     vllm: str
     """Its version."""
     tuned: bool
-    fallback: str | None = None
-    """Why the tuned path is off, though it was asked for."""
     kernels: list[str] = []
     """Which of rollserve's kernels run: `attention`, `lora`, `sampler` and `drafts`."""
+    multi_step: bool = False
+    """Whether it runs several decode steps at once."""
     warnings: list[str] = []
     """Why logprobs may differ from a trainer's, such as a family of models that is unverified."""
 
@@ -57,7 +57,6 @@ class Status(Output):
     dtype: str | None = None
     logprobs_mode: str = "processed_logprobs"
     tuned: bool
-    """False if it is switched off, or if any replica had to fall back."""
     full_weights: bool = False
     tied_head: bool = False
     """With full weights: the output head is the embedding."""

@@ -5,10 +5,11 @@ import os
 from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
-from prometheus_client import REGISTRY
+import vllm
 from prometheus_client.core import Metric
+from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -16,26 +17,22 @@ from rollserve import logs
 from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob
 from rollserve.core.model import ModelCard, ModelRecord
 from rollserve.core.pacing import breathe
+from rollserve.core.requests import Sampling
 from rollserve.core.status import EngineBuild
 from rollserve.core.text import StopScanner
-from rollserve.engine import compat, families
+from rollserve.engine import families, metrics
 from rollserve.engine.config import configure
-from rollserve.engine.extras import Extras
 from rollserve.engine.grammars import Grammars
 from rollserve.engine.images import Images
 from rollserve.engine.loader import Fetch, Loader, sample_base
+from rollserve.engine.outputs import Outputs, read_chunk
 from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.reloader import Reloader, describe_weights
 from rollserve.engine.selfcheck import check_full_weights, withdraw_ignored_layers
-from rollserve.engine.translate import EXTRAS_ARGUMENT, model_input, read_chunk, sampling_params
-from rollserve.errors import BadRequestError, StartError, quote
+from rollserve.engine.translate import engine_prompt, model_input, sampling_params
+from rollserve.errors import BadRequestError, quote
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import Checkpoint
-
-# This one has a series for each set of adapters that ever ran, so it grows with every push.
-_ENDLESS_METRICS = {"vllm:lora_requests_info"}
-# These take an output for a step, which a chunk is not.
-_PER_STEP_METRICS = {"vllm:inter_token_latency_seconds", "vllm:iteration_tokens_total"}
 
 
 class Engine:
@@ -55,10 +52,9 @@ class Engine:
         self._llm = llm
         self._reloader = reloader
         self._parsers = parsers
-        self._extras = Extras(llm)
+        self._outputs = llm.output_processor = Outputs(llm.output_processor)
         self._images = Images(llm, record.card.image_token_id)
         self._grammars = Grammars(llm.vllm_config, llm.tokenizer)
-        self._hidden_metrics = _ENDLESS_METRICS | (_PER_STEP_METRICS if build.tuned else set())
 
     @classmethod
     async def start(
@@ -71,34 +67,21 @@ class Engine:
     ) -> Self:
         """`enter` is told each phase."""
         enter("configuring vLLM")
-        compat.check_settings(settings)
-        build = await asyncio.to_thread(_choose_path, settings)
         parser_classes = await asyncio.to_thread(find_parsers, settings)
-        config = await asyncio.to_thread(
-            configure, settings, checkpoint.folder, replica, build.tuned
-        )
+        config = await asyncio.to_thread(configure, settings, checkpoint.folder, replica)
         tensors = describe_weights(config, checkpoint.weights) if settings.full_weights else {}
         enter("loading and compiling the model")
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
         enter("checking the engine")
-        layers, *_ = await llm.collective_rpc("rollserve_attach", args=(os.getpid(),))
-        drafts = settings.drafts and build.tuned
-        build.kernels, *_ = await llm.collective_rpc("rollserve_kernels", args=(drafts,))
-        if "drafts" in build.kernels:
-            compat.count_drafts(llm)
-        build.warnings = families.warnings(llm.model_config, settings.expert_adapters)
+        layers, *_ = await llm.collective_rpc("attach", args=(os.getpid(),))
+        build = await _describe_build(llm, settings)
         record = ModelRecord(card=_card(llm, checkpoint, settings), tensors=tensors, **layers)
-        if getattr(llm.model_config, "enable_return_routed_experts", False):
-            shape, *_ = await llm.collective_rpc("rollserve_capture_routing")
-            if isinstance(shape, str):
-                raise StartError(f"enable_return_routed_experts: {shape}")
-            record.card.routing_shape = shape[0], shape[1]
         if tensors:
             paths = checkpoint.folder / "config.json", checkpoint.folder / "generation_config.json"
             record.files = {each.name: each.read_text("utf-8") for each in paths if each.exists()}
         if record.modules and not getattr(llm.model_config.hf_config, "quantization_config", None):
             record.frozen = await asyncio.to_thread(sample_base, checkpoint.weights)
-        loader = Loader(llm, record, fetch, build.tuned)
+        loader = Loader(llm, record, fetch)
         await loader.prepare()
         reloader = Reloader(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
         engine = cls(llm, record, build, loader, reloader, Parsers(parser_classes, llm.tokenizer))
@@ -126,44 +109,38 @@ class Engine:
         rank: int = 0,
     ) -> AsyncGenerator[Chunk]:
         sampling, scanner = job.sampling, self._scanner(job, sample)
-        if sampling.thinking_token_budget is not None and self._llm.vllm_config.speculative_config:
-            raise BadRequestError("vLLM ignores thinking_token_budget when it speculates")
-        prompt = compat.engine_prompt(given := model_input(job, sample), job.terms.cache_salt)
+        self._check_speculation(sampling)
+        prompt = engine_prompt(given := model_input(job, sample), job.terms.cache_salt)
         if pixels := self._images.process(given):
             prompt = await self._images.add(prompt, given, pixels)
-        options, drawn = {"lora_request": loaded, "priority": rank * self.build.tuned}, []
-        grammar = None
+        options: dict[str, Any] = {"lora_request": loaded, "priority": rank}
+        grammar, drawn = None, []
         if sampling.structured_outputs:
             grammar = await self._grammars.compile(sampling.structured_outputs)
-            options |= compat.for_reasoning_parser(job.chat_template_kwargs)
+            options["reasoning_parser_kwargs"] = {"chat_template_kwargs": job.chat_template_kwargs}
         try:
             longest, fields = self.record.card.max_model_len, grammar.fields if grammar else None
-            params = sampling_params(job, sample, longest, self.build.kernels, fields)
-            if extras := self._extras.request(sampling):
-                params.extra_args[EXTRAS_ARGUMENT] = extras
+            params = sampling_params(job, sample, longest, self.build, fields)
             if pixels:
                 self._images.adjust(params)
-            position = len(job.prompt) + len(sample.generated)
-            outputs = self._llm.generate(prompt, params, request_id, **options)
-            async with aclosing(outputs):
-                async for output in outputs:
-                    await breathe()
-                    chunk = read_chunk(output, job, sample)
-                    if scanner and (stop := scanner.scan(chunk.columns.token_ids.tolist())):
-                        kept, text = stop
-                        chunk.columns, chunk.ending = chunk.columns[:kept], Finish("stop", text)
-                    if extras and chunk.columns:
-                        await self._extras.add(chunk, extras["key"], position)
-                        position += len(chunk.columns)
-                    if grammar:
-                        drawn += chunk.columns.token_ids.tolist()
-                        if chunk.ending:
+            with self._outputs.inbox(request_id) as inbox:
+                outputs = self._llm.generate(prompt, params, request_id, **options)
+                async with aclosing(outputs):
+                    async for output in outputs:
+                        chunk = read_chunk(output, inbox, job, sample)
+                        await breathe()
+                        if scanner and (stop := scanner.scan(chunk.columns.token_ids.tolist())):
+                            kept, text = stop
+                            chunk.columns, chunk.ending = chunk.columns[:kept], Finish("stop", text)
+                        if grammar:
+                            drawn += chunk.columns.token_ids.tolist()
+                        if grammar and chunk.ending:
                             reasoner = self._parsers.reasoner(job.chat_template_kwargs)
                             await grammar.check(job.prompt.token_ids, drawn, reasoner)
-                    yield chunk
-                    if chunk.ending and not output.finished:
-                        return
-        except compat.REFUSALS as error:
+                        yield chunk
+                        if chunk.ending and not output.finished:
+                            return
+        except (ValueError, VLLMClientError) as error:
             raise BadRequestError(f"vLLM refused the request: {quote(str(error))}") from None
 
     async def abort(self, request_ids: Collection[str]) -> None:
@@ -174,17 +151,16 @@ class Engine:
             await self._llm.is_sleeping()
 
     def metrics(self) -> list[Metric]:
-        for family in (families := [*REGISTRY.collect()]):
-            if family.name in _ENDLESS_METRICS:
-                REGISTRY._names_to_collectors[family.name].clear()  # type: ignore[attr-defined]
-        return [
-            family
-            for family in families
-            if family.name.startswith("vllm:") and family.name not in self._hidden_metrics
-        ]
+        return metrics.collect()
 
     def stop(self) -> None:
         self._llm.shutdown()
+
+    def _check_speculation(self, sampling: Sampling) -> None:
+        if self._llm.vllm_config.speculative_config and not sampling.only_scores:
+            for name in ("return_sampling_mask", "return_untruncated_logprobs"):
+                if getattr(sampling, name):
+                    raise BadRequestError(f"{name} needs a service without speculative_config")
 
     def _scanner(self, job: GroupJob, sample: SampleJob) -> StopScanner | None:
         sampling = job.sampling
@@ -198,18 +174,24 @@ class Engine:
         )
 
 
-def _choose_path(settings: Settings) -> EngineBuild:
-    lacking = compat.tuned_path_lacks() if settings.tuned else None
-    fallback = lacking and f"vLLM {compat.NAME} lacks {lacking}"
-    if fallback:
-        logs.warn("falling back from the tuned path", reason=fallback)
-    return EngineBuild(vllm=compat.NAME, tuned=settings.tuned and not lacking, fallback=fallback)
+async def _describe_build(llm: AsyncLLM, settings: Settings) -> EngineBuild:
+    (kernels, multi_step), *_ = await llm.collective_rpc("describe_speed")
+    if "drafts" in kernels:
+        metrics.count_drafts(llm)
+    return EngineBuild(
+        vllm=vllm.__version__,
+        tuned=settings.tuned,
+        kernels=kernels,
+        multi_step=multi_step,
+        warnings=families.warnings(llm.model_config, settings.expert_adapters),
+    )
 
 
 def _card(llm: AsyncLLM, checkpoint: Checkpoint, settings: Settings) -> ModelCard:
     model, lora = llm.model_config, llm.vllm_config.lora_config
     listed = model.try_get_generation_config().get("eos_token_id")
     eos = {llm.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+    routing = model.get_total_num_hidden_layers(), model.get_num_experts_per_tok()
     return ModelCard(
         identity=checkpoint.identity,
         dtype=str(model.dtype).removeprefix("torch."),
@@ -222,4 +204,5 @@ def _card(llm: AsyncLLM, checkpoint: Checkpoint, settings: Settings) -> ModelCar
         full_weights=settings.full_weights,
         max_images=(images := families.max_images(settings, checkpoint.folder)),
         image_token_id=model.hf_config.image_token_id if images else None,
+        routing_shape=routing if llm.vllm_config.aux_output_config.enabled else None,
     )

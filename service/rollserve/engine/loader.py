@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,19 +49,18 @@ def _frozen(spec: TensorSpec, sample: torch.Tensor) -> FrozenTensor:
 
 
 class Loader:
-    def __init__(self, llm: AsyncLLM, record: ModelRecord, fetch: Fetch, tuned: bool) -> None:
+    def __init__(self, llm: AsyncLLM, record: ModelRecord, fetch: Fetch) -> None:
         self._llm = llm
         self._record = record
         self._fetch = fetch
-        self._tuned = tuned
         self._ids = itertools.count(1)
         self._stage = asyncio.Lock()
         self._stage_folder = tempfile.TemporaryDirectory(prefix="rollserve-adapter-")
 
     async def prepare(self) -> None:
-        if self._tuned and self._record.modules:
+        if self._record.modules:
             size = adapters.max_adapter_bytes(self._record, self._dtype.itemsize)
-            await self._llm.collective_rpc("rollserve_reserve_stage", args=(size,))
+            await self._llm.collective_rpc("reserve_stage", args=(size,))
 
     async def load(self, version: VersionId) -> LoRARequest:
         return await self._load(str(version), *await self._fetch(version))
@@ -77,19 +76,13 @@ class Loader:
 
     async def _load(self, name: str, config: dict[str, Any], parts: list[Any]) -> LoRARequest:
         async with self._stage:
-            # Stock vLLM may keep the file mapped, so there each adapter needs one of its own.
-            with (
-                nullcontext(self._stage_folder.name)
-                if self._tuned
-                else tempfile.TemporaryDirectory() as folder
-            ):
-                await asyncio.to_thread(
-                    write_plain_adapter, Path(folder), config, parts, self._record, self._dtype
-                )
-                # The prefix cache is keyed by the name, which never means other weights. vLLM
-                # would reread the folder only after evicting the adapter, which it never has to.
-                adapter = LoRARequest(name, next(self._ids), folder)
-                await (self._load_staged(adapter) if self._tuned else self._llm.add_lora(adapter))
+            folder = self._stage_folder.name
+            await asyncio.to_thread(
+                write_plain_adapter, Path(folder), config, parts, self._record, self._dtype
+            )
+            # The prefix cache is keyed by the name, which never means other weights. vLLM would
+            # read the folder only after evicting the adapter, which it never has to.
+            await self._load_staged(adapter := LoRARequest(name, next(self._ids), folder))
         return adapter
 
     @property
@@ -98,13 +91,13 @@ class Loader:
 
     async def _load_staged(self, adapter: LoRARequest) -> None:
         call = self._llm.collective_rpc
-        await call("rollserve_stage", args=(adapter.lora_int_id, adapter.lora_path))
+        await call("begin_staging", args=(adapter.lora_int_id, adapter.lora_path))
         # All ranks must commit in one call. A lone rank is not asked first, since each call waits
         # for the engine's step.
         alone = self._llm.vllm_config.parallel_config.world_size == 1
-        while not (alone or all(await call("rollserve_staged"))):  # noqa: ASYNC110
+        while not (alone or all(await call("has_staged"))):  # noqa: ASYNC110
             await asyncio.sleep(_STAGE_POLL_SECONDS)
-        while not all(outcomes := await call("rollserve_commit")):  # noqa: ASYNC110
+        while not all(outcomes := await call("commit_staged")):  # noqa: ASYNC110
             await asyncio.sleep(_STAGE_POLL_SECONDS)
         if failure := next((each for each in outcomes if each is not True), None):
             await self.unload(adapter)

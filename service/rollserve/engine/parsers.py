@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 from rollserve.core.jobs import Finish, Format, ParseJob
 from rollserve.core.text import sample_text
-from rollserve.engine import compat, harmony
+from rollserve.engine import harmony
 from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
 
@@ -90,12 +91,14 @@ class Parsers:
         self, given: list[Any] | None, variables: dict[str, Any], skip_special: bool
     ) -> tuple[Any, Any, Any]:
         try:
-            request = compat.chat_request(messages=[], tools=given, chat_template_kwargs=variables)
+            request = ChatCompletionRequest(
+                messages=[], tools=given, chat_template_kwargs=variables
+            )
         except ValueError as error:
             raise BadRequestError(f"tools are not in OpenAI's form: {quote(str(error))}") from None
         request.skip_special_tokens = skip_special
         reasoning = self.reasoner(variables)
-        tools = given and self._tools and compat.tool_parser(self._tools, self._tokenizer, request)
+        tools = given and self._tools and self._tools(self._tokenizer, request.tools)
         for parser in filter(None, (reasoning, tools)):
             if hasattr(parser, "adjust_request"):  # A format may be marked by special tokens.
                 request = parser.adjust_request(request)

@@ -75,7 +75,7 @@ class Reloader:
     @asynccontextmanager
     async def probe(self) -> AsyncIterator[None]:
         """Logprobs would move even if some layers kept their weights, so each is measured."""
-        measure = partial(self._llm.collective_rpc, "rollserve_measure")
+        measure = partial(self._llm.collective_rpc, "measure_layers")
         before = await measure()
         await self._replace(self._base, _PROBE_SCALE)
         during = await measure()
@@ -99,7 +99,7 @@ class Reloader:
                     await self._empty_cache()
                     if self._record.card.max_images:
                         await self._llm.reset_encoder_cache()
-                    failures = await self._llm.collective_rpc("rollserve_replace", args=arguments)
+                    failures = await self._llm.collective_rpc("replace_weights", args=arguments)
                     failure = next(filter(None, failures), "")
         finally:
             self.busy, self.broken = False, self.broken or bool(failure)

@@ -20,7 +20,7 @@ from rollserve.core.messages import DesiredState
 from rollserve.core.pacing import INLINE_SIZE, offload
 from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import collect_rarely, spawn, wait_at_most
-from rollserve.engine import preload
+from rollserve.engine import processes
 from rollserve.errors import RollserveError, UnavailableError
 from rollserve.fleet import registry
 from rollserve.fleet.leaving import leave_with_node
@@ -156,7 +156,7 @@ class Replica:
         if settings.engine_log_file:
             logs.redirect_output(settings.engine_log_file)
         if ray.get_gpu_ids():
-            preload.begin()
+            processes.preload()
         # Only replicas pay for importing vLLM, and they go on reporting meanwhile.
         importing = spawn(asyncio.to_thread(importlib.import_module, "rollserve.engine.engine"))
         self._enter("fetching the model")

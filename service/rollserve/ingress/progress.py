@@ -106,5 +106,4 @@ class GroupProgress:
     def _seed(self, index: int) -> int | None:
         if self.sampling.seed is None:
             return None
-        # The last part keeps the seeds that users have recorded.
-        return derive_seed(self.sampling.seed, self.seed_index, index, [])
+        return derive_seed(self.sampling.seed, self.seed_index, index)

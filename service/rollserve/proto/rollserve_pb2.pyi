@@ -751,15 +751,15 @@ class ReplicaStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ..., phase: _Optional[str] = ...) -> None: ...
 
 class EngineBuild(_message.Message):
-    __slots__ = ("vllm", "tuned", "fallback", "kernels", "warnings")
+    __slots__ = ("vllm", "tuned", "kernels", "warnings", "multi_step")
     VLLM_FIELD_NUMBER: _ClassVar[int]
     TUNED_FIELD_NUMBER: _ClassVar[int]
-    FALLBACK_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    MULTI_STEP_FIELD_NUMBER: _ClassVar[int]
     vllm: str
     tuned: bool
-    fallback: str
     kernels: _containers.RepeatedScalarFieldContainer[str]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., fallback: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    multi_step: bool
+    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., kernels: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., multi_step: _Optional[bool] = ...) -> None: ...

@@ -147,8 +147,7 @@ class Registry(WeightCalls):
         status = Status(
             model=self._settings.model,
             served_model_name=self._settings.model_name,
-            tuned=self._settings.tuned
-            and all(each.engine.tuned for each in replicas if each.engine),
+            tuned=self._settings.tuned,
             full_weights=self._settings.full_weights,
             running_rollouts=len(self._leases),
             open_samples=self._leases.samples,

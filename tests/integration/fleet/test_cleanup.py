@@ -38,7 +38,6 @@ def send_raw(service, start, content_type, body, length=None):
     return connection
 
 
-@pytest.mark.contract
 def test_an_abort_gives_the_caller_its_partial_samples(service, each_client, base, pool):
     before = service.generated()
     running = pool.submit(each_client.rollout, ["The quick"], n=2, request_id="run:1", **ENDLESS)

@@ -37,7 +37,6 @@ def begin(service, pool, client, prompts, **options):
     return running
 
 
-@pytest.mark.contract
 def test_32_samples_switch_versions_with_true_spans(service, client, base, name, pool):
     models = {1: with_adapter(base, seed=1), 2: with_adapter(base, seed=2)}
     client.push(name, models[1], metadata={"step": 1})

@@ -22,7 +22,6 @@ def test_one_unseeded_prompt_draws_different_samples_on_fresh_replicas(first_dra
     assert one.samples[0].token_ids != other.samples[0].token_ids
 
 
-@pytest.mark.contract
 def test_the_base_model_and_three_pushes_match_peft_on_both_replicas(
     service, each_client, base, name
 ):
@@ -40,7 +39,6 @@ def test_the_base_model_and_three_pushes_match_peft_on_both_replicas(
             assert gap(before, groups[0]) > 100 * TOLERANCE
 
 
-@pytest.mark.contract
 def test_a_cached_prompt_is_not_reused_across_versions(client, base, name):
     prompt = [3 + index for index in range(300)]
     for version in (1, 2):
@@ -104,7 +102,6 @@ def test_every_route_applies_the_adapter(service, client, http, base, name):
         assert sample["versions"] == [{"version": 1, "start": 0, "end": len(expected.token_ids)}]
 
 
-@pytest.mark.contract
 def test_logprobs_follow_the_temperature(client, base):
     (group,) = client.rollout(PROMPTS[:1], n=2, temperature=0.6, **LONG)
     assert gap(base, group, temperature=0.6) < TOLERANCE
@@ -195,7 +192,6 @@ def assert_likeliest(tops, logits, count):
     assert (torch.tensor([top.logprobs for top in tops]) - expected.values).abs().max() < TOLERANCE
 
 
-@pytest.mark.contract
 def test_top_and_prompt_logprobs_match_peft_in_a_mixed_batch(each_client, base, name):
     model = with_adapter(base, seed=5)
     each_client.push(name, model)
@@ -226,7 +222,6 @@ def test_a_prompt_of_one_token_has_no_logprob(each_client):
     assert group.prompt_logprobs == [None]
 
 
-@pytest.mark.contract
 def test_a_seeded_group_repeats_and_shares_no_stream(client):
     def draw(seed):
         unseeded = [{"token_ids": [9]}] * 4

@@ -38,7 +38,6 @@ def call(service, method, message, key="admin_key"):
     return grpc.StatusCode.OK, ""
 
 
-@pytest.mark.contract
 def test_a_prompt_may_fill_the_context_but_for_one_token(each_client):
     (sample,) = each_client.rollout([[7] * (CONTEXT - 1)], max_tokens=9, ignore_eos=True)[0].samples
     assert (len(sample.token_ids), sample.finish_reason) == (1, "length")
@@ -100,7 +99,6 @@ def test_a_bad_rollout_is_a_400_naming_the_cause(http, change, named, stream):
     assert_error(http.post("/v1/rollouts", json=body), 400, named)
 
 
-@pytest.mark.contract
 @pytest.mark.parametrize(
     "grammar",
     [

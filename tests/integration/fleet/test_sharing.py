@@ -19,7 +19,6 @@ def on_replicas(service):
     return [replica.running_samples for replica in service.status().replicas]
 
 
-@pytest.mark.contract
 def test_a_small_request_overtakes_a_batch_inside_vllms_queue(service, client, base, name, pool):
     """Every seat is taken, and as many samples again wait in each engine, before it comes."""
     seats = json.loads((service.store / "model.json").read_text())["card"]["max_sequences"]

@@ -21,7 +21,6 @@ def free_run(client, tokenizer):
     return options, client.rollout([PROMPT], **options)[0].samples[0]
 
 
-@pytest.mark.contract
 def test_a_stop_string_ends_the_sample_at_every_offset_in_a_chunk(client, tokenizer, free_run):
     options, whole = free_run
     for count in range(1, 21):
@@ -80,7 +79,6 @@ def test_max_tokens_is_cut_to_the_room_left(client, options):
     assert (len(sample.token_ids), sample.finish_reason, sample.stop_reason) == (5, "length", None)
 
 
-@pytest.mark.contract
 @pytest.mark.parametrize(
     ("grammar", "valid"),
     [

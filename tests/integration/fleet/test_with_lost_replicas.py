@@ -3,14 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pytest
 
 from tests.support.models import assert_exact, with_adapter
 from tests.support.service import START_SECONDS, wait_for
 from tests.support.stops import first_stop, plain_tokens
 
 
-@pytest.mark.contract
 def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
     service, client, base, tokenizer, name
 ):

@@ -74,7 +74,7 @@ async def test_parts_give_one_result_on_one_version_with_the_seeds_of_the_whole(
         assert_scripted(group, {1: 1})
     assert {job.terms.flow.request_id for job in fleet.jobs} == {groups.request_id}
     seeds = {(job.prompt.token_ids[0], each.seed) for job in fleet.jobs for each in job.samples}
-    assert seeds == {(at, derive_seed(5, at, index, [])) for at in range(40) for index in range(2)}
+    assert seeds == {(at, derive_seed(5, at, index)) for at in range(40) for index in range(2)}
 
 
 async def test_what_fits_goes_as_one_request_that_an_older_service_would_take(tmp_path):

@@ -80,7 +80,7 @@ async def test_the_sdk_asks_again_for_what_it_lacks(tmp_path, seed, on_update):
         for job in fleet.jobs
         if not job.samples[0].generated
     }
-    assert streams == {(derive_seed(1, place, 0, []), place) for place in range(8)}
+    assert streams == {(derive_seed(1, place, 0), place) for place in range(8)}
 
 
 async def test_a_push_whose_reply_is_lost_publishes_once(tmp_path):

@@ -116,15 +116,3 @@ def test_the_older_layout_and_modules_for_each_expert(tmp_path, qwen):
             )
     with pytest.raises(BadRequestError, match="expert_adapters"):
         convert(tmp_path, qwen, model, known=False)
-
-
-def test_a_step_without_adapters_leaves_no_token_in_a_slot():
-    from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
-
-    from rollserve.engine.worker.modules import _ForgetsSlots
-    from rollserve.engine.worker.tools import mix_in
-
-    mix_in(slots := LoRAKernelMeta.make(2, 4, "cpu"), _ForgetsSlots)
-    for given in ([1, 0, 1], [-1, -1, -1]):
-        slots.prepare_tensors(torch.tensor(given))
-        assert slots.meta_args(3, False)[0].tolist() == given

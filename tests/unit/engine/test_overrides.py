@@ -14,7 +14,7 @@ def configured(name, folder, **engine_args):
     save_family(FAMILIES[name], folder)
     settings = Settings(model=str(folder), dtype="bfloat16", max_loras=0, engine_args=engine_args)
     with mock.patch.dict(os.environ):
-        return configure(settings, folder, 0, tuned=False)
+        return configure(settings, folder, 0)
 
 
 @pytest.mark.parametrize(

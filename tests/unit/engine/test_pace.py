@@ -9,7 +9,7 @@ def chosen(rows, right, active_share=1, step_seconds=0.005):
     pace = Pace(512, active_share)
     for _ in range(20):
         pace.note(rows, step_seconds, 0.0002, right)
-    return pace.choose(rows)
+    return pace.choose(rows, may_draft=True)
 
 
 def test_drafts_grow_with_acceptance_and_shrink_with_the_load():
@@ -33,7 +33,7 @@ def play(host_seconds):
     for seconds in host_seconds:
         if len(noted) > 1:
             pace.note(256, 0.0094, noted[-2], NEVER_RIGHT)
-        lengths.append(pace.choose(256)[0])
+        lengths.append(pace.choose(256, may_draft=True)[0])
         host = max(host, ends[-2]) + seconds
         noted.append(max(0, host - ends[-1]) + 0.0001)
         ends.append(ends[-1] + noted[-1] + lengths[-1] * 0.0094)

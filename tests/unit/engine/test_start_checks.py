@@ -1,64 +1,43 @@
 """What a replica checks before it takes traffic."""
 
-import sys
+import os
+import re
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
+import vllm
 from safetensors.numpy import load
-from vllm.lora.model_manager import LoRAModelManager
-from vllm.v1.request import Request
 
 from rollserve.core.columns import Columns
 from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Chunk
 from rollserve.core.model import OWN_LAYERS, Module
-from rollserve.engine import compat, selfcheck
+from rollserve.engine import config, selfcheck
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 from rollserve.weights import adapters
 from rollserve.weights.tensors import TensorFile
 from tests.support.adapters import RECORD
+from tests.support.models import save_model
 
 
-@pytest.mark.contract
-@pytest.mark.parametrize(
-    ("take_away", "named"),
-    [
-        (lambda patch: patch.delattr(LoRAModelManager, "activate_adapter"), "activate_adapter"),
-        (lambda patch: patch.setattr(Request, "__init__", lambda self: None), "client_index"),
-        (lambda patch: patch.setitem(sys.modules, "vllm.lora.peft_helper", None), "PEFTHelper"),
-    ],
-)
-def test_what_the_tuned_path_lacks_is_named(monkeypatch, take_away, named):
-    assert compat.tuned_path_lacks() is None
-    take_away(monkeypatch)
-    assert compat.tuned_path_lacks().endswith(named)
+@pytest.fixture
+def configured(tmp_path):
+    save_model(tmp_path, seed=0)
+
+    def configure(**given):
+        return config.configure(Settings(model=str(tmp_path), **given), tmp_path, 0)
+
+    with mock.patch.dict(os.environ):
+        yield configure
 
 
-@pytest.mark.parametrize(
-    ("release", "options", "named"),
-    [
-        ((0, 12), {}, "rollserve needs vLLM 0.13"),
-        ((0, 13), {"max_model_len": "auto"}, "max_model_len=auto needs vLLM 0.14"),
-        ((0, 14), {"full_weights": True}, "full_weights needs vLLM 0.17"),
-        (
-            (0, 17),
-            {"speculative_config": {"method": "ngram"}},
-            "speculative_config needs vLLM 0.20",
-        ),
-    ],
-)
-def test_an_option_that_a_release_lacks_is_refused_by_name(monkeypatch, release, options, named):
-    monkeypatch.setattr(compat, "_RELEASE", release)
-    monkeypatch.setattr(compat, "CPU_SPECULATES", True)
-    with pytest.raises(StartError, match=named):
-        compat.check_settings(Settings(model="m", **options))
-
-
-def test_a_cpu_may_not_speculate(monkeypatch):
-    monkeypatch.setattr(compat.current_platform, "is_cpu", lambda: True)
-    with pytest.raises(StartError, match="speculative_config needs a GPU"):
-        compat.check_settings(Settings(model="m", speculative_config={"method": "ngram"}))
+@pytest.mark.parametrize("other", ["0.20.2", "0.32.1", "0.36.0+cpu"])
+def test_another_release_is_refused(configured, monkeypatch, other):
+    monkeypatch.setattr(vllm, "__version__", other)
+    with pytest.raises(StartError, match=re.escape(f"needs vLLM 0.32.0, and {other} is installed")):
+        configured()
 
 
 def test_each_kind_of_layer_has_a_probe_of_its_own():

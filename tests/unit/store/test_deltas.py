@@ -1,10 +1,7 @@
 """Full weights in parts and patches, from the SDK to scripted replicas. Parts are tiny here."""
 
 import asyncio
-import os
 import random
-import subprocess
-import sys
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
@@ -209,30 +206,6 @@ async def test_a_corrupt_patch_is_named_and_never_loaded(tmp_path):
         fleet.replace_replica(*fleet.replicas())
         with pytest.raises(RollserveError, match=f"{patch.parent.name}/9, the weights of p@2"):
             await door.run(request(policy="p"))
-
-
-OLD_CLUSTER = """
-import asyncio, sys
-from rollserve.core.policies import VersionId
-from rollserve.store import catalog, layout
-catalog._ORPHAN_SECONDS = -5
-old = catalog.Catalog(layout.Store(sys.argv[1]), lambda: None)
-asyncio.run(old.remove_orphans())
-list(old.read(VersionId("p", 2)))
-"""
-
-
-async def test_the_first_release_refuses_a_version_in_parts_and_damages_nothing(tmp_path, released):
-    async with training(tmp_path) as (fleet, _, client, trainer):
-        for _ in range(2):
-            await client.push("p", trainer.step())
-        command = [sys.executable, "-P", "-c", OLD_CLUSTER, tmp_path]
-        variables = os.environ | {"PYTHONPATH": str(released)}
-        ended = subprocess.run(command, env=variables, capture_output=True, text=True)
-        assert "the weights of p@2, is corrupt" in ended.stderr
-        fleet.restart_registry()
-        fleet.replace_replica(*fleet.replicas())
-        await assert_held(fleet, 2, trainer.state)
 
 
 async def test_matrices_go_in_the_engines_dtype_and_a_tied_head_goes_once(tmp_path):

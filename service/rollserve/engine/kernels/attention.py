@@ -4,6 +4,7 @@ A program does one task for one KV head. A second kernel joins each row's result
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -26,14 +27,14 @@ def covers(heads: int, kv_heads: int, head_size: int) -> bool:
 
 def reference(
     query: torch.Tensor,
-    cache: torch.Tensor,
+    cache: Sequence[torch.Tensor],
     table: torch.Tensor,
     lengths: torch.Tensor,
     scale: float,
 ) -> torch.Tensor:
     outputs = []
     for own, pages, length in zip(query.float(), table, lengths, strict=True):
-        seen = cache[:, pages].flatten(1, 2)[:, :length].float()
+        seen = torch.stack([each[pages] for each in cache]).flatten(1, 2)[:, :length].float()
         keys, values = seen.repeat_interleave(len(own) // seen.shape[2], 2)
         weights = (torch.einsum("hd,thd->ht", own, keys) * scale).softmax(-1)
         outputs.append(torch.einsum("ht,thd->hd", weights, values))
@@ -51,27 +52,29 @@ class DecodeAttention:
         self._wanted = math.ceil(cores * _PROGRAMS_PER_CORE / kv_heads)
         tasks = attention_plan.most_tasks(most_rows, self._wanted) * attention_plan.TASK_FIELDS
         self._sizes = [triton.cdiv(size, 4) * 4 for size in (tasks, most_rows, most_rows + 1)]
-        pinned = device.type == "cuda"
-        self._staged = torch.zeros(
-            sum(self._sizes), dtype=torch.int32, device="cpu", pin_memory=pinned
-        )
-        self._plan = self._staged.to(device)
+        self._plan = torch.zeros(sum(self._sizes), dtype=torch.int32, device=device)
         self._tasks, self._order, self._offsets = self._plan.split(self._sizes)
+        self._made: attention_plan.Plan | None = None
 
-    def plan(self, table: attention_plan.Ints, lengths: attention_plan.Ints) -> int:
-        """The last plan's copy must have ended. Returns `Plan.shared_pages`."""
+    def plan(self, table: attention_plan.Ints, lengths: attention_plan.Ints) -> None:
+        if self._made is not None and self._made.holds(table, lengths):
+            return
         made = attention_plan.make_plan(table, lengths, self._page, self._tile, self._wanted)
-        tasks, order, offsets = (each.numpy() for each in self._staged.split(self._sizes))
-        tasks[: made.tasks.size], tasks[made.tasks.size :] = made.tasks.ravel(), 0
-        order[: len(lengths)] = made.order
+        staged = torch.zeros_like(self._plan, device="cpu", pin_memory=self._plan.is_cuda)
+        tasks, order, offsets = (each.numpy() for each in staged.split(self._sizes))
+        tasks[: made.tasks.size], order[: len(lengths)] = made.tasks.ravel(), made.order
         offsets[: len(lengths)], offsets[len(lengths) :] = made.offsets[:-1], made.offsets[-1]
-        self._plan.copy_(self._staged, non_blocking=True)
-        return made.shared_pages
+        self._plan.copy_(staged, non_blocking=True)
+        self._made = made
+
+    def clear(self) -> None:
+        self._plan.zero_()
+        self._made = None
 
     def __call__(
         self,
         query: torch.Tensor,
-        cache: torch.Tensor,
+        cache: Sequence[torch.Tensor],
         table: torch.Tensor,
         lengths: torch.Tensor,
         scale: float,
@@ -79,13 +82,13 @@ class DecodeAttention:
     ) -> None:
         """`cache` is keys and values by page, place and head. Rows past the plan's get zeros."""
         rows, heads, size = query.shape
-        kv_heads = cache.shape[3]
+        kv_heads = cache[0].shape[2]
         results = attention_plan.most_results(rows, self._wanted, self._tile)
         means = query.new_empty(results, heads, size, dtype=torch.float32)
         masses = query.new_empty(results, heads, dtype=torch.float32)
         _attend[(kv_heads, attention_plan.most_tasks(rows, self._wanted))](
             (query, query.stride(0), query.stride(1)),
-            (cache[0], cache[1], *cache.stride()[1:4]),
+            (*cache, *cache[0].stride()[:3]),
             (table, table.stride(0), lengths),
             (self._tasks, self._order, self._offsets),
             (means, masses),

@@ -17,6 +17,8 @@ _STEP, _SHORTEST = 64, 128
 # A row leaves its neighbour if they share less than this part of what the next pair does.
 _WEAK_LINK = 0.75
 _ENDLESS = 2**30
+# A plan stays right as its rows grow, but its tasks grow uneven.
+_KEPT_STEPS = 32
 
 
 class Plan(NamedTuple):
@@ -27,8 +29,16 @@ class Plan(NamedTuple):
     """The rows, with those that share pages side by side."""
     offsets: Ints
     """Where each row's results begin, and where the last row's end."""
-    shared_pages: int
-    """It holds while the table's first so many columns stay, and no row gets shorter."""
+    shared: Ints
+    """The table's first columns, as far as any task reads them for several rows."""
+    lengths: Ints
+
+    def holds(self, table: Ints, lengths: Ints) -> bool:
+        """Whether it is still right for these rows, and its tasks are still about even."""
+        if not np.array_equal(table[:, : self.shared.shape[1]], self.shared):
+            return False
+        grown = lengths - self.lengths
+        return bool(grown.min() >= 0 and grown.max() < _KEPT_STEPS)
 
 
 def most_tasks(rows: int, wanted: int) -> int:
@@ -68,7 +78,8 @@ def make_plan(table: Ints, lengths: Ints, page: int, tile: int, wanted: int) -> 
     tasks = np.stack([order[first[of]], first[of], count[of], begin, end, earlier[of] + part], 1)
     results = np.zeros(rows + 1, np.int32)
     results[order + 1] = (earlier + parts)[len(firsts) :]
-    return Plan(tasks[longest_first], order, results.cumsum(), int(shared.max()) // page)
+    read_once = table[:, : shared.max() // page].copy()
+    return Plan(tasks[longest_first], order, results.cumsum(), read_once, lengths.copy())
 
 
 def _neighbours(table: Ints, full_pages: Ints) -> tuple[Any, Any]:

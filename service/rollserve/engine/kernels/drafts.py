@@ -45,14 +45,34 @@ class Drafter:
                 self.table, tokens, scopes, tokens.numel(), clears
             )
 
-    def propose(
-        self, tokens: torch.Tensor, ends: torch.Tensor, scopes: torch.Tensor, count: int
+    def learn_ends(
+        self,
+        texts: torch.Tensor,
+        lengths: torch.Tensor,
+        slots: torch.Tensor,
+        scopes: torch.Tensor,
+        count: int,
     ) -> None:
-        """Writes `count` guesses after the end of each row of `tokens`."""
-        rows, width = tokens.shape
+        """Learns the last `count` tokens of the `texts` in these slots."""
+        back = torch.arange(-CONTEXT.value - count, 0, device=texts.device)
+        places = lengths[slots, None] + back
+        tokens = texts[slots[:, None], places.clamp(0)] * (places >= 0)
+        self.learn(tokens, scopes[:, None] * ((back >= -count) & (places >= 0)))
+
+    def propose(
+        self,
+        texts: torch.Tensor,
+        lengths: torch.Tensor,
+        slots: torch.Tensor,
+        scopes: torch.Tensor,
+        count: int,
+    ) -> torch.Tensor:
+        """The next `count` tokens of the `texts` in these slots."""
+        guesses = slots.new_empty(rows := len(slots), count, dtype=torch.int32)
         _propose[(triton.cdiv(rows, _ROWS.value),)](
-            self.table, tokens, ends, scopes, rows, width, count
+            self.table, texts, texts.stride(0), lengths, slots, scopes, guesses, rows, count
         )
+        return guesses
 
 
 @triton.jit
@@ -86,17 +106,18 @@ def _learn(table, tokens, scopes, count, CLEARS: tl.constexpr):
         tl.atomic_max(slots, entries, wanted, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["rows", "width", "count"])
-def _propose(table, tokens, ends, scopes, rows, width, count):
+@triton.jit(do_not_specialize=["rows", "count"])
+def _propose(table, texts, stride, lengths, text_slots, scopes, guesses, rows, count):
     row, ages = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS), tl.arange(0, CONTEXT)
     used, longer = row < rows, (tl.arange(0, _LENGTHS) + 1 << _TOKEN_BITS)[None, :]
-    scope, after = tl.load(scopes + row, used, 0), tokens + row * width + tl.load(ends + row, used)
-    context = tl.load(after[:, None] - 1 - ages[None, :], used[:, None], 0)
+    scope, own = tl.load(scopes + row, used, 0), tl.load(text_slots + row, used, 0)
+    places = tl.load(lengths + own, used, 0)[:, None] - 1 - ages[None, :]
+    context = tl.load(texts + own[:, None] * stride + places, places >= 0, 0)
     for place in range(count):
         slots, tags = _keys(table, context, ages, scope)
         entries = tl.load(slots)
         ranked = tl.where(entries >> _TOKEN_BITS == tags, longer | entries & _TOKEN_MASK, 0)
         guess = (tl.max(ranked, 1) & _TOKEN_MASK).to(tl.int32)
-        tl.store(after + place, guess, used)
+        tl.store(guesses + row * count + place, guess, used)
         ages = (ages + 1) % CONTEXT
         context = tl.where(ages[None, :] == 0, guess[:, None], context)

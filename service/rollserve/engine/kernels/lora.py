@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-MOST_PARTS = 3
+MOST_PARTS = 4
 RANK_MULTIPLE = 16
 
 _NONE = tl.constexpr(2**20)
@@ -174,6 +174,14 @@ def _add(
     return total
 
 
+@triton.jit
+def _next_part(tile, part, start, end, next_end, WIDTH: tl.constexpr):
+    tiles = tl.cdiv(end - start, WIDTH)
+    past = tile >= tiles
+    tile, part = tl.where(past, tile - tiles, tile), part + past.to(tl.int32)
+    return tile, part, tl.where(past, end, start), tl.where(past, next_end, end)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _expand(
     y,
@@ -185,6 +193,7 @@ def _expand(
     low_stride,
     first_end,
     second_end,
+    third_end,
     outputs,
     RANK: tl.constexpr,
     STEP: tl.constexpr,
@@ -192,12 +201,13 @@ def _expand(
     WIDTH: tl.constexpr,
 ):
     rows, present, own = _rows(slots, tokens, ROWS)
-    tile, first_tiles = tl.program_id(0), tl.cdiv(first_end, WIDTH)
-    two_tiles = first_tiles + tl.cdiv(second_end - first_end, WIDTH)
-    part = (tile >= first_tiles).to(tl.int32) + (tile >= two_tiles).to(tl.int32)
-    start = tl.where(part == 1, first_end - first_tiles * WIDTH, second_end - two_tiles * WIDTH)
-    outs = tl.where(part == 0, 0, start) + tile * WIDTH + tl.arange(0, WIDTH)[None, :]
-    end = tl.where(part == 0, first_end, tl.where(part == 1, second_end, outputs))
+    # Each part has whole tiles, so this walks past the parts before this tile's own.
+    zero = tl.zeros((), tl.int32)
+    tile, part, start, end = tl.program_id(0), zero, zero, zero + first_end
+    tile, part, start, end = _next_part(tile, part, start, end, second_end, WIDTH)
+    tile, part, start, end = _next_part(tile, part, start, end, third_end, WIDTH)
+    tile, part, start, end = _next_part(tile, part, start, end, outputs, WIDTH)
+    outs = start + tile * WIDTH + tl.arange(0, WIDTH)[None, :]
     places, inside = y + rows * y_stride + outs, present & (outs < end)
     base, low = tl.load(places, inside), low + rows * low_stride + part * RANK
     added = tl.zeros((ROWS, WIDTH), tl.float32)

@@ -2,13 +2,14 @@
 
 The pass gives each block of the vocabulary its largest logit and its mass. Gumbel noise then picks
 a block, and a token in it. That noise depends only on the seed, the position and the block or
-token. `truncation.reference` gives the distribution.
+token, so a sample stays the same wherever it runs.
 """
 
 import torch
 import triton
 import triton.language as tl
 
+from rollserve.engine.kernels import truncation
 from rollserve.engine.kernels.truncation import SETTINGS, TEMPERATURE, find_cuts, is_kept
 
 # Another size would give each seed other tokens.
@@ -16,6 +17,54 @@ _BLOCK = tl.constexpr(4096)
 # Stands for a masked token's logit, so that it still ranks above the places past the vocabulary.
 _MASKED = tl.constexpr(-3e38)
 _OF_BLOCKS, _OF_TOKENS = tl.constexpr(0), tl.constexpr(1)
+# The reference works in float64, so it takes only so many rows at once.
+_REFERENCE_ROWS = 32
+_WORD = 2**32 - 1
+
+
+def reference(
+    logits: torch.Tensor,
+    settings: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    truncates: bool,
+    likeliest: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`sample` in PyTorch, with the same noise. It also serves where no kernel runs."""
+    pieces = (each.split(_REFERENCE_ROWS) for each in (logits, settings, seeds, positions))
+    drawn = (_draw(*piece, truncates, likeliest) for piece in zip(*pieces, strict=True))
+    ids, logprobs = map(torch.cat, zip(*drawn, strict=True))
+    return ids.int(), logprobs.float()
+
+
+def _draw(logits, settings, seeds, positions, truncates, likeliest):
+    logprobs = truncation.reference(logits, settings, truncates)
+    size = min(_BLOCK.value, vocab := logits.shape[1])
+    padded = torch.nn.functional.pad(logprobs, (0, -vocab % size), value=-torch.inf)
+    by_block, ids = padded.unflatten(1, (-1, size)), torch.arange(size, device=logits.device)
+    if (count := by_block.shape[1]) > 1:
+        noise = _noise(seeds, positions, ids[:count], _OF_BLOCKS.value)
+        ids = (by_block.logsumexp(2) + noise).argmax(1, keepdim=True) * size + ids
+    ids = ids.expand(len(logits), size)
+    scores = padded.gather(1, ids) + _noise(seeds, positions, ids, _OF_TOKENS.value)
+    drawn = ids.gather(1, scores.argmax(1, keepdim=True))
+    drawn = drawn.where(settings[:, :1] > 0, logits.argmax(1, keepdim=True))
+    if likeliest:
+        ranked = logits.sort(descending=True, stable=True).indices
+        drawn = torch.cat([drawn, ranked[:, :likeliest]], 1)
+    return drawn, logprobs.gather(1, drawn)
+
+
+def _noise(seeds, positions, indices, stream):
+    """Gumbel noise from ten rounds of Philox 4x32, whose products wrap around in 64 bits."""
+    low_key, high_key = seeds[:, None] & _WORD, seeds[:, None] >> 32 & _WORD
+    a, b, c, d = indices, positions[:, None].long(), torch.full_like(low_key, stream), 0
+    for _ in range(10):
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a, c = (right >> 32 ^ b ^ low_key) & _WORD, (left >> 32 ^ d ^ high_key) & _WORD
+        b, d, low_key, high_key = right, left, low_key + 0x9E3779B9, high_key + 0xBB67AE85
+    chance = (a.double() + ((b & _WORD).double() + 0.5) * 2.0**-32) * 2.0**-32
+    return -(-torch.log1p(-chance)).log()
 
 
 def sample(

@@ -16,10 +16,12 @@ _BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}
 _BLOCK = 8192
 
 
-def reference(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+def reference(logits: torch.Tensor, settings: torch.Tensor, truncates: bool = True) -> torch.Tensor:
     """Each token's logprob. At temperature 0 nothing is scaled."""
     temperature, min_p, top_k, top_p = settings.double().T[..., None]
     scaled = logits.double() / temperature.where(temperature > 0, 1)
+    if not truncates:
+        return scaled.log_softmax(-1)
     ordered, ids = scaled.sort(descending=True, stable=True)
     ordered[ordered < ordered[:, :1] + min_p.log()] = -torch.inf
     ordered[(torch.arange(ids.shape[1], device=ids.device) >= top_k) & (top_k > 0)] = -torch.inf

@@ -1,164 +1,145 @@
-"""Schedules several decode steps at once, with drafts, while the batch only shrinks.
+"""Extends a step that vLLM has scheduled by a burst: decode steps that do not wait for the host.
 
-A series of bursts begins and ends with nothing in flight. During it the worker's device knows where
-each sample is, the scheduler learns that from each output, and vLLM's runner is told at the end.
+Invariants, which are those of vLLM's own asynchronous speculation:
+
+- The worker's device knows where each sample really is. The scheduler counts every position in
+  flight as computed, drafts too, and takes the failed ones back when the output arrives.
+- KV blocks are allocated up to that count, and freed only below what outputs have confirmed.
+- At most one earlier step is in flight when a step is planned.
+
+So a burst leaves nothing behind, and samples may join or leave at any step that vLLM schedules.
 """
 
-from collections import deque
-from dataclasses import dataclass, field
 from typing import Any
 
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import RequestStatus
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from rollserve.core.limits import DRAFT_CONTEXT, DRAFTS
+from rollserve.core.limits import DRAFTS
+from rollserve.engine.messages import StepKind, StepPlan
 from rollserve.engine.scheduler.pace import Pace
-from rollserve.engine.translate import SCOPE_ARGUMENT
-
-# The GPU idles at both ends of a series, for longer with more rows, so those must be calm longer.
-_CALM_STEPS, _ROWS_PER_CALM_STEP = 2, 16
 
 
-@dataclass(slots=True)
-class Burst:
-    """Without steps it runs nothing, and only lets the one before it arrive."""
-
-    steps: int = 0
-    drafts: int = 0
-    limits: dict[str, int] = field(default_factory=dict)
-    """The positions that each request may compute."""
-    tokens: dict[str, list[int]] = field(default_factory=dict)
-    """To begin a series, what the drafter has not seen. To end it, what was drawn in it."""
-
-
-class Bursts:
-    def __init__(self, scheduler: Any, asynchronous: bool) -> None:
-        self.stats: SpecDecodingStats | None = None
+class BurstPlanner:
+    def __init__(self, scheduler: Any, block: int) -> None:
+        """Every KV block begins at a multiple of `block` positions."""
         self._scheduler = scheduler
-        self._cache = scheduler.kv_cache_manager
-        self._placeholders = int(asynchronous)
+        self._block = block
         self._pace = _make_pace(scheduler.vllm_config)
-        self._calm = 0
-        self._in_flight: deque[Burst] = deque()
-        self._series: dict[str, int] = {}
-        """Each request's length when it began."""
+        self._pending_drafts = 0
+        self._stats: SpecDecodingStats | None = None
 
-    def interrupt(self) -> None:
-        self._calm = 0
+    def plan(self, step: Any, prefills: bool) -> StepPlan:
+        """Takes a step that vLLM has just scheduled, and counted as computed."""
+        kind, samples = self._choose_samples(step, prefills)
+        plan = StepPlan(kind, self._pending_drafts)
+        if samples:
+            self._choose_length(plan, samples, len(samples) / len(step.num_scheduled_tokens))
+        if not plan.steps or not self._has_blocks(samples, plan.positions):
+            return StepPlan(StepKind.SINGLE, self._pending_drafts)
+        self._pending_drafts += plan.steps * plan.drafts
+        for request in samples:
+            self._advance(request, plan)
+        if fresh := self._scheduler._get_new_block_ids_to_zero():
+            step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or ()), *fresh]
+        return plan
 
-    def schedule(self) -> SchedulerOutput | None:
-        """None leaves the step to vLLM."""
-        running, series = self._scheduler.running, self._series
-        if not (wanted := self._is_calm()) and not series:
-            return None
-        if wanted and (series or not self._in_flight) and (output := self._next_burst()):
-            return output
-        if self._in_flight:
-            return _carrying(Burst())
-        self._calm, self._series = 0, {}
-        if not series:
-            return None
-        drawn = {each.request_id: each.all_token_ids[series[each.request_id] :] for each in running}
-        return _carrying(Burst(tokens=drawn))
+    def settle(self, step: Any, output: Any) -> dict[str, int]:
+        """Takes failed drafts back. Gives the positions that each sample had in flight."""
+        plan, positions = step.rollserve, dict(step.num_scheduled_tokens)
+        if plan.kind is StepKind.SINGLE:
+            return positions
+        added, requests = plan.positions, self._scheduler.requests
+        for name in plan.ends:
+            positions[name] += added
+            request = requests.get(name) if plan.drafts else None
+            if request is not None and request.status is RequestStatus.RUNNING:
+                failed = 1 + added - len(output.sampled_token_ids[output.req_id_to_index[name]])
+                request.num_computed_tokens -= failed
+                request.num_output_placeholders -= failed
+        self._pending_drafts -= plan.steps * plan.drafts
+        self._note(plan, output.rollserve)
+        return positions
 
-    def note_step(self, output: SchedulerOutput) -> None:
-        """One of vLLM's own."""
-        count, requests = output.total_num_scheduled_tokens, self._scheduler.requests
-        for new in output.scheduled_new_reqs:  # What was cached, the drafter has seen before.
-            requests[new.req_id].rollserve_learned = new.num_computed_tokens
-        decodes = count == len(output.num_scheduled_tokens) and not output.scheduled_new_reqs
-        self._calm = self._calm + 1 if decodes and not output.preempted_req_ids else 0
-        if count:
-            self._in_flight.append(Burst())
+    def take_stats(self) -> SpecDecodingStats | None:
+        stats, self._stats = self._stats, None
+        return stats
 
-    def settle(self, output: SchedulerOutput, model_output: Any) -> None:
-        """Leaves each request as if its tokens had been scheduled one by one."""
-        if not output.num_scheduled_tokens or not (burst := self._in_flight.popleft()).steps:
-            return
-        requests = self._scheduler.requests
-        for name, tokens in zip(model_output.req_ids, model_output.sampled_token_ids, strict=True):
-            if (request := requests.get(name)) is not None:
-                request.num_computed_tokens += len(tokens)
-                request.num_output_placeholders += len(tokens) * self._placeholders
-                request.rollserve_learned = request.num_computed_tokens + 1
-        right, (idle, busy) = model_output.rollserve_right, model_output.rollserve_seconds
-        tokens = len(burst.limits) * (1 + burst.drafts)
-        self._pace.note(tokens, busy / burst.steps, idle, right)
-        if burst.drafts:
-            self.stats = stats = self.stats or SpecDecodingStats.new(DRAFTS)
+    def _choose_samples(self, step: Any, prefills: bool) -> tuple[StepKind, list[Any]]:
+        """Decides the kind of step, and who takes its burst."""
+        scheduler = self._scheduler
+        has_room = len(scheduler.running) < scheduler.max_num_running_reqs
+        more_to_prefill = scheduler._inflight_prefills or (
+            prefills and has_room and scheduler.waiting
+        )
+        if more_to_prefill or step.preempted_req_ids:
+            return StepKind.SINGLE, []
+        scheduled = [scheduler.requests[name] for name in step.num_scheduled_tokens]
+        able = [each for each in scheduled if each.rollserve.bursts]
+        if not prefills and len(able) == len(scheduled):
+            return StepKind.BURST, able
+        return StepKind.MIXED, [
+            each for each in able if min(self._owed(each), self._room(each)) > 0
+        ]
+
+    def _choose_length(self, plan: StepPlan, samples: list[Any], share: float) -> None:
+        """The rest of the batch waits for the burst, so it is shorter the smaller its `share`."""
+        may_draft = all(each.rollserve.scope for each in samples)
+        steps, drafts = self._pace.choose(len(samples), may_draft)
+        scheduled = 1 if plan.kind is StepKind.BURST else 0
+        room = min(map(self._room, samples)) + scheduled
+        plan.drafts = min(drafts, room - 1)
+        further = min(round(steps * share) - 1, max(map(self._owed, samples)))
+        plan.steps = min(max(0, further) + scheduled, room // (1 + plan.drafts))
+
+    def _owed(self, request: Any) -> int:
+        """The tokens up to `max_tokens` that are not sure to come from the steps in flight."""
+        coming = request.num_output_placeholders - self._pending_drafts
+        return int(request.max_tokens - request.num_output_tokens - coming)
+
+    def _room(self, request: Any) -> int:
+        """A sample may run past `max_tokens` in a burst, but not past the context length."""
+        return int(self._scheduler.max_model_len - 1 - request.num_computed_tokens)
+
+    def _block_starts(self, request: Any, positions: int) -> range:
+        start = request.num_computed_tokens
+        return range(start + -start % self._block, start + positions, self._block)
+
+    def _has_blocks(self, samples: list[Any], positions: int) -> bool:
+        cache = self._scheduler.kv_cache_manager
+        starts = sum(len(self._block_starts(each, positions)) for each in samples)
+        return bool(starts * cache.num_kv_cache_groups <= cache.block_pool.get_num_free_blocks())
+
+    def _advance(self, request: Any, plan: StepPlan) -> None:
+        """Allocates as single steps would: vLLM takes a longer run for a prefill of a hybrid."""
+        scheduler, added = self._scheduler, plan.positions
+        end = request.num_computed_tokens + added
+        for position in self._block_starts(request, added):
+            _count_up_to(request, position)
+            blocks = scheduler.kv_cache_manager.allocate_slots(request, 1)
+            if ids := blocks.get_block_ids(allow_none=True):
+                plan.blocks.append((request.request_id, ids))
+        _count_up_to(request, end)
+        request.num_output_placeholders += added
+        plan.ends[request.request_id] = end
+        if self._owed(request) <= 0:  # It will have ended by the step after the next.
+            request.next_decode_eligible_step = scheduler.current_step + 2
+
+    def _note(self, plan: StepPlan, report: Any) -> None:
+        tokens, right = len(plan.ends) * (1 + plan.drafts), report.right
+        self._pace.note(tokens, report.burst_seconds / plan.steps, report.idle_seconds, right)
+        if plan.drafts:
+            self._stats = stats = self._stats or SpecDecodingStats.new(DRAFTS)
             stats.num_drafts += sum(right)
-            stats.num_draft_tokens += sum(right) * burst.drafts
-            for place in range(burst.drafts):
+            stats.num_draft_tokens += sum(right) * plan.drafts
+            for place in range(plan.drafts):
                 stats.num_accepted_tokens += (accepted := sum(right[place + 1 :]))
                 stats.num_accepted_tokens_per_pos[place] += accepted
 
-    def _is_calm(self) -> bool:
-        scheduler, running = self._scheduler, self._scheduler.running
-        if self._calm < _CALM_STEPS + len(running) // _ROWS_PER_CALM_STEP or not running:
-            return False
-        if self._series:  # The room that a request has left may be enough for one that waits.
-            return not scheduler.waiting or len(running) == len(self._series)
-        if scheduler.skipped_waiting or not all(map(_takes_bursts, running)):
-            self._calm = 0
-        return self._calm > 0
 
-    def _next_burst(self) -> SchedulerOutput | None:
-        scheduler, running = self._scheduler, self._scheduler.running
-        steps, drafts = self._pace.choose(len(running))
-        rooms = [
-            min(each.num_prompt_tokens + each.max_tokens, scheduler.max_model_len) - each.num_tokens
-            for each in running
-        ]
-        steps = min(steps, max(rooms) - sum(each.steps for each in self._in_flight))
-        burst = Burst(steps, drafts)
-        ahead = sum(each.steps * (1 + each.drafts) for each in [*self._in_flight, burst])
-        counts = [min(room, ahead) for room in rooms]
-        if steps <= 0 or (blocks := self._allocate(counts)) is None:
-            return None
-        for request, count in zip(running, counts, strict=True):
-            burst.limits[request.request_id] = request.num_computed_tokens + count
-        if not self._series:
-            for each in running:
-                self._series[each.request_id] = each.num_tokens
-                first = max(0, each.rollserve_learned - DRAFT_CONTEXT)
-                burst.tokens[each.request_id] = each.all_token_ids[first:]
-        output = _carrying(burst)
-        output.num_scheduled_tokens = scheduled = dict.fromkeys(burst.limits, 1)
-        output.scheduled_cached_reqs = scheduler._make_cached_request_data(
-            running, [], scheduled, {}, blocks
-        )
-        output.finished_req_ids, scheduler.finished_req_ids = scheduler.finished_req_ids, set()
-        self._in_flight.append(burst)
-        return output
-
-    def _allocate(self, counts: list[int]) -> dict[str, Any] | None:
-        """For so many more tokens of each running request, or else nothing."""
-        scheduler, short, missing = self._scheduler, [], 0
-        cache, size = self._cache, scheduler.block_size
-        for request, count in zip(scheduler.running, counts, strict=True):
-            held = len(cache.get_blocks(request.request_id).blocks[0])
-            if (lack := (request.num_computed_tokens + count - 1) // size + 1 - held) > 0:
-                short.append((request, count))
-                missing += lack
-        if missing > cache.block_pool.get_num_free_blocks():
-            return None
-        none = cache.empty_kv_cache_blocks
-        return {each.request_id: none for each in scheduler.running} | {
-            request.request_id: cache.allocate_slots(request, 1, num_lookahead_tokens=count - 1)
-            for request, count in short
-        }
-
-
-def _takes_bursts(request: Any) -> bool:
-    left = request.num_tokens + request.num_output_placeholders - request.num_computed_tokens
-    return bool(left == 1) and SCOPE_ARGUMENT in (request.sampling_params.extra_args or ())
-
-
-def _carrying(burst: Burst) -> SchedulerOutput:
-    output = SchedulerOutput.make_empty()
-    output.rollserve_burst = burst
-    output.total_num_scheduled_tokens = 1  # Or else the engine core would sleep.
-    return output
+def _count_up_to(request: Any, position: int) -> None:
+    request.num_in_flight_tokens += position - request.num_computed_tokens
+    request.num_computed_tokens = position
 
 
 def _make_pace(config: Any) -> Pace:

@@ -1,170 +1,176 @@
-"""Holds each sequence's tokens and logprobs in the engine core, and lets them leave in chunks.
+"""Holds each sample's output in the engine core, and lets it leave in chunks of packed columns.
 
-Stock vLLM slices and serializes three arrays for every sequence at every step.
+Stock vLLM slices and serializes three arrays for every sample at every step, and makes objects of
+each logprob in its front end. Our chunks pass that by, in a field that vLLM leaves to connectors.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
 
-from rollserve.engine.compat import COUNTS_TOKENS_IN_FLIGHT
-from rollserve.engine.translate import CHUNK_TOKENS_ARGUMENT
+from rollserve.core.columns import Columns
+from rollserve.engine.messages import KEY, Ask, Scores
 
-CHUNK_TOKENS = 32
 CHUNK_SECONDS = 0.5
 
 _RUNNING = RequestStatus.RUNNING
 
 
 @dataclass(slots=True)
-class _Held:
-    """One request's unsent output. Each position has `width` ids and logprobs."""
-
+class _Unsent:
     request: Any
-    width: int
-    limit: int
+    ask: Ask
+    likeliest: int
     stops: frozenset[int]
     started: bool = False
     quiet_tokens: int = 0
-    """For this many tokens, nothing but a stop token can end the request or its chunk."""
-    tokens: list[int] = field(default_factory=list)
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    """For this many tokens, nothing but a stop token can end the sample or its chunk."""
+    columns: Columns = field(default_factory=Columns)
+    scores: Columns | None = None
+    prompt_experts: bytes | None = None
+
+    def add_scores(self, piece: Scores) -> None:
+        if self.scores is None or piece.start == 0:  # After a preemption it starts again.
+            self.scores = Columns()
+        self.scores.token_ids.frombytes(piece.ids[:, 0].tobytes())
+        self.scores.logprobs.frombytes(piece.logprobs[:, 0].tobytes())
+        self.scores.top_ids.frombytes(piece.ids[:, 1:].tobytes())
+        self.scores.top_logprobs.frombytes(piece.logprobs[:, 1:].tobytes())
+
+    def add_experts(self, rows: Any, tokens: int) -> None:
+        """Each token has the row of the position before it. Earlier rows are the prompt's."""
+        rows = rows.astype(np.int16)
+        if not self.started:
+            self.prompt_experts = rows[:-tokens].tobytes()
+        self.columns.experts.frombytes(rows[-tokens:].tobytes())
 
     def empty_into(self, output: EngineCoreOutput) -> EngineCoreOutput:
-        output.new_token_ids = self.tokens
-        if self.ids:
-            output.new_logprobs = LogprobsLists(
-                np.array(self.ids, np.int32).reshape(-1, self.width),
-                np.array(self.logprobs, np.float32).reshape(-1, self.width),
-                np.zeros(len(self.tokens), np.int32),  # Nothing reads the ranks.
-            )
-        self.tokens, self.ids, self.logprobs = [], [], []
+        output.new_token_ids = self.columns.token_ids.tolist()
+        scores = None if self.scores is None else self.scores.pack()
+        output.kv_transfer_params = {KEY: (self.columns.pack(), scores, self.prompt_experts)}
+        self.columns, self.scores, self.prompt_experts = Columns(), None, None
         return output
 
 
-class _StepLogprobs:
-    """A step's arrays as flat lists: converted once, and then cheap to index."""
+class _Drawn:
+    """A step's logprobs. Each row has the token's, the likeliest, and last any untruncated one."""
 
-    def __init__(self, arrays: LogprobsLists, indices: dict[str, int]) -> None:
-        self.indices = indices
-        self.first_rows = arrays.cu_num_generated_tokens
-        self.width = arrays.logprobs.shape[1]
-        self.ids = arrays.logprob_token_ids.ravel().tolist()
-        self.logprobs = arrays.logprobs.ravel().tolist()
+    def __init__(self, output: Any) -> None:
+        arrays = output.logprobs
+        self._indices, self._masks = output.req_id_to_index, output.rollserve.masks
+        self._first_rows = arrays.cu_num_generated_tokens or range(len(arrays.logprobs))
+        self._ids = arrays.logprob_token_ids.astype(np.int32, copy=False)
+        self._logprobs = arrays.logprobs.astype(np.float32, copy=False)
+        self._own = self._logprobs[:, 0].tobytes()
 
-    def copy_to(self, held: _Held, row: int, count: int) -> None:
-        first = (row if self.first_rows is None else self.first_rows[row]) * self.width
-        size = held.width if held.width < self.width else count * self.width
-        for start in range(first, first + count * self.width, max(size, self.width)):
-            held.ids += self.ids[start : start + size]
-            held.logprobs += self.logprobs[start : start + size]
+    def copy_to(self, unsent: _Unsent, name: str, tokens: list[int]) -> None:
+        start, columns = self._first_rows[self._indices[name]], unsent.columns
+        end = start + len(tokens)
+        columns.token_ids.fromlist(tokens)
+        columns.logprobs.frombytes(self._own[4 * start : 4 * end])
+        if unsent.likeliest:
+            places = slice(start, end), slice(1, 1 + unsent.likeliest)
+            columns.top_ids.frombytes(self._ids[places].tobytes())
+            columns.top_logprobs.frombytes(self._logprobs[places].tobytes())
+        if unsent.ask.untruncated:
+            columns.untruncated.frombytes(self._logprobs[start:end, -1].tobytes())
+        if unsent.ask.masks:
+            columns.mask_sizes.append(len(mask := self._masks[name]))
+            columns.mask_ids.frombytes(mask.tobytes())
 
 
 class Chunker:
-    def __init__(self, takes_steps: bool, max_model_len: int, asynchronous: bool) -> None:
-        """With `takes_steps`, it deals with a request's quiet steps in place of the scheduler."""
-        self._takes_steps = takes_steps
+    def __init__(self, takes_quiet_steps: bool, max_model_len: int) -> None:
+        """A sample's step is quiet if it ends neither the sample nor its chunk."""
+        self._takes_quiet_steps = takes_quiet_steps
         self._max_model_len = max_model_len
-        self._placeholders = int(asynchronous)
-        self._held: dict[str, _Held] = {}
-        self._step: _StepLogprobs | None = None
+        self._unsent: dict[str, _Unsent] = {}
+        self._drawn: _Drawn | None = None
         self._flushed_at = time.monotonic()
 
     def open(self, request: Any) -> None:
-        """Every request of ours asks for logprobs."""
         params = request.sampling_params
-        limit = (params.extra_args or {}).get(CHUNK_TOKENS_ARGUMENT, CHUNK_TOKENS)
-        stops = frozenset(params.all_stop_token_ids)
-        self._held[request.request_id] = _Held(request, params.logprobs + 1, limit, stops)
+        self._unsent[request.request_id] = _Unsent(
+            request, request.rollserve, params.logprobs, frozenset(params.all_stop_token_ids)
+        )
 
-    def drop_finished(self) -> None:
-        self._held = {
-            request_id: held
-            for request_id, held in self._held.items()
-            if not held.request.is_finished()
-        }
+    def drop(self, requests: Iterable[Any]) -> None:
+        for request in requests:
+            self._unsent.pop(request.request_id, None)
 
-    def begin_step(self, scheduled: dict[str, int], model_output: Any) -> dict[str, int]:
-        """Takes the tokens of requests whose step was quiet. Returns the others."""
-        arrays = model_output.logprobs
-        self._step = step = _StepLogprobs(arrays, model_output.req_id_to_index) if arrays else None
-        if step is None or model_output.prompt_logprobs_dict:
-            return scheduled
-        rest, sampled = {}, model_output.sampled_token_ids
-        for request_id, count in scheduled.items():
-            held = self._held.get(request_id)
-            if held is None or count != 1 or held.quiet_tokens <= 0:
-                rest[request_id] = count
+    def take_quiet(self, positions: dict[str, int], output: Any) -> dict[str, int]:
+        """Does vLLM's bookkeeping for samples whose step was quiet. Gives the others."""
+        if not positions:
+            return positions
+        self._drawn = drawn = _Drawn(output)
+        for name, piece in output.rollserve.scores.items():
+            if unsent := self._unsent.get(name):
+                unsent.add_scores(piece)
+        rest, sampled, indices = {}, output.sampled_token_ids, output.req_id_to_index
+        for name, count in positions.items():
+            unsent, tokens = self._unsent.get(name), sampled[indices[name]]
+            if not (
+                unsent
+                and 0 < len(tokens) <= unsent.quiet_tokens
+                and unsent.stops.isdisjoint(tokens)
+                and (request := unsent.request).status is _RUNNING
+            ):
+                rest[name] = count
                 continue
-            request, row = held.request, step.indices[request_id]
-            tokens = sampled[row]
-            quiet = 0 < len(tokens) <= held.quiet_tokens and held.stops.isdisjoint(tokens)
-            if not quiet or request.status is not _RUNNING:
-                rest[request_id] = count
-                continue
-            if COUNTS_TOKENS_IN_FLIGHT:
-                if request.num_stale_output_tokens:
-                    rest[request_id] = count
-                    continue
-                request.num_in_flight_tokens -= 1
             request.append_output_token_ids(tokens)
-            request.num_output_placeholders -= self._placeholders * len(tokens)
-            held.quiet_tokens -= len(tokens)
-            held.tokens += tokens
-            step.copy_to(held, row, len(tokens))
+            request.num_in_flight_tokens -= count
+            request.num_output_placeholders -= len(tokens)
+            unsent.quiet_tokens -= len(tokens)
+            drawn.copy_to(unsent, name, tokens)
         return rest
 
-    def end_step(self, step: dict[int, EngineCoreOutputs]) -> None:
-        """Leaves in the scheduler's outputs only what is due, with its logprobs."""
-        for outputs in step.values():
+    def release(self, by_client: dict[int, EngineCoreOutputs]) -> None:
+        """Leaves in vLLM's outputs only the chunks that are due."""
+        for outputs in by_client.values():
             outputs.outputs = list(self._due(outputs.outputs))
         if time.monotonic() - self._flushed_at > CHUNK_SECONDS:
-            self._flush(step)
-        for client, outputs in list(step.items()):
+            self._flush(by_client)
+        for client, outputs in list(by_client.items()):
             if not (outputs.outputs or outputs.scheduler_stats or outputs.finished_requests):
-                del step[client]
+                del by_client[client]
 
     def _due(self, outputs: list[EngineCoreOutput]) -> Iterator[EngineCoreOutput]:
         for output in outputs:
-            request_id = output.request_id
-            if (held := self._held.get(request_id)) is None:
+            name, tokens = output.request_id, output.new_token_ids
+            if (unsent := self._unsent.get(name)) is None:
                 yield output
                 continue
-            held.tokens += output.new_token_ids
-            if self._step is not None and output.new_token_ids:
-                self._step.copy_to(held, self._step.indices[request_id], len(output.new_token_ids))
-            if output.finish_reason is not None:
-                del self._held[request_id]
-            # The first output carries the prompt's logprobs and the prefill's statistics.
-            if (
-                output.finished
-                or output.events
-                or not held.started
-                or len(held.tokens) >= held.limit
-            ):
-                yield held.empty_into(output)
-            held.started, held.quiet_tokens = True, self._quiet_tokens(held)
+            if tokens and self._drawn is not None:
+                self._drawn.copy_to(unsent, name, tokens)
+            if tokens and unsent.ask.experts:
+                unsent.add_experts(output.routed_experts, len(tokens))
+            output.routed_experts = None
+            if output.finished:
+                del self._unsent[name]
+            # The first output carries the prompt's scores and the prefill's statistics.
+            is_full = len(unsent.columns) >= unsent.ask.chunk_tokens
+            if output.finished or output.events or is_full or not unsent.started:
+                yield unsent.empty_into(output)
+            unsent.started, unsent.quiet_tokens = True, self._quiet_tokens(unsent)
 
-    def _quiet_tokens(self, held: _Held) -> int:
-        request = held.request
-        if not self._takes_steps or request.use_structured_output:
+    def _quiet_tokens(self, unsent: _Unsent) -> int:
+        request = unsent.request
+        if not self._takes_quiet_steps or request.use_structured_output:
             return 0
         room = min(
             request.max_tokens - request.num_output_tokens, self._max_model_len - request.num_tokens
         )
-        return int(min(room, held.limit - len(held.tokens)) - 1)
+        return int(min(room, unsent.ask.chunk_tokens - len(unsent.columns)) - 1)
 
-    def _flush(self, step: dict[int, EngineCoreOutputs]) -> None:
+    def _flush(self, by_client: dict[int, EngineCoreOutputs]) -> None:
         self._flushed_at = time.monotonic()
-        for request_id, held in self._held.items():
-            if held.tokens:
-                outputs = step.setdefault(held.request.client_index, EngineCoreOutputs())
-                outputs.outputs.append(held.empty_into(EngineCoreOutput(request_id, [])))
-                held.quiet_tokens = self._quiet_tokens(held)
+        for name, unsent in self._unsent.items():
+            if unsent.columns:
+                outputs = by_client.setdefault(unsent.request.client_index, EngineCoreOutputs())
+                outputs.outputs.append(unsent.empty_into(EngineCoreOutput(name, [])))
+                unsent.quiet_tokens = self._quiet_tokens(unsent)

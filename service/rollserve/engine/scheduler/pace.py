@@ -27,17 +27,18 @@ class Pace:
         self._most_tokens = most_tokens
         self._active_share = active_share
         self._acceptance = 0.0
-        self._seconds_per_cost = _BURST_SECONDS
+        self._seconds_per_cost = _BURST_SECONDS / 4
         self._idle = 0.0
 
-    def choose(self, rows: int) -> tuple[int, int]:
+    def choose(self, rows: int, may_draft: bool) -> tuple[int, int]:
         """Steps, and drafts in each."""
 
         def rate(drafts: int) -> float:
             tokens = sum(self._acceptance**at for at in range(1 + drafts))
             return tokens / self._cost(rows * (1 + drafts)) / _MARGIN**drafts
 
-        drafts = max(range(max(1, min(1 + DRAFTS, self._most_tokens // rows))), key=rate)
+        widest = max(1, min(1 + DRAFTS, self._most_tokens // rows)) if may_draft else 1
+        drafts = max(range(widest), key=rate)
         seconds = _BURST_SECONDS * np.interp(self._idle, _IDLE_SECONDS, (1, 2))
         steps = int(seconds / self._seconds_per_cost / self._cost(rows * (1 + drafts)))
         return min(max(1, steps), _MOST_STEPS), drafts

@@ -1,0 +1,31 @@
+"""Faults in how vLLM applies adapters."""
+
+from typing import Any
+
+from vllm.lora.layers import MergedColumnParallelLinearWithLoRA
+from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
+
+
+def forget_slots() -> None:
+    """In a step without adapters vLLM leaves each token's last slot, which its experts then use."""
+    reset = LoRAKernelMeta._reset
+
+    def reset_slots_too(self: Any) -> None:
+        reset(self)
+        self.token_lora_mapping.fill_(-1)
+
+    LoRAKernelMeta._reset = reset_slots_too
+
+
+def split_packed_adapters() -> None:
+    """Where a layer's first adapter covers several parts, vLLM fails on one without it.
+
+    Qwen3.5's `in_proj_qkv` is such a one, beside `in_proj_z`.
+    """
+
+    def by_part(self: Any, a: list[Any], b: list[Any]) -> tuple[list[Any], list[Any]]:
+        count = self.n_slices - len(b) + 1
+        first = [None] * count if b[0] is None else b[0].split(self.output_sizes[:count])
+        return [*a[:1] * count, *a[1:]], [*first, *b[1:]]
+
+    MergedColumnParallelLinearWithLoRA.expand_packed_lora = by_part

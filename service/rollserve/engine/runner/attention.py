@@ -1,0 +1,155 @@
+"""FlashAttention's back end, with our kernel for the rows of a step that have one new token."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+from rollserve.engine.kernels import attention
+from rollserve.engine.kernels.attention_plan import Ints
+
+# Beside a prefill there is no CUDA graph, so two more launches must save more than they cost.
+_WORTH_A_SPLIT_TOKENS = 65_536
+
+
+def register() -> None:
+    register_backend(AttentionBackendEnum.FLASH_ATTN, f"{__name__}.Backend")
+
+
+class Impl(flash_attn.FlashAttentionImpl):
+    @property
+    def is_covered(self) -> bool:
+        return (
+            self.attn_type == AttentionType.DECODER
+            and self.sliding_window == (-1, -1)
+            and self.kv_cache_dtype in ("auto", "float16", "bfloat16")
+            and self.alibi_slopes is None
+            and self.sinks is None
+            and not self.logits_soft_cap
+            and attention.covers(self.num_heads, self.num_kv_heads, self.head_size)
+        )
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Any,
+        output: torch.Tensor,
+        **more: Any,
+    ) -> Any:
+        attend, rest = getattr(attn_metadata, "rollserve_split", (None, None))
+        if attend is None:
+            return super().forward(
+                layer, query, key, value, kv_cache, attn_metadata, output, **more
+            )
+        rows = attn_metadata.num_actual_tokens - (rest.num_actual_tokens if rest else 0)
+        cache = kv_cache.transpose(1, 2).split(self.head_size, -1)
+        pages, lengths = attn_metadata.block_table, attn_metadata.seq_lens
+        attend(query[:rows], cache, pages, lengths, self.scale, output)
+        if rest is not None:
+            super().forward(layer, query[rows:], key, value, kv_cache, rest, output[rows:])
+        return output
+
+
+class Builder(flash_attn.FlashAttentionMetadataBuilder):
+    attend: attention.DecodeAttention | None = None
+    """Set where our kernel covers all of this builder's layers."""
+    leading_rows = 0
+    """In a step with a prefill, how many rows at its start are planned for our kernel."""
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **more: Any) -> Any:
+        decodes = common_attn_metadata.max_query_len == 1
+        if self.attend is None or not (decodes or self.leading_rows):
+            return super().build(common_prefix_len, common_attn_metadata, **more)
+        built, rest = super().build(common_prefix_len, common_attn_metadata, fast_build=True), None
+        if not decodes:
+            rows = self.leading_rows
+            rest = dataclasses.replace(
+                built,
+                num_actual_tokens=built.num_actual_tokens - rows,
+                query_start_loc=built.query_start_loc[rows:] - rows,
+                seq_lens=built.seq_lens[rows:].clone(),
+                block_table=built.block_table[rows:],
+            )
+        built.rollserve_split = self.attend, rest
+        return built
+
+
+class Backend(flash_attn.FlashAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+
+class SharedPages:
+    """Plans our kernel's work, from a copy on the host of the page tables that it reads."""
+
+    def __init__(self, runner: Any) -> None:
+        self._builders: list[tuple[int, Builder]] = []
+        self._tables: dict[int, Ints] = {}
+        self._ends = np.zeros((len(runner.attn_groups), runner.max_num_reqs), int)
+        compilation = runner.compilation_config
+        # One graph for a whole mixed step could not follow a split that moves.
+        if compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:
+            return
+        for number, groups in enumerate(runner.attn_groups):
+            for group in groups:
+                layers = [compilation.static_forward_context[each] for each in group.layer_names]
+                page = runner.block_tables.block_sizes[number]
+                if group.backend is Backend and _are_covered(layers, page, group):
+                    self._cover(runner, number, group.get_metadata_builder(0), layers[0].impl)
+
+    def __bool__(self) -> bool:
+        return bool(self._builders)
+
+    def append(self, slot: int, blocks: tuple[list[int], ...], overwrite: bool = False) -> None:
+        for number, table in self._tables.items():
+            start = 0 if overwrite else self._ends[number, slot]
+            self._ends[number, slot] = end = start + len(blocks[number])
+            table[slot, start:end] = blocks[number]
+
+    def plan(self, slots: Ints, lengths: Ints, beside_prefill: bool = False) -> None:
+        """For a step's first rows. Their `lengths` may be too short, but never too long."""
+        lengths = lengths.clip(1)
+        if beside_prefill and lengths.sum() < _WORTH_A_SPLIT_TOKENS:
+            slots = slots[:0]
+        for number, builder in self._builders:
+            builder.leading_rows = len(slots) if beside_prefill else 0
+            if builder.attend is not None and len(slots):
+                pages = lengths.max() // builder.block_size + 1
+                builder.attend.plan(self._tables[number][slots, :pages], lengths)
+
+    def clear(self) -> None:
+        """Before a step on vLLM's dummy inputs, which no plan fits."""
+        for _, builder in self._builders:
+            builder.leading_rows = 0
+            if builder.attend is not None:
+                builder.attend.clear()
+
+    def _cover(self, runner: Any, number: int, builder: Builder, impl: Impl) -> None:
+        cores = torch.cuda.get_device_properties(runner.device).multi_processor_count
+        rows = max(runner.max_num_reqs, runner.compilation_config.max_cudagraph_capture_size or 0)
+        builder.attend = attention.DecodeAttention(
+            impl.num_heads, impl.num_kv_heads, builder.block_size, rows, cores, runner.device
+        )
+        self._builders.append((number, builder))
+        shape = runner.block_tables.block_tables[number].gpu.shape
+        self._tables.setdefault(number, np.zeros(shape, np.int32))
+
+
+def _are_covered(layers: list[Any], page: int, group: Any) -> bool:
+    shapes = {(each.impl.num_heads, each.impl.num_kv_heads) for each in layers}
+    whole_pages = group.get_metadata_builder(0).block_size == page
+    return whole_pages and len(shapes) == 1 and all(each.impl.is_covered for each in layers)

@@ -1,0 +1,160 @@
+"""Draws tokens with their logprobs. vLLM's own processors first apply biases and penalties."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.sample import sampler
+from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+from rollserve.core import limits
+from rollserve.engine.kernels import sampling, truncation
+from rollserve.engine.messages import Ask
+from rollserve.engine.runner.tools import to_device
+
+# vLLM's biases, penalties and bad words come before any processors of the user's.
+_BUILT_IN_PROCESSORS = 3
+
+
+class Layout(NamedTuple):
+    """The columns of a step's logprobs, after that of the token itself."""
+
+    likeliest: int
+    untruncated: bool
+
+
+class Rows(NamedTuple):
+    """How each row of logits is sampled."""
+
+    settings: torch.Tensor
+    seeds: torch.Tensor
+    truncates: bool
+    edits: bool
+    layout: Layout
+
+
+class Sampler(sampler.Sampler):
+    def __init__(self, runner: Any, uses_kernels: bool) -> None:
+        self._device, self._uses_kernels = runner.device, uses_kernels
+        self._custom = runner.sampler.logits_processors[_BUILT_IN_PROCESSORS:]
+        runner.sampler = None  # Its counts for penalties are too large to have twice.
+        super().__init__(
+            runner.vllm_config,
+            runner.max_num_reqs,
+            runner.vocab_size,
+            runner.device,
+            runner.req_states,
+            custom_logits_processors=self._custom,
+        )
+        self._edits, self._masks, self._untruncated = np.zeros((3, runner.max_num_reqs), bool)
+        self.masks: dict[str, Any] = {}
+        """Those of the last of vLLM's own steps."""
+        if uses_kernels:
+            self._compile_kernels(runner.vocab_size, runner.dtype)
+
+    def add_request(self, slot: int, params: Any) -> None:
+        super().add_request(slot, params)
+        ask = Ask.of(params)
+        self._masks[slot], self._untruncated[slot] = ask.masks, ask.untruncated
+        self._edits[slot] = bool(
+            self._custom
+            or self.penalties_state.use_penalty[slot]
+            or params.min_tokens
+            or params.logit_bias
+            or params.allowed_token_ids
+            or params.thinking_token_budget is not None
+        )
+
+    def __call__(self, logits: torch.Tensor, batch: Any) -> SamplerOutput:
+        slots, last = batch.idx_mapping_np, batch.logits_indices
+        rows, positions = self.rows(slots, 1, self.layout(slots)), batch.positions[last]
+        if rows.edits:
+            logits = self.edit(logits, batch, batch.input_ids[last], positions)
+        ids, logprobs = self.draw(logits, rows, positions)
+        self.masks = self._find_masks(logits, rows, batch)
+        counts = get_num_sampled_and_rejected(
+            batch.seq_lens.new_ones(batch.num_reqs),
+            batch.seq_lens,
+            batch.cu_num_logits,
+            batch.idx_mapping,
+            self.req_states.prefill_len.gpu,
+        )
+        tokens = ids[:, :1].long()
+        # Nothing reads the ranks, so the tokens stand in for them.
+        return SamplerOutput(tokens, LogprobsTensors(ids, logprobs, tokens[:, 0]), None, *counts)
+
+    def layout(self, slots: Any) -> Layout:
+        likeliest = max(0, self.sampling_states.max_num_logprobs(slots))
+        return Layout(likeliest, bool(self._untruncated[slots].any()))
+
+    def rows(self, slots: Any, width: int, layout: Layout) -> Rows:
+        """For `width` rows of logits from each of these samples."""
+        states, each = self.sampling_states, slots.repeat(width)
+        top_k = states.top_k.np[each] % states.vocab_size
+        columns = states.temperature.np[each], states.min_p.np[each], top_k, states.top_p.np[each]
+        settings = np.stack(columns, 1)
+        return Rows(
+            to_device(settings, torch.float32, self._device),
+            to_device(states.seeds.np[each], torch.int64, self._device),
+            bool((settings[:, 1:] != (0, 0, 1)).any()),
+            bool(self._edits[slots].any()),
+            layout,
+        )
+
+    def edit(
+        self, logits: torch.Tensor, batch: Any, inputs: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
+        """`inputs` and `positions` are those of the token before each row of logits."""
+        context = LogitsContext(
+            expanded_idx_mapping=batch.expanded_idx_mapping,
+            idx_mapping=batch.idx_mapping,
+            idx_mapping_np=batch.idx_mapping_np,
+            expanded_local_pos=batch.expanded_local_pos,
+            input_ids=inputs,
+            pos=positions,
+            seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy(),
+        )
+        logits = logits.float()
+        for processor in self.logits_processors:
+            logits = processor.apply(logits, context)
+        self.thinking_budget_state.apply(logits, context)
+        return logits
+
+    def draw(
+        self, logits: torch.Tensor, rows: Rows, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Ids and logprobs, as `rows.layout` has them."""
+        sample = sampling.sample if self._uses_kernels else sampling.reference
+        given = rows.settings, rows.seeds, positions, rows.truncates, rows.layout.likeliest
+        ids, logprobs = sample(logits, *given)
+        if rows.layout.untruncated:
+            temperatures = rows.settings[:, :1]
+            scaled = logits / temperatures.where(temperatures > 0, 1)
+            own = scaled.gather(1, ids[:, :1].long()) - scaled.logsumexp(1, keepdim=True)
+            logprobs = torch.cat([logprobs, own], 1)
+        return ids, logprobs
+
+    def _find_masks(self, logits: torch.Tensor, rows: Rows, batch: Any) -> dict[str, Any]:
+        """Their sizes vary, so this waits for the device."""
+        if not len(asking := np.flatnonzero(self._masks[batch.idx_mapping_np])):
+            return {}
+        chosen = to_device(asking, torch.int64, self._device)
+        if self._uses_kernels:
+            kept = truncation.find_kept(logits[chosen], rows.settings[chosen])
+        else:
+            kept = truncation.reference(logits[chosen], rows.settings[chosen]) > -torch.inf
+        kept &= kept.sum(1, keepdim=True) <= limits.MASK_IDS
+        masks = kept.nonzero()[:, 1].int().cpu().split(kept.sum(1).tolist())
+        return {batch.req_ids[row]: own.numpy() for row, own in zip(asking, masks, strict=True)}
+
+    def _compile_kernels(self, vocab: int, dtype: torch.dtype) -> None:
+        """Each form would otherwise be compiled in the middle of some batch."""
+        settings = torch.tensor([[1.0, 0, 0, 1]], device=self._device)
+        zero = torch.zeros(1, dtype=torch.int64, device=self._device)
+        for kind in (dtype, torch.float32):
+            for truncates in (False, True):
+                logits = torch.zeros(1, vocab, dtype=kind, device=self._device)
+                sampling.sample(logits, settings, zero, zero, truncates)

@@ -1,0 +1,91 @@
+"""The `worker_cls`: it builds our runner, and answers the calls of the replica's process."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+from vllm.platforms import current_platform
+
+if current_platform.is_cpu():  # Importing it replaces CUDA's streams and events for the rest.
+    from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
+else:
+    from vllm.v1.worker.gpu_worker import Worker as StockWorker
+
+from rollserve.engine import patches
+from rollserve.engine.messages import Options
+from rollserve.engine.runner import attention, modules, reload
+from rollserve.engine.runner.runner import ModelRunner
+from rollserve.engine.runner.stage import Stage
+
+_OWNER_POLL_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class Worker(StockWorker):
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        options = Options.of(vllm_config)
+        patches.apply(options.patches, patches.Place.WORKER)
+        if options.kernels and not vllm_config.speculative_config:
+            attention.register()
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def init_device(self) -> None:
+        super().init_device()
+        if current_platform.is_cpu():  # That worker has no hook for its runner.
+            self.model_runner = self._make_model_runner()
+
+    def _make_model_runner(self) -> ModelRunner:
+        return ModelRunner(self.vllm_config, self.device)
+
+    def attach(self, owner_pid: int) -> dict[str, Any]:
+        """Ties this process's life to the replica's. Gives the layers that adapters can change."""
+        threading.Thread(target=_exit_with, args=[psutil.Process(owner_pid)], daemon=True).start()
+        adapters = self.model_runner.adapters
+        return {"modules": {}} if adapters is None else modules.describe_layers(adapters)
+
+    def describe_speed(self) -> tuple[list[str], bool]:
+        """Which of our kernels run, and whether bursts do."""
+        return self.model_runner.kernels, self.model_runner.takes_bursts
+
+    def reserve_stage(self, size: int) -> None:
+        self._stage = Stage(self.model_runner.adapters, size)
+
+    def begin_staging(self, adapter_id: int, folder: str) -> None:
+        self._stage.begin(adapter_id, folder)
+
+    def has_staged(self) -> bool:
+        return self._stage.done()
+
+    def commit_staged(self) -> bool | str:
+        """False while the adapter is being read. A text says why it failed."""
+        return self._stage.done() and (_failure(self._stage.commit) or True)
+
+    def measure_layers(self) -> dict[str, float]:
+        return reload.measure_layers(self.model_runner.get_model())
+
+    def replace_weights(self, files: list[str], record: str, scale: float) -> str | None:
+        return _failure(lambda: reload.replace_weights(self.model_runner, files, record, scale))
+
+
+def _failure(work: Callable[[], None]) -> str | None:
+    """Raising on one rank would leave the others' replies unread."""
+    try:
+        work()
+    except Exception as error:
+        _log.exception("could not load weights")
+        return str(error) or type(error).__name__
+    return None
+
+
+def _exit_with(owner: psutil.Process) -> None:
+    """An engine that outlived its replica would keep the GPU from the replacement."""
+    try:
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_OWNER_POLL_SECONDS)
+    finally:
+        os._exit(1)

@@ -1,0 +1,128 @@
+"""Each test here shows a fault of vLLM. Once it fails, delete it with its patch.
+
+That the patches mend those faults is shown by the tests of what they serve.
+"""
+
+import asyncio
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from rollserve.engine import patches
+from rollserve.errors import RollserveError
+from tests.support import models
+from tests.support.families import FAMILIES, save_family
+from tests.support.parity import ON_GPU, PROMPT, measure, small_engine
+
+# tests/models holds each of these to PEFT with the patch.
+FAMILY_OF = {
+    "configs:keep_window_size": "Command R7B",
+    "configs:leave_out_disabled_experts": "Gemma 4, text",
+    "configs:normalize_routing": "Qwen3-VL-MoE",
+    "configs:route_by_sigmoid": "DeepSeek-V3",
+    "configs:scale_queries": "Ministral 3",
+    "cpu:leave_experts_to_cpu": "Qwen3-MoE",
+    "lora:split_packed_adapters": "Qwen3.5, text",
+    "models:keep_mlp_fused": "GLM-4",
+}
+
+
+def without(name):
+    kept = {each: patch for each, patch in patches.PATCHES.items() if each != name}
+    return mock.patch.dict(patches.PATCHES, kept, clear=True)
+
+
+def test_each_patch_has_a_test():
+    own = {name for name in patches.PATCHES if f"test_{name.partition(':')[2]}" in globals()}
+    assert own | FAMILY_OF.keys() == patches.PATCHES.keys()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", [name for name, own in FAMILY_OF.items() if FAMILIES[own].needs_gpu == ON_GPU]
+)
+async def test_without_its_patch_a_family_is_wrong_or_does_not_run(name, tmp_path):
+    try:
+        with without(name):
+            found = await measure(FAMILIES[FAMILY_OF[name]], tmp_path)
+    except RollserveError as error:
+        print(error)
+    else:
+        print(found)
+        assert max(found.gaps.values()) > 1 or found.refused != sorted(
+            FAMILIES[FAMILY_OF[name]].refused
+        )
+
+
+@pytest.mark.long
+async def test_copy_experts_through_loaders(tmp_path):
+    save_family(family := FAMILIES["gpt-oss"], tmp_path)
+    with (
+        without("models:copy_experts_through_loaders"),
+        pytest.raises(RollserveError, match=r"vLLM does not reload model\.layers\.0\.mlp\.experts"),
+    ):
+        async with small_engine(family, tmp_path, compiled=False, full_weights=True):
+            pass
+
+
+def test_forget_slots():
+    from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
+
+    def slots_after_a_step_without_adapters():
+        slots = LoRAKernelMeta.make(2, 4, "cpu")
+        for given in ([1, 0, 1], [-1, -1, -1]):
+            slots.prepare_tensors(torch.tensor(given))
+        return slots.meta_args(3, False)[0].tolist()
+
+    assert slots_after_a_step_without_adapters() == [1, 0, 1]
+    with mock.patch.object(LoRAKernelMeta, "_reset", LoRAKernelMeta._reset):
+        patches._call("lora:forget_slots")
+        assert slots_after_a_step_without_adapters() == [-1, -1, -1]
+
+
+def test_leave_base_rows_alone():
+    from vllm.lora.ops.torch_ops import bgmv_shrink
+
+    low = torch.zeros(2, 4)
+    bgmv_shrink(torch.ones(2, 8), torch.ones(3, 1, 4, 8), low, torch.tensor([0, -1]))
+    assert low[1].any()
+
+
+def test_take_added_tokens_for_text():
+    from vllm.v1.structured_output.backend_guidance import GuidanceBackend
+
+    (tokenizer := models.make_tokenizer()).add_tokens(["<think>"])
+    options = SimpleNamespace(disable_any_whitespace=False, disable_additional_properties=False)
+    config = SimpleNamespace(structured_outputs_config=options)
+    backend = GuidanceBackend(config, tokenizer, len(tokenizer))
+    assert backend.ll_tokenizer.is_special_token(tokenizer.convert_tokens_to_ids("<think>"))
+
+
+def test_replace_slow_kernels():
+    from triton.backends import backends
+
+    assert "cpu" not in backends
+
+
+@pytest.mark.long
+@pytest.mark.skipif(ON_GPU, reason="only a CPU has stand-ins")
+async def test_our_stand_ins_for_a_cpu_compute_what_vllms_kernels_do(tmp_path):
+    save_family(family := FAMILIES["Qwen2.5-VL"], tmp_path)
+
+    async def draw():
+        sizes = {"max_num_batched_tokens": 32}
+        async with small_engine(family, tmp_path, False, sizes, self_check=False) as bare:
+            asked = [{}, {"frequency_penalty": 2}, {"min_tokens": 9, "logit_bias": {7: 3}}]
+            samples = await asyncio.gather(
+                *(
+                    bare.sample(PROMPT[at:], seed=at, max_tokens=20, **own)
+                    for at, own in enumerate(asked)
+                )
+            )
+        return [each.token_ids for each in samples]
+
+    with without("cpu_kernels:replace_slow_kernels"):
+        interpreted = await draw()
+    assert await draw() == interpreted
