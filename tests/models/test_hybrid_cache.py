@@ -56,6 +56,11 @@ async def test_hits_and_decoding_on_both_sides_of_a_block_boundary(tmp_path):
             assert [each.cached_tokens for each in (first, *siblings)] == [0, shared, shared]
             (next_turn,) = await check(prompt + first.token_ids.tolist() + text(2 * UNIT))
             assert next_turn.cached_tokens >= shared
+
+        # The samples that wait for their prompt's state let the next prompts pass.
+        groups = [asyncio.create_task(check(text(block + 2 * UNIT), 3)) for _ in range(2)]
+        for first, *siblings in await asyncio.gather(*groups):
+            assert [each.cached_tokens for each in (first, *siblings)] == [0, *[block + UNIT] * 2]
     print(block, torch.tensor(gaps) / (error := torch.tensor(errors).mean()))
     assert torch.tensor(gaps).mean() < 2 * error
     assert max(gaps) < 4 * error

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from rollserve.engine import patches
 from rollserve.errors import RollserveError
@@ -24,6 +25,7 @@ FAMILY_OF = {
     "configs:route_by_sigmoid": "DeepSeek-V3",
     "configs:scale_queries": "Ministral 3",
     "cpu:leave_experts_to_cpu": "Qwen3-MoE",
+    "lora:reach_aliases": "Qwen2-MoE",
     "lora:split_packed_adapters": "Qwen3.5, text",
     "models:keep_mlp_fused": "GLM-4",
 }
@@ -47,7 +49,7 @@ async def test_without_its_patch_a_family_is_wrong_or_does_not_run(name, tmp_pat
     try:
         with without(name):
             found = await measure(FAMILIES[FAMILY_OF[name]], tmp_path)
-    except RollserveError as error:
+    except (RollserveError, RuntimeError, EngineDeadError) as error:
         print(error)
     else:
         print(found)
@@ -65,6 +67,21 @@ async def test_copy_experts_through_loaders(tmp_path):
     ):
         async with small_engine(family, tmp_path, compiled=False, full_weights=True):
             pass
+
+
+def test_see_whole_images():
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    assert not CPUAttentionBackend.supports_mm_prefix()
+
+
+def test_take_flat_tower_names():
+    from vllm.model_executor.models.gemma3_mm import Gemma3ForConditionalGeneration
+
+    names = ["model.vision_tower.post_layernorm.weight"]
+    assert (
+        "vision_model" not in Gemma3ForConditionalGeneration.hf_to_vllm_mapper.apply_list(names)[0]
+    )
 
 
 def test_forget_slots():

@@ -42,6 +42,8 @@ class Worker:
         running = step.scheduled_cached_reqs
         for name, ids in [*zip(running.req_ids, running.new_block_ids, strict=True), *plan.blocks]:
             self._samples[name].blocks += ids[0] if ids else []
+        for source, copy in step.kv_cache_block_copies or ():
+            self._memory |= {(copy, at): self._memory.get((source, at)) for at in range(BLOCK)}
         first = None if plan.kind is StepKind.BURST else self._step(step.num_scheduled_tokens)
         burst = None if plan.kind is StepKind.SINGLE else self._burst(plan)
         return StepOutput(first, burst, StepReport(), Mark(torch.device("cpu"))).get_output()
@@ -96,13 +98,14 @@ class Core:
         self.scheduler, self._ahead = scheduler, ahead
         self._worker, self._pending, self._likeliest = Worker(window), deque(), {}
         self.received, self.sizes = defaultdict(list), defaultdict(list)
-        self.prompts, self.endings, self.kinds, self.preemptions = {}, {}, set(), 0
+        self.prompts, self.endings, self.kinds = {}, {}, set()
+        self.preemptions = self.prefilled = 0
 
     def add(self, name, prompt, priority=0, ask=None, **options):
         options = {"logprobs": 0, "ignore_eos": True} | options
         params = SamplingParams(**options, extra_args={KEY: ask or Ask()})
         params.update_from_generation_config({}, END)
-        hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+        hasher = kv_cache_utils.get_request_block_hasher(self.scheduler.hash_block_size, sha256)
         request = Request(name, prompt, params, None, priority=priority, block_hasher=hasher)
         self.scheduler.add_request(request)
         self.prompts[name], self._likeliest[name] = prompt, params.logprobs
@@ -111,6 +114,7 @@ class Core:
         step = self.scheduler.schedule()
         self.kinds.add((plan := getattr(step, "rollserve", StepPlan())).kind)
         self.preemptions += len(step.preempted_req_ids)
+        self.prefilled += sum(count for count in step.num_scheduled_tokens.values() if count > 1)
         self._pending.append((step, self._worker.run(step, plan)))
         if len(self._pending) > self._ahead:
             for outputs in self.scheduler.update_from_output(*self._pending.popleft()).values():

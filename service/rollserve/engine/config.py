@@ -156,6 +156,8 @@ def _fit_to_model(arguments: Any, settings: Settings) -> None:
         raise StartError("enable_return_routed_experts needs a mixture of experts")
     if model.is_hybrid:
         arguments.prefix_match_unit = given.get("prefix_match_unit", _HYBRID_PREFIX_TOKENS)
+    if model.is_mm_prefix_lm and current_platform.is_cpu():  # See patches/cpu.py.
+        arguments.enable_chunked_prefill = False
     if not arguments.enable_lora:
         return
     if not supports_lora(kind := get_model_cls(model)):

@@ -69,7 +69,7 @@ class Images:
             # A trainer would take a sampled one for part of an image.
             params.logit_bias = (params.logit_bias or {}) | {self._token_id: -math.inf}
         if current_platform.is_cpu() and self._llm.model_config.is_mm_prefix_lm:
-            params.skip_reading_prefix_cache = True  # See worker/cpu.py.
+            params.skip_reading_prefix_cache = True  # See patches/cpu.py.
 
     async def probe(self) -> ModelInput:
         """A prompt that is a small image."""

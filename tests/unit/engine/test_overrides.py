@@ -8,6 +8,7 @@ import pytest
 from rollserve.engine.config import configure
 from rollserve.settings import Settings
 from tests.support.families import FAMILIES, save_family
+from tests.support.seeing import save_seeing
 
 
 def configured(name, folder, **engine_args):
@@ -36,3 +37,11 @@ def test_overrides_of_an_inner_config_are_merged_into_it(tmp_path):
         [6, 5, 5],
     )
     assert text.norm_topk_prob is True
+
+
+def test_gemmas_text_layers_learn_that_an_images_tokens_see_each_other(tmp_path):
+    """On a GPU they would otherwise pick a kernel that is always causal."""
+    save_seeing("Gemma 3", tmp_path)
+    with mock.patch.dict(os.environ):
+        whole = configure(Settings(model=str(tmp_path)), tmp_path, 0)
+    assert whole.with_hf_config(whole.model_config.hf_text_config).model_config.is_mm_prefix_lm

@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import (
     FullAttentionSpec,
     KVCacheConfig,
     KVCacheGroupSpec,
+    MambaSpec,
     SlidingWindowSpec,
 )
 from vllm.v1.request import RequestStatus
@@ -34,14 +35,18 @@ def make_core(tmp_path_factory):
     save_model(folder := tmp_path_factory.mktemp("model"), seed=0)
     settings = Settings(model=str(folder), max_model_len=CONTEXT, engine_args={"max_num_seqs": 6})
 
-    def make(kind, blocks, ahead=False, window=None):
+    def make(kind, blocks, ahead=False, window=None, hybrid=False):
         shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
         spec = SlidingWindowSpec(**shape, sliding_window=window) if window else None
-        group = KVCacheGroupSpec(["layer"], spec or FullAttentionSpec(**shape))
+        groups = [KVCacheGroupSpec(["layer"], spec or FullAttentionSpec(**shape))]
+        config.cache_config.mamba_cache_mode = mode = "align" if hybrid else "none"
+        state = MambaSpec(BLOCK, ((2 * BLOCK,),), (torch.float32,), mamba_cache_mode=mode)
+        groups += [KVCacheGroupSpec(["recurrent"], state)] * hybrid
         config.cache_config.num_gpu_blocks, config.cache_config.block_size = blocks, BLOCK
         config.scheduler_config.async_scheduling = ahead
-        cache, grammars = KVCacheConfig(blocks, [], [group]), StructuredOutputManager(config)
-        return Core(kind(config, cache, grammars, BLOCK, log_stats=True), ahead, window)
+        unit = BLOCK // 2 if hybrid else BLOCK  # A hybrid shares prefixes inside a block too.
+        cache, grammars = KVCacheConfig(blocks, [], groups), StructuredOutputManager(config)
+        return Core(kind(config, cache, grammars, BLOCK, unit, log_stats=True), ahead, window)
 
     thresholds = gc.get_threshold()
     with mock.patch.dict(os.environ):
@@ -90,18 +95,34 @@ def test_chunks_add_up_to_the_stock_outputs(make_core, ahead, seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(("blocks", "window"), [(24, None), (200, None), (24, 20)])
+@pytest.mark.parametrize(
+    ("blocks", "layers"), [(24, {}), (200, {}), (24, {"window": 20}), (30, {"hybrid": True})]
+)
 @pytest.mark.parametrize("ahead", [False, True], ids=["synchronous", "asynchronous"])
-def test_bursts_give_the_stock_outputs(make_core, ahead, blocks, window, seed):
-    core, chance = make_core(Scheduler, blocks, ahead, window), random.Random(seed)
+def test_bursts_give_the_stock_outputs(make_core, ahead, blocks, layers, seed):
+    core, chance = make_core(Scheduler, blocks, ahead, **layers), random.Random(seed)
 
     def choose(rows, may_draft):
-        return chance.randint(1, 5), chance.choice([0, 0, 1, 7]) * may_draft
+        return chance.randint(1, 5), chance.choice([0, 0, 1, 7]) * (
+            may_draft and "hybrid" not in layers
+        )
 
     core.scheduler._bursts._pace.choose = choose
-    assert play(core, seed, bursts=True) == play(make_core(Stock, blocks, window=window), seed)
+    assert play(core, seed, bursts=True) == play(make_core(Stock, blocks, **layers), seed)
     assert core.kinds == set(StepKind)
-    assert core.preemptions or blocks == 200 or window
+    assert core.preemptions or blocks == 200 or "window" in layers
+
+
+def test_a_hybrids_prompts_start_side_by_side_and_each_is_computed_once(make_core):
+    core = make_core(Scheduler, 60, hybrid=True)
+    for index in range(6):
+        core.add(str(index), [1 + index // 3] * (2 * BLOCK + 7), max_tokens=9)
+    started = []
+    for _ in range(4):
+        core.step()
+        started.append({each.request_id for each in core.scheduler.running})
+    assert started == [{"0", "3"}] * 3 + [set("012345")]
+    assert core.prefilled == 2 * (2 * BLOCK + 4) + 6 * 3
 
 
 def test_tokens_leave_in_chunks_or_in_time_and_not_after_an_abort(make_core, monkeypatch):

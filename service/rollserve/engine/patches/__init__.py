@@ -32,12 +32,15 @@ PATCHES = {
     "configs:scale_queries": Patch(Place.CONFIG, ("ministral3", "mistral3")),
     "cpu:leave_base_rows_alone": Patch(Place.WORKER, only_on_cpu=True),
     "cpu:leave_experts_to_cpu": Patch(Place.WORKER, only_on_cpu=True),
+    "cpu:see_whole_images": Patch(Place.WORKER, ("gemma3",), only_on_cpu=True),
     "cpu_kernels:replace_slow_kernels": Patch(Place.WORKER, only_on_cpu=True),
     "grammars:take_added_tokens_for_text": Patch(Place.CORE),
     "lora:forget_slots": Patch(Place.WORKER),
+    "lora:reach_aliases": Patch(Place.WORKER),
     "lora:split_packed_adapters": Patch(Place.WORKER),
     "models:copy_experts_through_loaders": Patch(Place.WORKER, ("gpt_oss",)),
     "models:keep_mlp_fused": Patch(Place.WORKER, ("glm4",)),
+    "models:take_flat_tower_names": Patch(Place.WORKER, ("gemma3",)),
 }
 
 

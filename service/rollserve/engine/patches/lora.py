@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.lora import model_manager
 from vllm.lora.layers import MergedColumnParallelLinearWithLoRA
 from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
 
@@ -15,6 +16,12 @@ def forget_slots() -> None:
         self.token_lora_mapping.fill_(-1)
 
     LoRAKernelMeta._reset = reset_slots_too
+
+
+def reach_aliases() -> None:
+    """vLLM adapts a layer under one name, and Qwen's shared expert calls its gate by another."""
+    find = model_manager.get_supported_lora_modules
+    model_manager.get_supported_lora_modules = lambda model: [*find(model), "expert_gate"]
 
 
 def split_packed_adapters() -> None:

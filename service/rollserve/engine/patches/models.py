@@ -1,5 +1,6 @@
 """Faults in vLLM's code for one family."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,19 @@ def keep_mlp_fused() -> None:
     from vllm.model_executor.models.glm4 import Glm4ForCausalLM
 
     Glm4ForCausalLM.packed_modules_mapping |= {"gate_up_proj": ["gate_up_proj"]}
+
+
+def take_flat_tower_names() -> None:
+    """vLLM wants `vision_model` in the names of Gemma 3's tower, which transformers 5 has dropped."""
+    from vllm.model_executor.models.gemma3_mm import Gemma3ForConditionalGeneration
+
+    mapper = (model := Gemma3ForConditionalGeneration).hf_to_vllm_mapper
+    flat = {
+        f"{outer}vision_tower.{part}.": f"vision_tower.vision_model.{part}."
+        for outer in ("model.", "")
+        for part in ("embeddings", "encoder", "post_layernorm", "head")
+    }
+    model.hf_to_vllm_mapper = replace(mapper, orig_to_new_prefix=flat | mapper.orig_to_new_prefix)
 
 
 def copy_experts_through_loaders() -> None:
@@ -22,12 +36,18 @@ def copy_experts_through_loaders() -> None:
 
     load = GptOssModel._load_weights_other
 
+    def copy_once(weight: Any, loader: Any, values: Any) -> None:
+        del weight.copy_  # The tensor that takes its place would inherit it.
+        loader(weight, values)
+
     def through_loaders(model: Any, *args: Any) -> Any:
         for experts in (layer.mlp.experts.routed_experts for layer in model.layers):
             for name, weight in experts.named_parameters(recurse=False):
                 if weight.is_meta:
                     weight.weight_loader = default_weight_loader
-                    weight.copy_ = partial(make_online_process_loader(experts, name), weight)
+                    weight.copy_ = partial(
+                        copy_once, weight, make_online_process_loader(experts, name)
+                    )
         return load(model, *args)
 
     GptOssModel._load_weights_other = through_loaders

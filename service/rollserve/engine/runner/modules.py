@@ -28,8 +28,9 @@ def describe_layers(manager: Any) -> dict[str, Any]:
         if (surplus := len(sizes) - len(targets)) < 0:
             continue
         sizes = [sum(sizes[: surplus + 1]), *sizes[surplus + 1 :]]  # The first has several parts.
-        twins = {}
-        if getattr(manager.model.get_submodule(name.rpartition(".")[0]), "use_k_eq_v", False):
+        twins, parent = {}, manager.model.get_submodule(name.rpartition(".")[0])
+        sees_all = name.endswith(".qkv_proj") and not getattr(parent, "is_sliding", True)
+        if sees_all and getattr(getattr(parent, "config", None), "attention_k_eq_v", False):
             twins = {each: each[:-6] + "v_proj" for each in targets if each.endswith("k_proj")}
         for target, size in zip(targets, sizes, strict=True):
             names = _trainer_names(target, mapper)

@@ -19,6 +19,7 @@ from rollserve.engine import patches
 from rollserve.engine.messages import Ask, Options
 from rollserve.engine.scheduler.bursts import BurstPlanner
 from rollserve.engine.scheduler.chunker import CHUNK_SECONDS, Chunker
+from rollserve.engine.scheduler.siblings import Siblings
 from rollserve.engine.scheduler.streams import LiveStreams
 
 
@@ -43,6 +44,7 @@ class Scheduler(AsyncScheduler):
         sizes = self.scheduler_config
         splits = sizes.enable_chunked_prefill and not sizes.disable_chunked_mm_input
         self._streams = LiveStreams(self.max_num_scheduled_tokens, splits)
+        self._siblings: Siblings | None = None
         self._stats_at = 0.0
 
     def add_request(self, request: Any) -> None:
@@ -54,9 +56,15 @@ class Scheduler(AsyncScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self.max_num_scheduled_tokens: int = self._streams.step_tokens(len(self.running))
         continues_prefill = bool(self._inflight_prefills)
+        if self.need_mamba_block_aligned_split and self.cache_config.enable_prefix_caching:
+            self._siblings = Siblings(self._inflight_prefills, self.hash_block_size)
         step = super().schedule(*args, **kwargs)
         step.rollserve = self._bursts.plan(step, continues_prefill or bool(step.scheduled_new_reqs))
         return step
+
+    def _handle_blocked_waiting_request(self, request: Any) -> bool:
+        may_start = self._siblings is None or self._siblings.may_start(request)
+        return may_start and bool(super()._handle_blocked_waiting_request(request))
 
     def update_from_output(self, step: Any, output: Any) -> Any:
         positions = self._bursts.settle(step, output)
