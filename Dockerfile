@@ -1,4 +1,4 @@
-# A devel image, since FlashInfer, where it is asked for, compiles kernels at run time.
+# A devel image, since kernels are compiled at run time.
 ARG BASE=nvidia/cuda:12.6.3-devel-ubuntu24.04
 FROM $BASE
 

@@ -182,7 +182,7 @@ spec:
           serviceAccountName: rollserve-head
           containers:
             - name: ray
-              image: "rollserve:0.2.0-ray2.53.0-cu126"
+              image: "rollserve:0.3.0-ray2.53.0-cu126"
               imagePullPolicy: IfNotPresent
               securityContext:
                 allowPrivilegeEscalation: false
@@ -321,7 +321,7 @@ spec:
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
             containers:
               - name: ray
-                image: "rollserve:0.2.0-ray2.53.0-cu126"
+                image: "rollserve:0.3.0-ray2.53.0-cu126"
                 imagePullPolicy: IfNotPresent
                 securityContext:
                   allowPrivilegeEscalation: false
@@ -455,7 +455,7 @@ spec:
             terminationGracePeriodSeconds: 1830
             containers:
               - name: ray
-                image: "rollserve:0.2.0-ray2.53.0-cu126"
+                image: "rollserve:0.3.0-ray2.53.0-cu126"
                 imagePullPolicy: IfNotPresent
                 securityContext:
                   allowPrivilegeEscalation: false

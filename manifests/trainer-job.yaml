@@ -18,7 +18,7 @@ spec:
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
       containers:
         - name: trainer
-          image: rollserve:0.2.0-ray2.53.0-cu126
+          image: rollserve:0.3.0-ray2.53.0-cu126
           command: [python, /example/grpo.py]
           securityContext:
             allowPrivilegeEscalation: false

@@ -37,7 +37,7 @@ speculativeConfig: null
 selfCheck: true
 # Let vLLM schedule a step while the last one runs.
 asyncScheduling: true
-# Use our kernels, prepare adapters off the engine's loop, and send tokens in chunks.
+# Use our kernels, and run several decode steps at once.
 tuned: true
 # Run several decode steps at once, and draft tokens from other samples, where that pays.
 drafts: true
@@ -103,7 +103,7 @@ image:
   # Its name, with the registry.
   repository: rollserve
   # Its tag. The chart needs Ray 2.53.0 in it.
-  tag: 0.2.0-ray2.53.0-cu126
+  tag: 0.3.0-ray2.53.0-cu126
   # Such as sha256:…, to pin it. It is used in place of the tag.
   digest: null
   # Always, IfNotPresent or Never.

@@ -189,6 +189,8 @@ def save_family(family, folder, **outer):
                 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1 or not parameter.any())
             )
     state = model.state_dict()
+    for name in (each for each in state if each.endswith("linear_attn.A_log")):
+        state[name].mul_(0.1).sub_(2)  # It would forget all at every token.
     if family.model_type == "qwen3_vl_moe":  # As published. transformers reads both, and vLLM one.
         state |= {name: each.mT.contiguous() for name, each in state.items() if ".experts." in name}
     model.save_pretrained(

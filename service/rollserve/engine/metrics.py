@@ -25,6 +25,7 @@ def count_drafts(llm: Any) -> None:
 def collect() -> list[Metric]:
     for family in (families := [*REGISTRY.collect()]):
         if family.name in _ENDLESS:
-            REGISTRY._names_to_collectors[family.name].clear()  # type: ignore[attr-defined]
+            collectors = REGISTRY._names_to_collectors  # noqa: SLF001 - Prometheus's, not vLLM's.
+            collectors[family.name].clear()  # type: ignore[attr-defined]
     hidden = _ENDLESS | _PER_STEP
     return [each for each in families if each.name.startswith("vllm:") and each.name not in hidden]

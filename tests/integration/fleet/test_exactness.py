@@ -6,7 +6,17 @@ import torch
 
 from rollserve import keys
 from rollserve.proto import rollserve_pb2 as pb
-from tests.support.models import TOLERANCE, assert_exact, gap, logits_for, pick, with_adapter
+from tests.support.models import (
+    EOS,
+    SECOND_EOS,
+    TOLERANCE,
+    VOCAB,
+    assert_exact,
+    gap,
+    logits_for,
+    pick,
+    with_adapter,
+)
 
 PROMPTS = [[5 + index, 9, 77, 300, 41] for index in range(8)]
 LONG = {"max_tokens": 40, "ignore_eos": True}
@@ -160,6 +170,12 @@ def _bias(logits, _):
     return logits
 
 
+def _bias_and_hold_off_stops(logits, drawn):
+    if len(drawn) < 9:
+        logits[[EOS, SECOND_EOS, *range(99, VOCAB)]] = -torch.inf
+    return _bias(logits, drawn)
+
+
 def _allow(logits, _):
     return logits.masked_fill(
         ~torch.isin(torch.arange(len(logits)), torch.tensor([20, 21, 22])), -torch.inf
@@ -176,6 +192,12 @@ def _allow(logits, _):
         ({"repetition_penalty": 1.5}, _penalize_repetition),
         ({"logit_bias": {10: 4.0, 11: -3.0}}, _bias),
         ({"allowed_token_ids": [20, 21, 22]}, _allow),
+        # Lists for which vLLM's worker has no room.
+        ({"allowed_token_ids": [20, 21, 22] * 400}, _allow),
+        (
+            {"stop_token_ids": [*range(99, VOCAB)], "min_tokens": 9, "logit_bias": {10: 4, 11: -3}},
+            _bias_and_hold_off_stops,
+        ),
     ],
 )
 def test_logprobs_are_those_of_the_distribution_drawn_from(each_client, base, options, process):

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from contextlib import nullcontext
 from unittest import mock
 
@@ -38,6 +40,22 @@ def test_another_release_is_refused(configured, monkeypatch, other):
     monkeypatch.setattr(vllm, "__version__", other)
     with pytest.raises(StartError, match=re.escape(f"needs vLLM 0.32.0, and {other} is installed")):
         configured()
+
+
+@pytest.mark.parametrize(
+    ("given", "seen"), [({}, False), ({"gdn_prefill_backend": "flashinfer"}, True)]
+)
+def test_vllm_sees_an_installed_flashinfer_only_if_it_is_asked_for(tmp_path, given, seen):
+    (tmp_path / "flashinfer.py").touch()
+    (tmp_path / "flashinfer_cubin.py").touch()
+    program = f"""
+from rollserve.engine import processes
+from vllm.utils.flashinfer import has_flashinfer
+processes.prepare({given})
+print(has_flashinfer())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert printed.split()[-1] == str(seen)
 
 
 def test_each_kind_of_layer_has_a_probe_of_its_own():

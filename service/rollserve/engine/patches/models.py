@@ -13,7 +13,7 @@ def keep_mlp_fused() -> None:
 
 
 def take_flat_tower_names() -> None:
-    """vLLM wants `vision_model` in the names of Gemma 3's tower, which transformers 5 has dropped."""
+    """vLLM wants `vision_model` in the names of Gemma 3's tower. transformers 5 has dropped it."""
     from vllm.model_executor.models.gemma3_mm import Gemma3ForConditionalGeneration
 
     mapper = (model := Gemma3ForConditionalGeneration).hf_to_vllm_mapper
