@@ -33,7 +33,7 @@ ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
     "rollserve synchronous": (Ours, {"async_scheduling": False, "max_model_len": "auto"}),
     UNDRAFTED: (Ours, {"drafts": False}),
 }
-if torch.cuda.is_available():  # A CPU refuses speculation.
+if torch.cuda.is_available():  # A CPU takes too long for it.
     ARMS["rollserve with n-grams"] = Ours, {"speculative_config": models.NGRAM}
 PUSHES = 3
 # A random model hardly repeats a token otherwise, so only in this case are n-grams right drafts.

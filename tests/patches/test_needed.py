@@ -12,6 +12,7 @@ import torch
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from rollserve.engine import patches
+from rollserve.engine.patches import parsers
 from rollserve.errors import RollserveError
 from tests.support import models
 from tests.support.families import FAMILIES, save_family
@@ -60,9 +61,19 @@ async def test_without_its_patch_a_family_is_wrong_or_does_not_run(name, tmp_pat
 
 @pytest.mark.long
 async def test_copy_experts_through_loaders(tmp_path):
-    save_family(family := FAMILIES["gpt-oss"], tmp_path)
+    await assert_keeps_old_experts("models:copy_experts_through_loaders", "gpt-oss", tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(ON_GPU, reason="only a CPU packs them")
+async def test_repack_experts(tmp_path):
+    await assert_keeps_old_experts("cpu:repack_experts", "Qwen3-MoE", tmp_path)
+
+
+async def assert_keeps_old_experts(patch, name, tmp_path):
+    save_family(family := FAMILIES[name], tmp_path)
     with (
-        without("models:copy_experts_through_loaders"),
+        without(patch),
         pytest.raises(RollserveError, match=r"vLLM does not reload model\.layers\.0\.mlp\.experts"),
     ):
         async with small_engine(family, tmp_path, compiled=False, full_weights=True):
@@ -115,6 +126,15 @@ def test_take_added_tokens_for_text():
     config = SimpleNamespace(structured_outputs_config=options)
     backend = GuidanceBackend(config, tokenizer, len(tokenizer))
     assert backend.ll_tokenizer.is_special_token(tokenizer.convert_tokens_to_ids("<think>"))
+
+
+def test_parsers_keep_their_marks_to_themselves():
+    from vllm.tool_parsers import ToolParserManager
+
+    parser = ToolParserManager.get_tool_parser("qwen3_coder")(models.make_tokenizer())
+    public = (each for name, each in vars(parser).items() if not name.startswith("_"))
+    assert "<tool_call>" in parsers.call_starts(parser)
+    assert "<tool_call>" not in public
 
 
 def test_replace_slow_kernels():

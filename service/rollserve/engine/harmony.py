@@ -6,7 +6,7 @@ from typing import Any
 
 from rollserve.core.jobs import Format
 
-PARSERS = {"GptOssReasoningParser", "OpenAIToolParser"}
+PARSERS = {"GptOssReasoningParser", "GptOssToolParser"}
 FORMAT = Format(
     bare=None,
     opens="<|channel|>analysis<|message|>",

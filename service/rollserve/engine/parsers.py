@@ -13,11 +13,9 @@ from vllm.tool_parsers import ToolParserManager
 from rollserve.core.jobs import Finish, Format, ParseJob
 from rollserve.core.text import sample_text
 from rollserve.engine import harmony
+from rollserve.engine.patches.parsers import call_starts, finds_no_reasoning
 from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
-
-# What tool parsers call the mark that a call starts with.
-_CALL_STARTS = ("bot_string", "tool_call_prefix", "tool_call_start_token", "tool_calls_start_token")
 
 _log = logging.getLogger(__name__)
 
@@ -58,12 +56,7 @@ class Parsers:
         if self._harmony:
             return harmony.FORMAT
         request, reasoning, tools = self._prepare(given, variables, True)
-        starts = (getattr(tools, name, None) for name in _CALL_STARTS)
-        calls = (
-            tuple(each for each in starts if each and isinstance(each, str)) or None
-            if tools
-            else ()
-        )
+        calls = call_starts(tools) if tools else ()
         plain = Format(calls=calls, needs_special_tokens=not request.skip_special_tokens)
 
         def read(text: str) -> tuple[str, str]:
@@ -74,8 +67,8 @@ class Parsers:
             getattr(reasoning, f"reasoning_{end}_str", None) for end in ("start", "end")
         )
         if not (opens and closes):
-            inert = type(getattr(reasoning, "_parser", None)).__name__ == "IdentityReasoningParser"
-            return replace(plain, bare=None) if reasoning and not inert else plain
+            inert = not reasoning or finds_no_reasoning(reasoning)
+            return plain if inert else replace(plain, bare=None)
         if (whole := read(f"{opens} a {closes} b "))[0].strip() != "a" or read(f"{opens}a")[1]:
             return replace(plain, bare=None)
         kinds: dict[Any, Any] = {("a", ""): "reasoning", ("", "a"): "content"}
@@ -123,6 +116,8 @@ class Parsers:
             _log.exception("a parser failed")
             return message
         if found and found.tools_called:
-            message["content"] = found.content
+            # Some parsers strip the content beside a call, when a stream has sent its start.
+            before = (own := message["content"] or "").removesuffix(own.lstrip())
+            message["content"] = found.content and before + found.content.lstrip()
             message["tool_calls"] = [call.model_dump() for call in found.tool_calls]
         return message

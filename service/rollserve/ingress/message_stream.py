@@ -38,7 +38,8 @@ class MessageStream:
 
     def rest(self, whole: Said) -> Said:
         """What the parsed message has beyond that."""
-        return Said(*map(_after, whole, ("".join(each) for each in self._given.values())))
+        given = ("".join(each) for each in self._given.values())
+        return Said(*(text[len(own) :] for text, own in zip(whole, given, strict=True)))
 
     def _read(self, part: str, closes: str | None) -> str:
         marks = [*filter(None, [closes]), *(self._form.calls or ())]
@@ -63,8 +64,3 @@ def _start(text: str, mark: str) -> int:
         return found
     starts = range(max(0, len(text) - len(mark)), len(text) + 1)
     return next(start for start in starts if mark.startswith(text[start:]))
-
-
-def _after(whole: str, given: str) -> str:
-    """Beside a call, some parsers strip the content."""
-    return whole[len(given) :] if whole.startswith(given) else whole.lstrip()[len(given.lstrip()) :]

@@ -18,12 +18,17 @@ HARMONY = "<|channel|>analysis<|message|>So it is <|end|><|start|>assistant<|cha
 CASES = [
     ("qwen3", "hermes", f"<think>\nSo a < b\n</think>\n\nWell then \n{JSON_CALL}\n{JSON_CALL}"),
     ("qwen3", "qwen3_coder", f"So it is.\n</think>\n\nWell <tool then\n\n{XML_CALL}"),
+    (
+        None,
+        "glm47",
+        " Well then <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call> a",
+    ),
     ("deepseek_r1", None, "So it is </think> Well </think> then "),
     ("deepseek_v3", "hermes", f"Well then </think> {JSON_CALL} more"),
     (None, "hermes", "Well then <tool_call>{oops</tool_call> more"),
     ("deepseek_r1", "llama3_json", 'So it is</think>{"name": "add", "parameters": {}}'),
     ("openai_gptoss", "openai", HARMONY + "final<|message|>Well then<|return|>"),
-    ("openai_gptoss", "openai", HARMONY + "commentary to=functions.add<|message|>{}<|call|>"),
+    (None, "openai", HARMONY + "commentary to=functions.add<|message|>{}<|call|>"),
 ]
 
 

@@ -32,6 +32,7 @@ PATCHES = {
     "configs:scale_queries": Patch(Place.CONFIG, ("ministral3", "mistral3")),
     "cpu:leave_base_rows_alone": Patch(Place.WORKER, only_on_cpu=True),
     "cpu:leave_experts_to_cpu": Patch(Place.WORKER, only_on_cpu=True),
+    "cpu:repack_experts": Patch(Place.WORKER, only_on_cpu=True),
     "cpu:see_whole_images": Patch(Place.WORKER, ("gemma3",), only_on_cpu=True),
     "cpu_kernels:replace_slow_kernels": Patch(Place.WORKER, only_on_cpu=True),
     "grammars:take_added_tokens_for_text": Patch(Place.CORE),

@@ -6,6 +6,9 @@ from torch import arange
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.fused_moe import layer
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
 from vllm.v1.attention.backends import cpu_attn
 
 
@@ -25,6 +28,17 @@ def leave_experts_to_cpu() -> None:
     """With any LoRA, vLLM takes the GPU's kernel for experts, though they have no adapter."""
     config = layer.FusedMoEConfig
     layer.FusedMoEConfig = lambda **given: config(**given | {"is_lora_enabled": False})
+
+
+def repack_experts() -> None:
+    """vLLM packs experts for the CPU's kernel only at the first load, and not at a reload."""
+    set_up = UnquantizedFusedMoEMethod._setup_kernel
+
+    def set_up_anew(self: Any, **given: Any) -> None:
+        self.moe_kernel = None
+        set_up(self, **given)
+
+    UnquantizedFusedMoEMethod._setup_kernel = set_up_anew
 
 
 def see_whole_images() -> None:
