@@ -44,3 +44,8 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations: {summary: The fleet has been paused for half an hour.}
+      - alert: RollserveKeysFileDamaged
+        expr: rollserve_keys_file_damaged{job="JOB"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: The file of named keys has a fault. rollserve status names it.}

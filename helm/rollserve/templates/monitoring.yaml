@@ -11,7 +11,13 @@ spec:
       {{- include "rollserve.selector" . | nindent 6 }}
       app.kubernetes.io/component: head
   podMetricsEndpoints:
-    - {port: serve, path: /metrics, interval: 15s}
+    - port: serve
+      path: /metrics
+      interval: 15s
+      {{- if .Values.auth }}
+      {{- /* Without a key, the metrics name no policy and no caller. */}}
+      authorization: {credentials: {name: {{ include "rollserve.keysSecret" . | quote }}, key: api-key}}
+      {{- end }}
 {{- end }}
 {{- if $own.rules }}
 ---

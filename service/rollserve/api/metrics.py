@@ -1,13 +1,17 @@
 """The whole fleet's metrics as Prometheus reads them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from rollserve.core.policies import VersionId
 from rollserve.core.status import Status
+
+_TENANT_LABELS = ("policy", "caller")
 
 
 class _Snapshot(Collector):
@@ -18,15 +22,26 @@ class _Snapshot(Collector):
         return self._families
 
 
-def render(status: Status, newest: list[VersionId], counted: list[Metric]) -> bytes:
-    families = [*_gauges(status, newest), *counted]
+def render(status: Status, newest: list[VersionId], counted: list[Metric], *, names: bool) -> bytes:
+    """Without `names`, the series of all policies and keys are added up."""
+    families = [*_gauges(status, newest if names else []), *counted]
     for family in families:
+        if not names:
+            _merge_tenants(family)
         if family.name.startswith("rollserve_"):
             family.samples = [
                 sample._replace(labels={"model": status.served_model_name, **sample.labels})
                 for sample in family.samples
             ]
     return generate_latest(_Snapshot(families))
+
+
+def _merge_tenants(family: Metric) -> None:
+    totals: defaultdict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
+    for sample in family.samples:
+        labels = tuple(each for each in sample.labels.items() if each[0] not in _TENANT_LABELS)
+        totals[sample.name, labels] += sample.value
+    family.samples = [Sample(name, dict(labels), value) for (name, labels), value in totals.items()]
 
 
 def _gauges(status: Status, newest: list[VersionId]) -> Iterator[Metric]:
@@ -39,6 +54,7 @@ def _gauges(status: Status, newest: list[VersionId]) -> Iterator[Metric]:
         ("ready_replicas", "Replicas that serve.", sum(each.state == "ready" for each in replicas)),
         ("wanted_replicas", "The autoscaler's target.", scale.wanted_replicas if scale else 0),
         ("paused", "1 while the fleet is paused.", status.pause is not None),
+        ("keys_file_damaged", "1 while the keys file has a fault.", bool(status.keys_fault)),
     ):
         yield GaugeMetricFamily(f"rollserve_{name}", about, value)
     samples = {each.id: each.running_samples for each in replicas}

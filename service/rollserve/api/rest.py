@@ -27,6 +27,7 @@ from rollserve.api.openai import responses
 from rollserve.api.openai import routes as openai_routes
 from rollserve.api.service import Service
 from rollserve.core import holds, limits
+from rollserve.core.caller import API
 from rollserve.core.pacing import offload
 from rollserve.core.policies import (
     PolicyInfo,
@@ -120,7 +121,7 @@ async def list_rollouts(call: Call) -> Response:
     return reply(await call.registry.list_rollouts())
 
 
-@_guarded.delete("/v1/rollouts/{request_id}", response_model=Aborted)
+@_guarded.delete("/v1/rollouts/{request_id:anything}", response_model=Aborted)
 async def abort(request_id: str, call: Call) -> Response:
     """Aborts a running rollout. Its caller gets the partial samples."""
     return reply(await call.service.ingress.abort(request_id, call.caller))
@@ -311,11 +312,13 @@ async def readyz(request: Request) -> dict[str, str]:
 
 @_open.get("/metrics", response_class=Response)
 async def get_metrics(request: Request) -> Response:
-    """The whole fleet's metrics, for Prometheus."""
-    return Response(
-        metrics.render(*await request.app.state.service.metrics()),
-        media_type=CONTENT_TYPE_LATEST,
-    )
+    """The whole fleet's metrics. They name policies and keys only to the API key and to admins."""
+    service, key, names = request.app.state.service, request.headers.get("authorization"), False
+    if key or not service.settings.auth:
+        caller = service.auth.check(key, admin=False)
+        names = caller is API or caller.role == "admin"
+    text = metrics.render(*await service.metrics(), names=names)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 def create_app(service: Service) -> FastAPI:

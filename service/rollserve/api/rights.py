@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from rollserve.core import holds, policies
 from rollserve.core.caller import Caller
+from rollserve.core.messages import as_given
 from rollserve.core.status import RolloutList, Status
 from rollserve.errors import ForbiddenError, NotFoundError
 from rollserve.registry.registry import Registry
@@ -79,11 +80,16 @@ class LimitedRegistry:
 
     async def list_rollouts(self) -> RolloutList:
         found = (await self._registry.list_rollouts()).rollouts
-        return RolloutList(rollouts=[each for each in found if each.caller == self._caller.name])
+        own = [each for each in found if each.caller == self._caller.name]
+        for each in own:
+            each.request_id = as_given(each.request_id)
+        return RolloutList(rollouts=own)
 
     async def status(self) -> Status:
-        """Replicas name the policies that they hold."""
-        return (await self._registry.status()).model_copy(update={"replicas": []})
+        """Replicas name the policies that they hold, and a fault may name a key."""
+        return (await self._registry.status()).model_copy(
+            update={"replicas": [], "keys_fault": None}
+        )
 
     def _changeable(self, found: list[Any]) -> list[Any]:
         return [each for each in found if self._caller.may_push(each.policy)]

@@ -34,5 +34,5 @@ class Service:
         await asyncio.gather(self.ingress.keep_up(), logs.repeat(self._follow_keys, _KEYS_SECONDS))
 
     async def _follow_keys(self) -> None:
-        if self.settings.keys_file is not None:
-            self.ingress.revoke(await self.auth.reload())
+        self.ingress.revoke(await self.auth.reload())
+        self.ingress.keys_fault = self.auth.fault

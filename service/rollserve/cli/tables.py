@@ -51,6 +51,8 @@ def status(found: Status) -> RenderableType:
             f"Replicas  {scale.wanted_replicas} wanted, of {scale.min_replicas} to "
             f"{scale.max_replicas}; {scale.reserved_replicas} reserved"
         )
+    if found.keys_fault:
+        lines.append(f"Warning   {found.keys_fault}")
     if found.pause is not None:
         lines.append(f"Paused    {found.pause.mode}, until {_time(found.pause.expires_at or 0)}")
     lines.append(

@@ -44,6 +44,7 @@ from rollserve.core.policies import (
     VersionInfo,
     check_identifier,
     check_name,
+    check_rollout_name,
 )
 from rollserve.core.requests import Batch
 from rollserve.core.results import Group, RolloutEvent, Score
@@ -153,7 +154,7 @@ class AsyncClient:
         return [read_score(group, groups._versions.get(group.index, 0)) for group in groups]
 
     async def abort(self, request_id: str) -> bool:
-        found = await self._remove("Abort", request_id=check_identifier(request_id))
+        found = await self._remove("Abort", request_id=check_rollout_name(request_id))
         if found or not (own := [run for run, its in self._running.items() if its == request_id]):
             return found
         # Its request may be on its way, or may have arrived just now.

@@ -74,7 +74,7 @@ class GrpcTransport:
             response_deserializer=GetMessageClass(method.output_type).FromString,
         )
         message = to_message(GetMessageClass(method.input_type), request)
-        metadata = tuple(self._endpoint.headers(is_admin(name)).items())
+        metadata = tuple(self._endpoint.headers(is_admin(name), request).items())
         return stub(message, metadata=metadata, timeout=seconds)
 
     @contextmanager

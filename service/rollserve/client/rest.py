@@ -83,7 +83,7 @@ class RestTransport:
 
     async def call(self, name: str, request: dict[str, Any]) -> dict[str, Any]:
         method, path = _ROUTES[name]
-        headers = self._endpoint.headers(admin=path.startswith("/admin"))
+        headers = self._endpoint.headers(path.startswith("/admin"), request)
         body: dict[str, Any] = {}
         if name == "Push":
             headers["idempotency-key"] = request["idempotency_key"]

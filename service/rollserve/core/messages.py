@@ -73,6 +73,7 @@ class IngressReport:
     pause: PauseNotice
     waiting_samples: int
     metrics: list[Any]
+    keys_fault: str | None = None
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,15 @@ def check_identifier(identifier: str) -> str:
     return identifier
 
 
+def check_rollout_name(name: str) -> str:
+    """A request id, after which an admin may put a slash and the name of a key."""
+    request_id, slash, owner = name.partition("/")
+    check_identifier(request_id)
+    if slash and not is_name(owner):
+        raise BadRequestError(f"{quote(owner)} is not the name of a key")
+    return name
+
+
 def split_reference(reference: str) -> tuple[str, int | None]:
     match = _REFERENCE.fullmatch(reference)
     if match is None:

@@ -70,11 +70,14 @@ class Status(Output):
     ingresses: int = 0
     scale: Scale | None = None
     pause: Pause | None = None
+    keys_fault: str | None = None
+    """What is wrong with the file of named keys."""
     replicas: list[ReplicaStatus] = []
 
 
 class RolloutInfo(Output):
     request_id: str
+    """An admin sees that of a named key as `REQUEST_ID/NAME`."""
     caller: str
     """The name of its key."""
     policy: str | None = None

@@ -131,7 +131,7 @@ class LocalCluster:
         self._folder = Path(tempfile.mkdtemp(prefix="rollserve-", dir=None if short else "/tmp"))
         reader, writer = os.pipe()
         self._events = os.fdopen(reader)
-        self._log.parent.mkdir(parents=True, exist_ok=True)
+        self._log.parent.mkdir(0o700, parents=True, exist_ok=True)
         with self._log.open("w") as log:
             self._driver = subprocess.Popen(
                 [sys.executable, "-P", "-m", "rollserve.fleet.driver"],

@@ -13,11 +13,12 @@ from rollserve.core.jobs import ChunkBatch, Format, GroupJob, ParseJob
 from rollserve.core.messages import IngressReport, LeaseId, as_given
 from rollserve.core.model import ModelCard
 from rollserve.core.pacing import breathe
-from rollserve.core.policies import check_identifier
+from rollserve.core.policies import check_rollout_name
 from rollserve.core.results import Aborted
 from rollserve.core.tasks import spawn
 from rollserve.errors import (
     ConflictError,
+    ForbiddenError,
     NotFoundError,
     OverloadedError,
     ReplicaLostError,
@@ -79,6 +80,7 @@ class Ingress:
         self.registry = RegistryClient(registry, self._report)
         self.tokenizer = Tokenizer(settings)
         self.metrics = RolloutMetrics()
+        self.keys_fault: str | None = None
         self.quarantine = asyncio.Lock()
         # A replica may first have to start, and then to finish its rollouts on older weights.
         wait = settings.capacity_timeout_seconds + settings.longest_rollout_seconds
@@ -123,9 +125,12 @@ class Ingress:
 
     async def abort(self, request_id: str, caller: Caller) -> Aborted:
         """Other ingresses may have the rollout, or further parts of it."""
-        found = self._abort_here(own := caller.own(check_identifier(request_id)))
+        given, _, owner = check_rollout_name(request_id).partition("/")
+        if owner and caller.role != "admin":
+            raise ForbiddenError("only an admin may name whose rollout it aborts")
+        found = self._abort_here(own := (Caller(name=owner) if owner else caller).own(given))
         with suppress(*(NotFoundError, UnavailableError) if found else ()):
-            await self._actor.abort_rollout(own, caller.role == "admin")
+            await self._actor.abort_rollout(own, caller.role == "admin" and not (owner or found))
         return Aborted(request_id=request_id)
 
     def revoke(self, callers: set[str]) -> None:
@@ -175,6 +180,7 @@ class Ingress:
             pause=self.registry.state.pause,
             waiting_samples=sum(each.waiting_samples for each in rollouts),
             metrics=list(self.metrics.registry.collect()),
+            keys_fault=self.keys_fault,
         )
 
     async def _take_news(self) -> None:

@@ -663,7 +663,7 @@ class ReservationList(_message.Message):
     def __init__(self, reservations: _Optional[_Iterable[_Union[Reservation, _Mapping]]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name", "full_weights", "tied_head")
+    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name", "full_weights", "tied_head", "keys_fault")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -680,6 +680,7 @@ class Status(_message.Message):
     SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     FULL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TIED_HEAD_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FAULT_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     dtype: str
@@ -696,7 +697,8 @@ class Status(_message.Message):
     served_model_name: str
     full_weights: bool
     tied_head: bool
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ..., full_weights: _Optional[bool] = ..., tied_head: _Optional[bool] = ...) -> None: ...
+    keys_fault: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ..., full_weights: _Optional[bool] = ..., tied_head: _Optional[bool] = ..., keys_fault: _Optional[str] = ...) -> None: ...
 
 class Scale(_message.Message):
     __slots__ = ("min_replicas", "max_replicas", "wanted_replicas", "reserved_replicas")

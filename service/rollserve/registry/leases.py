@@ -58,9 +58,12 @@ class Leases:
         return len(self._leases)
 
     def named(self, request_id: str, anyones: bool) -> list[str]:
-        if anyones:
-            return [each for each in self._leases if as_given(each) == as_given(request_id)]
-        return [request_id] * (request_id in self._leases)
+        """The rollout with this id. With `anyones`, failing that, those of other keys."""
+        if request_id in self._leases:
+            return [request_id]
+        if not anyones:
+            return []
+        return [each for each in self._leases if as_given(each) == as_given(request_id)]
 
     def grant(self, ingress: str, lease: LeaseId, claim: Claim) -> None:
         """Begins a lease, or adds a version to a running one."""
@@ -104,9 +107,10 @@ class Leases:
     def abort(self, request_id: str, anyones: bool = False) -> None:
         if not (found := self.named(request_id, anyones)):
             raise NotFoundError(f"no rollout {as_given(request_id)!r} is running")
-        for each in found:
-            for ingress, _ in self._leases[each].values():
-                self._holders[ingress].aborts.add(each)
+        if len(found) > 1:
+            raise ConflictError(f"{len(found)} keys use that id, so name one, as in {min(found)!r}")
+        for ingress, _ in self._leases[found[0]].values():
+            self._holders[ingress].aborts.add(found[0])
 
     def take_aborts(self, ingress: str) -> set[str]:
         holder = self._holders[ingress]
@@ -157,7 +161,7 @@ class Leases:
             claims = [claim for _, claim in parts.values()]
             listed.append(
                 RolloutInfo(
-                    request_id=as_given(request_id),
+                    request_id=request_id,
                     **claims[0].origin._asdict(),
                     versions=sorted({each.version for claim in claims for each in claim.versions}),
                     open_samples=sum(claim.samples for claim in claims),

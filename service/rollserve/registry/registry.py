@@ -155,6 +155,7 @@ class Registry(WeightCalls):
             ingresses=len(ingresses),
             scale=self._scale,
             pause=pause if pause.mode else None,
+            keys_fault=next(filter(None, (each.keys_fault for each in ingresses)), None),
             replicas=replicas,
         )
         if self._record is not None:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
@@ -27,6 +28,7 @@ _RETRIES: Any = {
 }
 # S3 takes an object in at most 10,000 pieces.
 _MOST_PIECES, _SMALLEST_PIECE_BYTES = 9_000, 10 * 2**20
+_PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 _RESERVE_KEY = "drafts/reserve"
 _RESERVE_BYTES = 256 * 1024
 
@@ -57,7 +59,7 @@ class Bucket:
                 self._objects = obstore.store.from_url(location, retry_config=_RETRIES)
             else:
                 self.folder = Path(location.removeprefix("file://")).expanduser().absolute()
-                self.folder.mkdir(parents=True, exist_ok=True)
+                self.folder.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
                 self._objects = obstore.store.LocalStore(self.folder)
 
     def entries(self, prefix: str) -> dict[str, Entry]:
@@ -99,8 +101,7 @@ class Bucket:
             if self.folder is None:
                 piece = max(_SMALLEST_PIECE_BYTES, size // _MOST_PIECES)
                 return Writer(self, key, obstore.open_writer(self._objects, key, buffer_size=piece))
-            (self.folder / key).parent.mkdir(exist_ok=True)
-            return Writer(self, key, (self.folder / key).open("xb"))
+            return Writer(self, key, _create_private(self.folder, key))
 
     def create(self, key: str, data: Any, urgent: bool = False) -> bool:
         """Writes only if the key is absent, and tells whether it was."""
@@ -127,8 +128,7 @@ class Bucket:
     def keep_reserve(self) -> None:
         """Weights never take the last of a disk, so that what makes room can still be written."""
         if self.folder is not None and self.size(_RESERVE_KEY) is None:
-            with _reporting(f"write {_RESERVE_KEY}"):
-                self._objects.put(_RESERVE_KEY, os.urandom(_RESERVE_BYTES))
+            self.create(_RESERVE_KEY, os.urandom(_RESERVE_BYTES))
 
     def _place_urgently(self, key: str, data: bytes, overwrite: bool) -> None:
         try:
@@ -148,8 +148,8 @@ class Bucket:
         # The name must not reach the disk before the bytes do.
         path = self.folder / (draft := f"drafts/{uuid.uuid4().hex}")
         try:
-            path.parent.mkdir(exist_ok=True)
-            with path.open("xb") as file:
+            _make_private_folders(self.folder, key)
+            with _create_private(self.folder, draft) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file)
@@ -170,6 +170,16 @@ class Bucket:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _make_private_folders(root: Path, key: str) -> None:
+    for folder in reversed(Path(key).parents):
+        (root / folder).mkdir(_PRIVATE_FOLDER, exist_ok=True)
+
+
+def _create_private(root: Path, key: str) -> BinaryIO:
+    _make_private_folders(root, key)
+    return open(root / key, "xb", opener=partial(os.open, mode=_PRIVATE_FILE))
 
 
 class Writer:

@@ -16,7 +16,7 @@ from tests.support.service import COMMAND, wait_for
 
 
 def scrape(service):
-    with service.http(None) as http:
+    with service.http("api_key") as http:
         return http.get("/metrics").text
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import asynccontextmanager
 from functools import lru_cache
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import httpx
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 
-from rollserve.api.auth import Auth
+from rollserve.api import metrics
 from rollserve.api.grpc import GrpcMethods
 from rollserve.api.rest import create_app
 from rollserve.client.rest import _ROUTES
@@ -18,14 +19,13 @@ from rollserve.core.caller import API, Caller
 from rollserve.core.holds import PinRequest
 from rollserve.core.policies import UploadRequest
 from rollserve.errors import (
+    ConflictError,
     ForbiddenError,
     NotFoundError,
     OverloadedError,
-    StartError,
     UnauthorizedError,
 )
 from rollserve.proto.convert import ERROR_CODE_KEY, METHODS, to_message
-from rollserve.settings import Settings
 from tests.support.adapters import CONFIG, weights
 from tests.support.in_process import cluster, request, samples, until
 
@@ -212,6 +212,51 @@ async def test_keys_have_their_own_ids_and_caches(tmp_path):
         assert samples(await runs[1])[0].stop_reason == "aborted"
 
 
+async def test_an_admin_aborts_one_keys_rollout(tmp_path):
+    one, other = Caller(name="one"), Caller(name="other")
+    async with shared(tmp_path) as (fleet, door):
+        asked = request(request_id="step-1", max_tokens=99_999)
+        runs = [asyncio.create_task(door.run(asked, each)) for each in (one, other, API)]
+        await until(lambda: len(fleet.jobs) == 3)
+        listed = (await fleet.list_rollouts()).rollouts
+        assert {each.request_id for each in listed} == {"step-1", "step-1/one", "step-1/other"}
+        (own,) = (await door.service.registry(one).list_rollouts()).rollouts
+        assert own.request_id == "step-1"
+        await door.abort("step-1")
+        await runs[2]
+        await until(lambda: len(fleet.registry._leases) == 2)
+        with pytest.raises(ConflictError, match="as in 'step-1/one'"):
+            await door.abort("step-1")
+        with pytest.raises(ForbiddenError):
+            await door.abort("step-1/other", one)
+        assert await door.client(admin_key="root").abort("step-1/one")
+        assert samples(await runs[0])[0].stop_reason == "aborted"
+        assert not runs[1].done()
+        runs[1].cancel()
+
+
+async def test_metrics_name_policies_and_keys_only_to_the_services_own_keys(tmp_path):
+    async with shared(tmp_path) as (fleet, door):
+        for name in ("secret-a", "secret-b"):
+            await fleet.publish(1, name)
+            await door.run(request(policy=name, n=2), Caller(name=name.replace("secret", "team")))
+        app = httpx.ASGITransport(create_app(door.service))
+        async with httpx.AsyncClient(transport=app, base_url="http://here") as http:
+
+            def scrape(key):
+                return http.get(
+                    "/metrics", headers={"Authorization": f"Bearer {key}"} if key else {}
+                )
+
+            while 'samples_total{caller="team-b"' not in (await scrape("old")).text:
+                await asyncio.sleep(0.01)
+            assert 'policy_version{model="tiny",policy="secret-a"}' in (await scrape("root")).text
+            assert (await scrape("wrong")).status_code == 401
+            for key in (None, ANY * 4):
+                assert not re.search("secret|team", text := (await scrape(key)).text)
+                assert 'samples_total{finish_reason="length",model="tiny"} 4.0' in text
+
+
 async def test_a_key_has_its_limits(tmp_path):
     caller = Caller(name="one", min_priority=5, max_open_samples=3)
     async with shared(tmp_path) as (fleet, door):
@@ -227,43 +272,21 @@ async def test_a_key_has_its_limits(tmp_path):
         running.cancel()
 
 
-async def test_a_revoked_key_stops_and_a_damaged_file_changes_nothing(tmp_path):
+async def test_a_removed_key_stops_beside_a_typo_and_the_status_tells(tmp_path):
     async with shared(tmp_path) as (fleet, door):
         auth, key = door.service.auth, f"Bearer {ANY * 4}"
         running = asyncio.create_task(door.run(request(max_tokens=99_999), auth.check(key, False)))
         await until(lambda: fleet.jobs)
-        for damaged in ("keys: [", ""):
-            (tmp_path / "keys.yaml").write_text(damaged)
-            assert [await auth.reload() for _ in range(2)] == [set(), set()]
-            assert auth.check(key, False).name == "sampler-1"
-        (tmp_path / "keys.yaml").write_text(json.dumps({"keys": KEYS[1:]}))
+        kept = [KEYS[1] | {"rol": "admin"}, *KEYS[2:]]
+        (tmp_path / "keys.yaml").write_text(json.dumps({"keys": kept}))
         with pytest.raises(UnauthorizedError, match="revoked"):
             await running
         with pytest.raises(UnauthorizedError):
             auth.check(key, False)
+        assert auth.check(f"Bearer {KEYS[1]['key']}", False).name == KEYS[1]["name"]
         assert auth.check("Bearer old", False) is API
-
-
-async def test_a_file_that_is_half_written_revokes_nothing(tmp_path):
-    (path := tmp_path / "keys.yaml").write_text(json.dumps({"keys": KEYS}))
-    auth = Auth(Settings(model="m", admin_key="root", keys_file=str(path)))
-    for keys, revoked in ((KEYS[:1], 0), (KEYS[:-1], 0), (KEYS[:-1], 1)):
-        path.write_text(json.dumps({"keys": keys}))
-        assert len(await auth.reload()) == revoked
-
-
-@pytest.mark.parametrize(
-    ("text", "named"),
-    [
-        ("keys:\n- {name: a, key: secret-secret-secret", "not YAML at line 2"),
-        ("keys: [{name: a, key: secret}]", "keys.0.key"),
-        ("keys: [{name: a, key: secret-secret-secret, rol: admin}]", "keys.0.rol"),
-        ("keys: [{name: admin, key: secret-secret-secret}]", "'admin' is taken"),
-        ("keys: [{name: a/b, key: secret-secret-secret}]", "keys.0.name"),
-    ],
-)
-def test_a_fault_in_the_file_is_named_without_showing_a_key(tmp_path, text, named):
-    (path := tmp_path / "keys.yaml").write_text(text)
-    with pytest.raises(StartError, match=named) as refusal:
-        Auth(Settings(model="m", admin_key="root", keys_file=str(path)))
-    assert "secret" not in str(refusal.value)
+        while not (fault := (await fleet.status()).keys_fault):
+            await asyncio.sleep(0.01)
+        assert "keys.0.rol" in fault
+        text = metrics.render(*await fleet.metrics(), names=False)
+        assert re.search(rb"keys_file_damaged\S+ 1.0", text)

@@ -411,3 +411,12 @@ async def test_a_store_of_format_1_opens_whole(tmp_path):
         ]
         assert [each.replicas for each in (await fleet.list_reservations()).reservations] == [2]
         assert (await fleet.status()).pause.mode == "keep"
+
+
+async def test_only_its_owner_may_read_a_folder(tmp_path):
+    async with cluster(store := tmp_path / "store") as (fleet, _):
+        await fleet.publish(1)
+        await fleet.pin(PinRequest(policy="p@1"))
+        paths = [store, *store.rglob("*")]
+        assert {"policies", "weights", "pins", "reserve"} <= {each.name for each in paths}
+        assert [each for each in paths if each.exists() and each.stat().st_mode & 0o77] == []
