@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from rollserve.client.payload import Payload, Taker, in_file, spec_of, values_in_file
+from rollserve.client.payload import Payload, Taker, spec_of, values_in_file
 from rollserve.core.schema import parse_json
 from rollserve.errors import BadRequestError
 from rollserve.weights import frozen
@@ -29,7 +29,7 @@ def open_adapter(source: Any, config: Any, taker: Taker | None = None) -> Payloa
     taker = taker or Taker()
     if isinstance(source, str | os.PathLike):
         try:
-            return _from_folder(Path(source).expanduser(), config)
+            return _from_folder(Path(source).expanduser(), config, taker)
         except OSError as error:
             raise BadRequestError(
                 f"cannot read {error.filename}: {error.strerror}. "
@@ -44,21 +44,21 @@ def open_adapter(source: Any, config: Any, taker: Taker | None = None) -> Payloa
     return _from_tensors(source, config, taker, any(".base_layer." in name for name in layers))
 
 
-def _from_folder(folder: Path, config: Any) -> Payload:
+def _from_folder(folder: Path, config: Any, taker: Taker) -> Payload:
     safe, pickled = (folder / name for name in ADAPTER_FILES)
-    tensors = None if pickled.exists() and not safe.exists() else in_file(safe)
+    tensors = None if pickled.exists() and not safe.exists() else taker.take_file(safe)
     if config is None:
         path = folder / "adapter_config.json"
         config = parse_json(path.read_bytes(), str(path))
     if tensors is None:
-        return open_adapter(_unpickled(pickled), config)
+        return open_adapter(_unpickled(pickled), config, taker)
     samples = {
         frozen.plain_name(spec.name): _sample(spec, values_in_file(spec, read, wanted))
         for spec, read in tensors
         if frozen.is_embedding(spec.name) and (wanted := frozen.elements(spec))
     }
     own = [each for each in tensors if not frozen.is_embedding(each[0].name)]
-    return Payload(_with_samples(config, samples), own)
+    return Payload(_with_samples(config, samples), own, taker.watch)
 
 
 def _unpickled(path: Path) -> Mapping[str, Any]:
@@ -81,7 +81,7 @@ def _from_tensors(tensors: Mapping[str, Any], config: Any, taker: Taker, whole: 
             own[name] = tensor
         elif (spec := spec_of(name, tensor)) and (wanted := frozen.elements(spec)):
             samples[frozen.plain_name(name)] = _sample(spec, tensor.reshape(-1)[wanted].tolist())
-    return Payload(_with_samples(config, samples), taker.take(own))
+    return Payload(_with_samples(config, samples), taker.take(own), taker.watch)
 
 
 def _sample(spec: TensorSpec, values: list[float]) -> int | list[float]:

@@ -1,6 +1,5 @@
 """The SDK for asyncio."""
 
-import asyncio
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
@@ -10,7 +9,7 @@ from typing import Any, Self, Unpack
 from rollserve.client.batch import BatchRun
 from rollserve.client.endpoint import Endpoint, find_endpoint
 from rollserve.client.pull import pull
-from rollserve.client.push import Pusher, PushOptions
+from rollserve.client.push import Pusher, PushOptions, StartedPush
 from rollserve.client.retry import RetryBudget
 from rollserve.client.rollout import (
     Groups,
@@ -106,8 +105,10 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._pusher.wait()
-        await self._transport.close()
+        try:
+            await self._pusher.wait()
+        finally:
+            await self._transport.close()
 
     async def push(
         self,
@@ -120,13 +121,13 @@ class AsyncClient:
         expected_version: int | None = None,
         progress: Progress | None = None,
     ) -> int:
-        """Tensors are read while they upload, so take no optimizer step until this returns."""
+        """Tensors are read while they upload, so an optimizer step meanwhile fails the push."""
         fields = {"policy": policy, "metadata": metadata, "expected_version": expected_version}
         return await self._pusher.push(fields, (weights, config, draft), progress)
 
     async def start_push(
         self, policy: str, weights: Any, config: Any = None, **options: Unpack[PushOptions]
-    ) -> asyncio.Task[int | None]:
+    ) -> StartedPush:
         fields: dict[str, Any] = {"policy": policy, **options}
         draft, progress = fields.pop("draft", None), fields.pop("progress", None)
         return await self._pusher.start(fields, (weights, config, draft), progress)

@@ -5,7 +5,7 @@ import sys
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from rollserve.client.watch import Watch
 from rollserve.core import limits
 from rollserve.errors import BadRequestError
 from rollserve.weights.tensors import (
@@ -34,8 +35,9 @@ _turn = threading.Lock()
 
 
 class Payload:
-    def __init__(self, config: dict[str, Any], tensors: Tensors) -> None:
+    def __init__(self, config: dict[str, Any], tensors: Tensors, watch: Watch) -> None:
         self.config = config
+        self.check_unchanged = watch.check
         # The widest come first, so that no part's edge cuts an element.
         self._tensors = sorted(tensors, key=lambda each: -ALL_ITEM_BYTES[each[0].dtype])
         self.header = encode_header(spec for spec, _ in self._tensors)
@@ -67,13 +69,26 @@ class Taker:
     """At once, to the host, and not as they are sent."""
     sharded_on: Any = None
     """The device, once a tensor had to be gathered from all ranks."""
+    watch: Watch = field(default_factory=Watch)
+    """Has all that is read only as it is sent."""
 
     @property
     def sends(self) -> bool:
         return self.sharded_on is None or sys.modules["torch"].distributed.get_rank() == 0
 
     def take(self, tensors: Mapping[str, Any]) -> Tensors:
-        return [self._take(name, tensor) for name, tensor in tensors.items()]
+        copying = Watch()
+        for name, tensor in tensors.items():
+            _spec(name, tensor)
+            copied = self.copies or hasattr(tensor, "full_tensor")
+            (copying if copied else self.watch).tensor(name, tensor)
+        taken = [self._take(name, tensor) for name, tensor in tensors.items()]
+        copying.check()
+        return taken
+
+    def take_file(self, path: Path) -> Tensors:
+        self.watch.file(path)
+        return in_file(path)
 
     def host_copy(self, name: str, tensor: Any) -> Any:
         if not hasattr(tensor, "detach"):

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from rollserve.client.payload import Payload, Tensors, in_file
+from rollserve.client.watch import Watch
 from rollserve.core.policies import (
     DRAFT,
     FULL_WEIGHTS,
@@ -74,7 +75,7 @@ def _lay_out(pushed: Path, found: VersionDetail, folder: Path) -> None:
     for name, own in weights.items():
         if own:
             with (pushed.parent / f"{name}.safetensors").open("wb") as file:
-                file.writelines(Payload({}, own).parts())
+                file.writelines(Payload({}, own, Watch()).parts())
     pushed.unlink()
     for path in pushed.parent.iterdir():
         path.replace(folder / path.name)

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, TypedDict
 
 from rollserve.client.endpoint import Endpoint
@@ -33,6 +33,24 @@ class PushOptions(TypedDict, total=False):
     progress: Progress | None
 
 
+class StartedPush(asyncio.Task[int | None]):
+    """Knows whether anyone has asked how it ended."""
+
+    asked = False
+
+    def __await__(self) -> Generator[Any, None, int | None]:
+        self.asked = True
+        return super().__await__()
+
+    def result(self) -> int | None:
+        self.asked = True
+        return super().result()
+
+    def exception(self) -> BaseException | None:
+        self.asked = True
+        return super().exception()
+
+
 class Pusher:
     def __init__(
         self, transport: Transport, endpoint: Endpoint, retry_seconds: float, deltas: bool
@@ -42,7 +60,7 @@ class Pusher:
         self._retry_seconds = retry_seconds
         self._deltas = deltas
         self._baseline: Baseline = {}
-        self._started: dict[str, asyncio.Task[int | None]] = {}
+        self._started: dict[str, StartedPush] = {}
 
     async def push(
         self, fields: dict[str, Any], weights: Weights, progress: Progress | None
@@ -65,18 +83,25 @@ class Pusher:
 
     async def start(
         self, fields: dict[str, Any], weights: Weights, progress: Progress | None
-    ) -> asyncio.Task[int | None]:
+    ) -> StartedPush:
         send = await self._prepare(fields, weights, taker := Taker(copies=True), progress)
 
         async def finish() -> int | None:
             return await send() if taker.sends else None
 
-        self._started[fields["policy"]] = task = asyncio.create_task(finish())
+        self._started[fields["policy"]] = task = StartedPush(finish())
         return task
 
     async def wait(self) -> None:
         if started := list(self._started.values()):
             await asyncio.wait(started)
+        self._raise_unheard_failure()
+
+    def _raise_unheard_failure(self) -> None:
+        for policy, each in self._started.items():
+            if each.done() and not (each.asked or each.cancelled()) and (error := each.exception()):
+                error.add_note(f"This is from an earlier start_push to {policy!r}.")
+                raise error
 
     async def _prepare(
         self, fields: dict[str, Any], weights: Weights, taker: Taker, progress: Progress | None
@@ -91,8 +116,9 @@ class Pusher:
         try:
             payload = await asyncio.to_thread(open_weights, *weights, taker, tied)
             push = parse(Push, fields | {"config": payload.config})
+            self._raise_unheard_failure()  # Only now, since every rank must take part in gathering.
         except RollserveError as error:
-            if taker.sharded_on is None:
+            if taker.sharded_on is None or (taker.copies and taker.sends):
                 raise
             failure = error  # The other ranks are waiting to hear of it.
 
@@ -123,6 +149,7 @@ class Pusher:
                         reply = await self._uploader.send(request, payload, baseline, progress)
                     else:
                         whole = bytes(await asyncio.to_thread(payload.read, 0, payload.size))
+                        await asyncio.to_thread(payload.check_unchanged)
                         reply = await self._transport.call("Push", request | {"weights": whole})
                         progress(payload.size, payload.size)
         finally:

@@ -4,11 +4,12 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine, Generator, Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
 from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
-from rollserve.client.push import PushOptions
+from rollserve.client.push import PushOptions, StartedPush
 from rollserve.client.rollout import Groups, PromptLike, RolloutOptions, ScoreOptions
 from rollserve.client.upload import Progress
 from rollserve.core.holds import PauseMode, Pin, Reservation
@@ -18,6 +19,38 @@ from rollserve.core.status import RolloutInfo, Status
 from rollserve.errors import RollserveError
 
 T = TypeVar("T")
+
+
+class _PushFuture(Future[int | None]):
+    """A started push as other threads see it."""
+
+    def __init__(self, started: StartedPush) -> None:
+        super().__init__()
+        self._started = started
+        started.get_loop().call_soon_threadsafe(started.add_done_callback, self._end)
+
+    def result(self, timeout: float | None = None) -> int | None:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._started.asked = True
+        return error
+
+    def cancel(self) -> bool:
+        if not self.done():
+            self._started.get_loop().call_soon_threadsafe(self._started.cancel)
+        return super().cancel()
+
+    def _end(self, started: StartedPush) -> None:
+        with suppress(InvalidStateError):  # It was cancelled here.
+            if started.cancelled():
+                super().cancel()
+            elif error := asyncio.Task.exception(started):
+                self.set_exception(error)
+            else:
+                self.set_result(asyncio.Task.result(started))
 
 
 class Client:
@@ -62,9 +95,11 @@ class Client:
     def close(self) -> None:
         """Waits for started pushes, and cancels the calls that other threads have running."""
         if self._thread.is_alive():
-            self._run(self._client.close())
-            self._loop.call_soon_threadsafe(self._closing.set)
-            self._thread.join()
+            try:
+                self._run(self._client.close())
+            finally:
+                self._loop.call_soon_threadsafe(self._closing.set)
+                self._thread.join()
 
     def push(
         self,
@@ -104,7 +139,7 @@ class Client:
         It first waits for the last one to that policy. With FSDP2, only rank 0 gets the version.
         """
         started = self._run(self._client.start_push(policy, weights, config, **options))
-        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(started, None), self._loop)
+        return _PushFuture(started)
 
     def pull(self, policy: str, folder: str | os.PathLike[str]) -> VersionInfo:
         """Writes `name@7`, or the newest of `name`, as a folder that PEFT or transformers loads."""

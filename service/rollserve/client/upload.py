@@ -50,6 +50,7 @@ class Uploader:
         target = {"upload_id": upload.upload_id}
         try:
             await self._send_parts(upload, payload, baseline, progress)
+            await asyncio.to_thread(payload.check_unchanged)
             return await self._transport.call("CommitUpload", target)
         except BaseException as error:
             if isinstance(error, NotFoundError):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollserve.client.adapter import ADAPTER_FILES, open_adapter, without_wrapper
-from rollserve.client.payload import Payload, Taker, Tensors, in_file
+from rollserve.client.payload import Payload, Taker, Tensors
 from rollserve.core.limits import PART_BYTES
 from rollserve.core.policies import DRAFT, FULL_WEIGHTS
 from rollserve.core.schema import parse_json
@@ -35,7 +35,7 @@ def open_weights(
     if draft is not None:
         own = _read(draft, taker, False)
         tensors += [(replace(spec, name=DRAFT + spec.name), read) for spec, read in own]
-    return Payload(FULL_WEIGHTS, tensors)
+    return Payload(FULL_WEIGHTS, tensors, taker.watch)
 
 
 def is_whole_model(source: Any) -> bool:
@@ -59,7 +59,8 @@ def _read(source: Any, taker: Taker, tied: bool) -> Tensors:
             del state[head]
         return taker.take(state)
     try:
-        return [each for path in _shards(Path(source).expanduser()) for each in in_file(path)]
+        shards = _shards(Path(source).expanduser())
+        return [each for path in shards for each in taker.take_file(path)]
     except OSError as error:
         raise BadRequestError(f"cannot read {error.filename}: {error.strerror}") from None
 
