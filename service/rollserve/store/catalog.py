@@ -60,6 +60,8 @@ class Catalog:
         self._kept: dict[VersionId, Weights] = {}
         self._deleted: set[VersionId] = set()
         """Those of the kept whose policy was deleted."""
+        self._to_discard: dict[VersionId, Weights] = {}
+        """Withdrawn, and not yet deleted. After a failure, the next `remove` tries again."""
         self._newest_versions: list[VersionId] | None = None
         for name in store.policy_names():
             try:
@@ -131,8 +133,10 @@ class Catalog:
         return PolicyInfo(name=policy, version=newest.version, versions=versions)
 
     async def describe_all(self) -> list[PolicyInfo]:
-        names = await self._catch_up_all()
-        return [await self.describe(name) for name in names if self._history(name).newest]
+        """A policy that cannot be read is left out. Each call for it gets the error."""
+        names = await asyncio.to_thread(self._store.policy_names)
+        found = await asyncio.gather(*map(self._describe_if_readable, names))
+        return [each for each in found if each is not None]
 
     def newest_versions(self) -> list[VersionId]:
         """Each policy's newest version, in the order that they were pushed."""
@@ -171,9 +175,12 @@ class Catalog:
 
     async def remove(self, versions: Collection[VersionId]) -> None:
         # All are withdrawn before the first await, so that no rollout can start on one.
-        for version, weights in [(each, self._withdraw(each)) for each in versions]:
-            if weights is not None:
-                await self.discard(version.policy, weights)
+        for version in versions:
+            if (weights := self._withdraw(version)) is not None:
+                self._to_discard[version] = weights
+        for version, weights in list(self._to_discard.items()):
+            await self.discard(version.policy, weights)
+            self._to_discard.pop(version, None)
 
     async def remove_orphans(self) -> None:
         """What crashes left of pushes. If any policy cannot be read, nothing is removed."""
@@ -181,7 +188,7 @@ class Catalog:
         entries = await asyncio.to_thread(bucket.entries, "weights")
         entries |= await asyncio.to_thread(bucket.entries, "drafts")
         uploads = await asyncio.to_thread(bucket.folders, "parts")
-        await self._catch_up_all()
+        await asyncio.gather(*map(self.catch_up, await asyncio.to_thread(self._store.policy_names)))
         manifests = (each for history in self._policies.values() for each in history.manifests)
         named = {manifest.weights.key for manifest in manifests if manifest.weights}
         for upload in self._unneeded(uploads):
@@ -203,10 +210,13 @@ class Catalog:
     def _unneeded(self, uploads: Iterable[str]) -> set[str]:
         return set(uploads).difference(*(weights.uploads for weights in self._kept.values()))
 
-    async def _catch_up_all(self) -> list[str]:
-        names = await asyncio.to_thread(self._store.policy_names)
-        await asyncio.gather(*map(self.catch_up, names))
-        return names
+    async def _describe_if_readable(self, policy: str) -> PolicyInfo | None:
+        try:
+            return await self.describe(policy)
+        except UnavailableError:
+            raise
+        except RollserveError:  # Or it has been deleted.
+            return None
 
     async def _is_orphan(self, policy: str, weights: Weights) -> bool:
         if self._store.bucket.folder is None:

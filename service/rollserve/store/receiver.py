@@ -190,7 +190,11 @@ class Receiver:
             deltas=0 if plan.base is None else plan.index.deltas + 1,
         )
         uploads = [*plan.uploads.items(), (upload_id, sum(note.size for note in notes))]
-        return write_index(self._bucket, index, size, dict(uploads[-max(index.depths) :]))
+        try:
+            return write_index(self._bucket, index, size, dict(uploads[-max(index.depths) :]))
+        except RollserveError:  # The disk may be full, and nothing will refer to these parts.
+            self._bucket.delete_folder(upload_folder(upload_id))
+            raise
 
     def _join(self, plan: Plan, read: Callable[[int], Any]) -> Weights:
         size = plan.request.size

@@ -278,3 +278,18 @@ async def test_no_process_sends_over_three_copies_to_eight_replicas(tmp_path, mo
         by_sender = [sum(own for each, own in sent if each is sender) for sender in dict(sent)]
         assert round(sum(by_sender) / size) == (0 if shared else 8)
         assert max(by_sender, default=0) < 3 * size
+
+
+async def test_parts_are_freed_if_the_disk_fills_as_their_index_is_written(tmp_path, monkeypatch):
+    create = Bucket.create
+
+    def create_until_full(self, key, *rest):
+        if key.startswith("weights/"):
+            raise RollserveError("the disk is full")
+        return create(self, key, *rest)
+
+    monkeypatch.setattr(Bucket, "create", create_until_full)
+    async with training(tmp_path) as (_, _, client, trainer):
+        with pytest.raises(RollserveError, match="is full"):
+            await client.push("p", trainer.step())
+    assert list((tmp_path / "parts").iterdir()) == []

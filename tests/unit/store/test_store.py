@@ -24,6 +24,7 @@ from rollserve.errors import (
     OverloadedError,
     RollserveError,
     StartError,
+    UnavailableError,
 )
 from rollserve.registry import leases
 from rollserve.settings import Settings
@@ -420,3 +421,30 @@ async def test_only_its_owner_may_read_a_folder(tmp_path):
         paths = [store, *store.rglob("*")]
         assert {"policies", "weights", "pins", "reserve"} <= {each.name for each in paths}
         assert [each for each in paths if each.exists() and each.stat().st_mode & 0o77] == []
+
+
+async def test_a_corrupt_manifest_costs_its_own_policy_alone(tmp_path):
+    async with cluster(tmp_path) as (fleet, _):
+        for name in ("p", "q"):
+            await fleet.publish(1, name)
+        (tmp_path / "policies/p/0000000001.json").write_text("{")
+        fleet.restart_registry()
+        assert [each.name for each in (await fleet.list_policies()).policies] == ["q"]
+        with pytest.raises(RollserveError, match=r"0000000001\.json"):
+            await fleet.policy("p")
+
+
+async def test_weights_are_freed_though_one_delete_fails(store, monkeypatch):
+    delete, failures = Bucket.delete, [UnavailableError("not now")]
+
+    def fail_once(self, key):
+        if key.startswith("weights") and failures:
+            raise failures.pop()
+        delete(self, key)
+
+    monkeypatch.setattr(Bucket, "delete", fail_once)
+    async with cluster(store) as (fleet, _):
+        await fleet.publish(1)
+        await fleet.delete_policy("p")
+        await until(lambda: not stored_weights(store))
+    assert not failures
