@@ -10,7 +10,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import Message
@@ -21,7 +20,7 @@ from rollserve.api.backlog import bounded_stream
 from rollserve.api.encoding import Json, group_data, proto_pieces, result_data, scores_data
 from rollserve.api.parsing import parse_body
 from rollserve.api.service import Service
-from rollserve.core import addresses, holds, limits
+from rollserve.core import holds, limits
 from rollserve.core.caller import Caller
 from rollserve.core.pacing import offload
 from rollserve.core.policies import Push, Rollback, UploadRequest, WeightsPart
@@ -30,7 +29,6 @@ from rollserve.core.results import RolloutStart
 from rollserve.core.schema import Output, parse
 from rollserve.errors import (
     DRAINING_HEADER,
-    ForbiddenError,
     NotFoundError,
     QueueDrainingError,
     TooLargeError,
@@ -299,9 +297,5 @@ class GrpcMethods:
         return rollout.Rollout(self.service.ingress, request, caller, received_at)
 
     def _authorize(self, method: str, context: Any) -> Caller:
-        # Serve binds gRPC to every address, whatever the host setting says.
-        peer = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
-        if addresses.is_loopback(self.service.settings.host) and not addresses.is_loopback(peer):
-            raise ForbiddenError("this service takes calls from its own machine only")
         authorization = dict(context.invocation_metadata()).get("authorization")
         return self.service.auth.check(authorization, is_admin(method))

@@ -5,7 +5,6 @@ import inspect
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,14 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rollserve
-from rollserve.api.grpc import GrpcMethods
 from rollserve.client.rest import _read_events
 from rollserve.client.rollout import RolloutOptions, build_batch
 from rollserve.core import holds, policies, requests, results, status
 from rollserve.core.schema import Input, Output
 from rollserve.proto import rollserve_pb2 as pb
 from rollserve.proto.convert import from_message, to_message
-from rollserve.settings import Settings
 
 SERVICE = Path(__file__).parents[3] / "service"
 MODELS = {
@@ -129,31 +126,3 @@ def test_events_are_read_however_they_are_cut(size):
         return [(name, value.strip()) async for name, value in _read_events(chunks())]
 
     assert asyncio.run(read()) == [(b"group", data), (b"done", b"{}")]
-
-
-@pytest.mark.parametrize(
-    ("host", "peer", "allowed"),
-    [
-        ("127.0.0.1", "ipv4:127.0.0.1:5", True),
-        ("::1", "ipv6:%5B::1%5D:5", True),
-        ("127.0.0.1", "ipv4:192.0.2.1:5", False),
-        ("localhost", "ipv6:%5B2001:db8::1%5D:5", False),
-        ("0.0.0.0", "ipv4:192.0.2.1:5", True),
-    ],
-)
-def test_grpc_on_a_loopback_host_refuses_other_machines(host, peer, allowed):
-    methods, codes = GrpcMethods(), []
-    methods.service = SimpleNamespace(
-        settings=Settings(model="m", host=host),
-        auth=SimpleNamespace(check=lambda *_: None),
-        registry=lambda _: SimpleNamespace(cancel_upload=lambda _: asyncio.sleep(0)),
-    )
-    context = SimpleNamespace(
-        peer=lambda: peer,
-        invocation_metadata=list,
-        set_code=codes.append,
-        set_details=str,
-        set_trailing_metadata=list,
-    )
-    asyncio.run(methods.CancelUpload(b"", context))
-    assert [code.name for code in codes] == ([] if allowed else ["PERMISSION_DENIED"])
