@@ -21,6 +21,7 @@ RUN uv pip install --no-deps --require-hashes --requirements /tmp/image.txt
 # assigns its own user puts that in group 0.
 RUN useradd --uid 10001 --user-group --create-home rollserve \
     && echo '{}' > /home/rollserve/ray_bootstrap_config.yaml \
+    && mkdir -p /home/rollserve/.local/share/rollserve \
     && chown -R 10001:0 /home/rollserve && chmod -R g=u /home/rollserve
 
 COPY pyproject.toml README.md LICENSE /tmp/project/
@@ -31,6 +32,8 @@ RUN uv pip install --no-deps --no-build-isolation /tmp/project \
 USER 10001:10001
 WORKDIR /home/rollserve
 ENV HOME=/home/rollserve USER=rollserve RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
+# The default store. In the container's own layer, it would go with the container.
+VOLUME /home/rollserve/.local/share/rollserve
 EXPOSE 8000 9000
 ENTRYPOINT []
 CMD ["rollserve", "serve", "--host", "0.0.0.0"]

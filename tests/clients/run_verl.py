@@ -73,6 +73,14 @@ async def main(service):
                 number,
             )
 
+    good, bad = await asyncio.gather(
+        client.generate("good", prompt_ids=[9], sampling_params=asked),
+        client.generate("bad", prompt_ids=[9], sampling_params=asked | {"top_p": 7}),
+        return_exceptions=True,
+    )
+    assert good.token_ids
+    assert "top_p" in str(bad)
+
     # A partial rollout, as in colocate_async.
     client, replicas = manager.get_client(FullyAsyncLLMServerClient), manager.get_replicas()
     before = sum(each.generated_tokens for each in (await service.status()).replicas)

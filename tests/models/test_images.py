@@ -79,6 +79,8 @@ async def test_images_are_exact(name, tmp_path):
         )
         assert [(each.width, each.height) for each in first.images] == [(96, 64)] * 2
         await check(base, [two, one])
+        (clear := one.copy()).putalpha(two.getchannel(0))
+        await check(base, [clear])
         await check(base, [one, two], {"token_ids": first.prompt_token_ids, "images": [one, two]})
         await check(
             base,

@@ -26,7 +26,7 @@ def run_eval(
     policy: str | None = None,
     column: str | None = None,
     score: Flag = False,
-    strict: Flag = False,
+    strict: bool = True,
     n: Annotated[int, Parameter(name=["--n", "-n"])] = 1,
     max_tokens: int | None = None,
     temperature: float = 1.0,
@@ -42,7 +42,7 @@ def run_eval(
         output: JSONL, with one result for each row, in order.
         policy: NAME or NAME@VERSION. The whole run uses one version. Default: the base model.
         column: The prompts' column. Default: prompt, text, messages or token_ids.
-        strict: Exit with 1 if any row failed, and not only if all did.
+        strict: Exit with 1 if any row failed. Without it, only if all did.
         score: Give the logprobs of each row's continuation, and generate nothing.
         n: Samples for each prompt.
         max_tokens: The most tokens in a sample. Default: the room left in the context.

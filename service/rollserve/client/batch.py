@@ -27,6 +27,7 @@ from rollserve.core.tasks import Signal
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
+    ExpiredError,
     NotFoundError,
     OverloadedError,
     QueueDrainingError,
@@ -140,6 +141,10 @@ class BatchRun:
                 raise
             self._most_prompts = limits.PROMPTS
             await self._fail(missing, error)
+        except (ExpiredError, NotFoundError) as error:
+            if self._start is None:
+                raise
+            await self._fail(missing, error)  # The policy has gone, and earlier groups are good.
         except BadRequestError as error:
             # All of these prompts have failed, and the others must not sink.
             await self._fail(missing, error)

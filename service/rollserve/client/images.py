@@ -15,7 +15,8 @@ def as_url(image: Any) -> str:
     if isinstance(image, str):
         return image
     if hasattr(image, "getexif"):
-        image.convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
+        mode = "RGBA" if {"A", "a"} & {*image.mode} or "transparency" in image.info else "RGB"
+        image.convert(mode).save(file := io.BytesIO(), "PNG", compress_level=1)
         image = file.getvalue()
     elif isinstance(image, os.PathLike):
         try:

@@ -29,6 +29,8 @@ class Packed:
     """For each sequence, the place of its group or trajectory among those given."""
     cu_seqlens: Any
     """Where each sequence would start in one row without padding, and where the last ends."""
+    aborted: Any
+    """For each sequence, whether it was cut off. Its reward would be for half an answer."""
 
 
 def pack(
@@ -63,6 +65,7 @@ def pack(
         spread(versions, -1),
         np.array([place for place, _ in found], np.int64),
         np.cumsum([0, *lengths], dtype=np.int32),
+        np.array([each.aborted for each in sequences], bool),
     ]
     if return_tensors == "pt":
         return Packed(*map(importlib.import_module("torch").from_numpy, arrays))

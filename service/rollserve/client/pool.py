@@ -90,7 +90,7 @@ class RolloutPool:
 
     def _is_ready(self, task: asyncio.Task[Group | None]) -> bool:
         """Also clears away one that never will be."""
-        _, oldest = self._begun[task]
+        oldest = promised = self._begun[task][1]
         if task.done():
             if task.exception() or task.result() is None:
                 del self._begun[task]
@@ -102,6 +102,11 @@ class RolloutPool:
             return False
         if self._options.get("policy") and oldest < self._version - self._max_staleness:
             self._start_again(task)
+            if promised == self._version:  # Trying again would give the same.
+                raise BadRequestError(
+                    f"take was given version {promised}, but the policy "
+                    f"{self._options['policy']!r} gives version {oldest}"
+                )
             return False
         return task.done()
 

@@ -16,9 +16,12 @@ class Trajectory:
     """0.0 where it did not."""
     versions: list[int | None] = field(default_factory=list)
     """None where it did not."""
+    aborted: bool = False
+    """Its last sample was cut off, by a pause, a deadline or an abort."""
 
     def _add(self, given: list[int], sample: Sample) -> None:
         versions = [span.version for span in sample.versions for _ in range(span.start, span.end)]
+        self.aborted = sample.finish_reason == "abort"
         self.token_ids += given + sample.token_ids
         self.loss_mask += [0] * len(given) + [1] * len(sample.token_ids)
         self.logprobs += [0.0] * len(given) + sample.logprobs

@@ -22,7 +22,10 @@ def image_size(data: bytes) -> tuple[int, int]:
 
 def decode_image(data: bytes) -> Image.Image:
     with _opened(data) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        # Each model's processor has its own way with transparency.
+        return ImageOps.exif_transpose(image).convert(
+            "RGBA" if image.has_transparency_data else "RGB"
+        )
 
 
 @contextmanager

@@ -55,9 +55,17 @@ def _from_parquet(path: Path, wanted: tuple[str, ...]) -> Records:
         with parquet.ParquetFile(path) as file:
             _check_header(path, file.schema_arrow.names, wanted)
             batches = file.iter_batches(_PARQUET_ROWS)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from enumerate(map(_without_nulls, rows), 1)
     except ArrowException as error:
         raise BadRequestError(f"cannot read {path}: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A Parquet column gives each row the fields of all rows, as null where it had none."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _from_text(path: Path, wanted: tuple[str, ...]) -> Records:

@@ -1,6 +1,6 @@
 """Sends a file's rows to the fleet, and writes their results in order.
 
-The run stays on one version. With full weights it cannot, and each row says which it got.
+The run stays on one version. With full weights a push replaces that, and the run then stops.
 """
 
 import asyncio
@@ -117,8 +117,7 @@ async def _plan(client: AsyncClient, task: Task, earlier: Plan | None) -> Plan:
     if task.policy is not None:
         # A rollout finds the version, since the sampling key may ask for one.
         probe = await client.rollout([[0]], policy=task.policy, max_tokens=1)
-        if not probe._newest_only:
-            plan.policy = f"{split_reference(task.policy)[0]}@{min(probe.metadata)}"
+        plan.policy = f"{split_reference(task.policy)[0]}@{min(probe.metadata)}"
     return plan
 
 

@@ -38,8 +38,8 @@ class ChatTemplate:
         self._variables = {"add_generation_prompt": opens, "tools": prompt.tools} | variables
         self._form = form
 
-    def render(self, messages: list[Message], finished: bool = False) -> str:
-        variables = self._variables | (_FINISHED if finished else {})
+    def render(self, messages: list[Message], finished: bool = False, **changes: Any) -> str:
+        variables = self._variables | (_FINISHED if finished else {}) | changes
         messages = list(map(self._for_template, messages))
         try:
             return str(self._apply(messages, tokenize=False, **variables))
@@ -50,6 +50,15 @@ class ChatTemplate:
         probe, marks = marked(messages)
         require_shown(marks, self.render(probe))
         return self.render(messages)
+
+    def require_tools_shown(self, messages: list[Message]) -> None:
+        """A template writes them by the first user's message, if at all."""
+        if not self._variables["tools"]:
+            return
+        roles = [*(message["role"] for message in messages), "user"]
+        opening = marked(messages[: roles.index("user") + 1])[0]
+        if self.render(opening) == self.render(opening, tools=None):
+            raise BadRequestError("the model's chat template has no place for tools")
 
     def _for_template(self, message: Message) -> Message:
         """Templates test for a key, not for null."""

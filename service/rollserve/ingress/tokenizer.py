@@ -157,6 +157,7 @@ class Tokenizer:
         for form in Form:
             template = ChatTemplate(self._tokenizer, prompt, form)
             try:
+                template.require_tools_shown(messages)
                 if prefix:
                     eos = card.eos_token_ids
                     return chat_prefix.extend(prefix, messages, place, template, plain, eos)

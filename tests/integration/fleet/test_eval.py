@@ -34,6 +34,7 @@ def test_a_killed_run_resumes_on_its_version_and_reports_bad_rows(
     )
     write(tmp_path, rows)
     command += ["--policy", name, "-n", "2", "--max-tokens", "3", "--concurrency", "4", "--json"]
+    command += ["--no-strict"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
         wait_for(lambda: (tmp_path / "out.jsonl").exists() and len(results(tmp_path)) > 4)
         first.kill()
@@ -71,7 +72,7 @@ def test_continuations_are_scored(base, tokenizer, command, tmp_path):
         {"prompt": [5], "continuation": [6, 7]},
     ]
     write(tmp_path, [*rows, {"messages": chat, "continuation": "dog"}, {"prompt": "no answer"}])
-    subprocess.run([*command, "--score"], check=True)
+    subprocess.run([*command, "--score", "--no-strict"], check=True)
     *scored, failed = results(tmp_path)
     assert "no continuation" in failed["error"]["message"]
     assert [each["token_ids"] for each in scored] == [
@@ -96,7 +97,7 @@ def test_rows_that_a_pause_aborts_are_drawn_again(client, base, command, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("rows", "flags"), [(["{oops"], []), (["{oops", {"prompt": "a"}], ["--strict"])]
+    ("rows", "flags"), [(["{oops"], ["--no-strict"]), (["{oops", {"prompt": "a"}], [])]
 )
 def test_failed_rows_can_fail_the_run(command, tmp_path, rows, flags):
     write(tmp_path, rows)

@@ -154,3 +154,17 @@ async def test_a_full_queue_is_waited_out_only_while_it_moves(tmp_path):
         await ingress.abort("full")
         assert len((await waiting)[0].samples[0].token_ids) == 1
         await running
+
+
+async def test_finished_groups_outlast_a_delete_of_their_policy(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PROMPTS", 4)
+    async with cluster(tmp_path) as (fleet, ingress):
+        await fleet.publish(1)
+        running = asyncio.create_task(
+            connect(ingress)[0].rollout(PROMPTS, policy="p", max_tokens=200)
+        )
+        await until(lambda: fleet.jobs)
+        await fleet.delete_policy("p")
+        groups = await running
+    assert {group.error and group.error.code for group in groups} == {None, "not_found"}
+    assert_scripted(groups[0], {1: 1})

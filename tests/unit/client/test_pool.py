@@ -101,3 +101,16 @@ def test_packing():
         assert np.array_equal(getattr(packed, name)[0], real)
     with pytest.raises(rollserve.ContextLengthError):
         rollserve.pack([Group(index=0, error={"code": "context_length", "message": ""})])
+
+
+async def test_a_version_that_the_policy_does_not_give_is_an_error():
+    async with RolloutPool(Service(), itertools.repeat((0, 1)), policy="p@1") as pool:
+        with pytest.raises(rollserve.BadRequestError, match=r"version 5, but .* gives version 1"):
+            await pool.take(4, version=5)
+        assert len(await pool.take(4, version=1)) == 4
+
+
+def test_pack_marks_aborted_samples():
+    samples = [sample([1]), sample([2], finish_reason="abort", stop_reason="paused")]
+    packed = rollserve.pack([Group(index=0, prompt_token_ids=[9], samples=samples)])
+    assert packed.aborted.tolist() == [False, True]

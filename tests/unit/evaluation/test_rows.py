@@ -15,9 +15,10 @@ from pyarrow import parquet
 
 from rollserve.client.rollout import Groups
 from rollserve.core.results import Group, Sample
-from rollserve.errors import BadRequestError, ConflictError
+from rollserve.errors import BadRequestError, ConflictError, ExpiredError
 from rollserve.evaluation.rows import Row, read_rows
 from rollserve.evaluation.run import Task, evaluate
+from tests.support.in_process import cluster, until
 
 CLEAN = [("a", {"text": "2+2, or; 3?"}), ("b", {"text": 'café "x"\nend'})]
 CSV = 'id,prompt\na,"2+2, or; 3?"\nb,"café ""x""\nend"\n'
@@ -146,6 +147,32 @@ def test_parquet_holds_chats_as_verl_writes_them(tmp_path):
         {"messages": chat},
         {"reward_model": reward, "day": "2020-01-02"},
     )
+
+
+def test_parquet_rows_with_different_tools_are_as_in_jsonl(tmp_path):
+    def tool(name):
+        parameters = {"type": "object", "properties": {name: {"type": "string"}}}
+        return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+    rows = [
+        {"messages": [{"role": "user", "content": "a"}], "tools": [tool(each)]} for each in "xy"
+    ]
+    rows[1]["messages"][0]["name"] = "someone"
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "in.parquet")
+    assert [row.prompt for row in read_rows(tmp_path / "in.parquet")] == rows
+
+
+async def test_a_push_of_full_weights_stops_a_run(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text('{"token_ids": [5]}\n' * 40)
+    task = Task(source, output := tmp_path / "out.jsonl", "p", False, {"max_tokens": 50}, 1)
+    async with cluster(tmp_path / "store", full_weights=True) as (fleet, door):
+        await fleet.publish(1)
+        running = asyncio.create_task(evaluate(door.client(), task, lambda *_: None))
+        await until(lambda: output.exists() and output.stat().st_size)
+        await fleet.publish(2)
+        with pytest.raises(ExpiredError, match="p@1"):
+            await running
+    assert {json.loads(line)["policy"] for line in output.read_text().splitlines()} == {"p@1"}
 
 
 class Aborting:

@@ -125,6 +125,14 @@ async def test_a_turn_has_one_ending(tokenizer, name, ending, called, start):
     assert tail[: len(start)] == start
 
 
+@pytest.mark.parametrize("after", [None, "seen"])
+async def test_tools_that_a_template_would_drop_are_refused(tokenizer, after):
+    with pytest.raises(BadRequestError, match="no place for tools"):
+        await chat_of(tokenizer, "template_chatml").text(
+            [QUESTION, ANSWER, NEXT], after, tools=TOOLS
+        )
+
+
 async def test_a_template_without_an_end_token_keeps_its_separator(tokenizer):
     chat = Chat(tokenizer, "{{ messages | map(attribute='content') | join('\n') }}")
     assert await chat.text([QUESTION, ANSWER, NEXT], "seen") == "\nNEXT"

@@ -5,6 +5,8 @@ a block, and a token in it. That noise depends only on the seed, the position an
 token, so a sample stays the same wherever it runs.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -32,7 +34,8 @@ def reference(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`sample` in PyTorch, with the same noise. It also serves where no kernel runs."""
     pieces = (each.split(_REFERENCE_ROWS) for each in (logits, settings, seeds, positions))
-    drawn = (_draw(*piece, truncates, likeliest) for piece in zip(*pieces, strict=True))
+    draw = partial(_draw, truncates=truncates, likeliest=likeliest)
+    drawn = map(draw, *pieces)
     ids, logprobs = map(torch.cat, zip(*drawn, strict=True))
     return ids.int(), logprobs.float()
 

@@ -43,7 +43,7 @@ def _gather_tables(slots: Any, tables: Any, outputs: Any, strides: Any, *rest: A
             _ints(output, row * stride, counts[slot])[:] = _ints(table, slot * stride, counts[slot])
 
 
-def _find_kv_slots(_: int, slots: Any, starts: Any, positions: Any, *rest: Any) -> None:
+def _find_kv_slots(_: Any, slots: Any, starts: Any, positions: Any, *rest: Any) -> None:
     tables, strides, sizes, enabled, _, found, *_ = rest
     own = slots.repeat(np.diff(starts[: len(slots) + 1]))
     found[:] = -1

@@ -16,7 +16,9 @@ from verl.workers.rollout.replica import TokenOutput
 
 from rollserve.client.rollout import build_batch
 from rollserve.core import limits
+from rollserve.core.requests import Sampling
 from rollserve.core.results import Group, Sample
+from rollserve.core.schema import parse
 from rollserve.errors import BadRequestError, ConflictError
 from rollserve.integrations.verl.run import Run
 
@@ -87,6 +89,7 @@ class Server:
         room = sampling.pop("max_new_tokens", max(1, room))
         defaults = {"max_tokens": room, "ignore_eos": config.ignore_eos}
         defaults["return_routed_experts"] = config.enable_rollout_routing_replay
+        parse(Sampling, defaults | sampling)  # In a batch, a bad value would fail the others too.
         return {"token_ids": ids, "images": list(images), "sampling": defaults | sampling}
 
     async def _send(self, batch_id: str) -> None:
