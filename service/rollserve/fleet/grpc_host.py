@@ -2,7 +2,7 @@
 
 import os
 
-from ray.serve._private import grpc_util
+from ray.serve._private import default_impl
 
 from rollserve.core import addresses
 
@@ -17,7 +17,7 @@ def ask_for(host: str) -> None:
 
 def bind() -> None:
     """The proxy calls this as it starts."""
-    add, host = grpc_util.add_grpc_address, os.environ[_HOST]
-    grpc_util.add_grpc_address = lambda server, address: add(
+    add, host = default_impl.add_grpc_address, os.environ[_HOST]
+    default_impl.add_grpc_address = lambda server, address: add(
         server, addresses.join(host, int(address.rpartition(":")[2]))
     )
