@@ -56,10 +56,11 @@ def test_distillation_sees_how_far_the_teacher_is(example, client, base, name):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_trl_pushes_once_for_each_step(example, client, ranks):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    before = {each.name for each in client.policies()}
     finished(example("trl_grpo.py", 2, launcher=launcher if ranks > 1 else ()))
-    first, second = client.policy("trl").versions[-2:]
-    assert [first.metadata, second.metadata] == [{"step": 0}, {"step": 1}]
-    assert first.digest != second.digest
+    (own,) = [each for each in client.policies() if each.name not in before]
+    assert [each.metadata for each in own.versions] == [{"step": step} for step in range(3)]
+    assert own.versions[0].digest != own.versions[1].digest
 
 
 def test_leaving_a_stream_ends_its_rollout(each_client):

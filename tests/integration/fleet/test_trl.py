@@ -1,0 +1,77 @@
+"""TRL's own GRPOTrainer, in this process, on the tiny model."""
+
+from unittest import mock
+
+import pytest
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+
+import rollserve
+from rollserve.integrations.trl import RolloutFunc
+from tests.support.models import TOLERANCE, assert_exact
+
+GAP = "sampling/sampling_logp_difference/max"
+
+
+@pytest.fixture
+def make_trainer(client, base, model_folder, tmp_path):
+    def make(steps, seen=None, sampler=client, **settings):
+        def reward(completion_ids, **_):
+            ([] if seen is None else seen).extend(completion_ids)
+            return [sum(each) / 1000 for each in completion_ids]
+
+        fixed = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
+        sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 6}
+        often = {"logging_steps": 1, "save_steps": 1, "learning_rate": 0.01}
+        return GRPOTrainer(
+            str(model_folder),
+            reward,
+            GRPOConfig(str(tmp_path), max_steps=steps, **fixed | sizes | often | settings),
+            Dataset.from_dict({"prompt": ["The fox", "A dog"]}),
+            peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
+            rollout_func=RolloutFunc(sampler),
+        )
+
+    return make
+
+
+def policy_of(trainer):
+    return trainer.state.stateful_callbacks["rollserve"]["policy"]
+
+
+def test_each_run_has_a_policy_with_its_last_weights_also_after_a_resume(make_trainer, client):
+    first, other, resumed = make_trainer(1), make_trainer(1, save_strategy="no"), make_trainer(2)
+    first.train()
+    other.train()
+    resumed.train(resume_from_checkpoint=True)
+    assert policy_of(resumed) == policy_of(first) != policy_of(other)
+    for trainer, version in ((other, 2), (resumed, 4)):
+        groups = client.rollout([[5, 6]], policy=policy_of(trainer), max_tokens=8)
+        assert groups.metadata == {version: {"step": trainer.state.global_step}}
+        assert_exact(trainer.model.eval(), groups, version)
+
+
+def test_a_truncated_run_is_corrected_and_logs_its_gap_at_each_step(make_trainer):
+    given = {"top_k": 3, "max_new_tokens": 3, "ignore_eos": True}
+    (trainer := make_trainer(3, seen := [], top_p=0.9, generation_kwargs=given)).train()
+    gaps = [each[GAP] for each in trainer.state.log_history if GAP in each]
+    assert len(gaps) == 3
+    assert max(gaps) < TOLERANCE
+    assert set(map(len, seen)) == {3}
+
+
+def test_an_unknown_setting_is_refused_by_name(make_trainer):
+    with pytest.raises(rollserve.BadRequestError, match="num_beams"):
+        make_trainer(1, generation_kwargs={"num_beams": 2}).train()
+
+
+def test_an_aborted_group_is_sampled_again(make_trainer, client):
+    deadlines = iter([1e-6])
+
+    def rollout(prompts, **options):
+        return client.rollout(prompts, timeout_seconds=next(deadlines, None), **options)
+
+    sampler = mock.Mock(push=client.push, rollout=mock.Mock(side_effect=rollout))
+    make_trainer(1, seen := [], sampler, generation_kwargs={"ignore_eos": True}).train()
+    assert (sampler.rollout.call_count, list(map(len, seen))) == (2, [6] * 4)
