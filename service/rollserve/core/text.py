@@ -9,6 +9,7 @@ Decode = Callable[[list[int]], str]
 
 # Enough to complete a UTF-8 character, and to keep a space that decoders drop at the start.
 CONTEXT_TOKENS = 4
+PROMPT_END_TOKENS = 16
 INCOMPLETE = "\ufffd"
 
 
@@ -45,6 +46,11 @@ def sample_text(
     if start < 0:
         return text
     return text[: start + len(stop) * sampling.include_stop_str_in_output]
+
+
+def has_closed_reasoning(prompt_end: str, closes: str | None) -> bool:
+    """A template may end the prompt so, and then all of a sample is its answer."""
+    return bool(closes and prompt_end.rstrip().endswith(closes))
 
 
 class StopScanner:

@@ -11,7 +11,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 from rollserve.core.jobs import Finish, Format, ParseJob
-from rollserve.core.text import sample_text
+from rollserve.core.text import has_closed_reasoning, sample_text
 from rollserve.engine import harmony
 from rollserve.engine.patches.parsers import call_starts, finds_no_reasoning
 from rollserve.errors import BadRequestError, StartError, quote
@@ -48,6 +48,9 @@ class Parsers:
         request, reasoning, tools = self._prepare(
             job.tools, job.chat_template_kwargs, job.sampling.skip_special_tokens
         )
+        closes = getattr(reasoning, "reasoning_end_str", None)
+        if has_closed_reasoning(self._tokenizer.decode(job.prompt_end), closes):
+            reasoning = None
         texts = (self._text(job, *each, request.skip_special_tokens) for each in job.samples)
         return [self._message(text, request, reasoning, tools) for text in texts]
 

@@ -155,7 +155,8 @@ class Dispatcher:
                 return
             metrics.note_continued(cause.value)
             generates_first = cause is HandBack.UPDATE and group.load == before
-            if switches:
+            # Looking for a newer version takes the store, which a mere move must not wait for.
+            if switches and cause not in (HandBack.DRAINED, HandBack.BALANCED):
                 await self._lease.follow_policy()
 
     async def _recover(

@@ -7,12 +7,11 @@ from typing import Any
 from rollserve.core.jobs import Finish, ParseJob
 from rollserve.core.pacing import breathe, offload
 from rollserve.core.requests import Prompt
-from rollserve.core.text import sample_text
+from rollserve.core.text import PROMPT_END_TOKENS, sample_text
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 from rollserve.ingress.ingress import Ingress
 from rollserve.ingress.progress import GroupProgress
 
-_PROMPT_END_TOKENS = 8
 _PARSE_TRIES = 3
 
 
@@ -42,7 +41,7 @@ async def _decode(ingress: Ingress, group: GroupProgress, prompt: Prompt) -> Seq
         return [{"role": "assistant", "content": ""}] * group.n
     await ingress.tokenizer.load(card.identity)
     decode = ingress.tokenizer.decoder(sampling.skip_special_tokens)
-    end = group.prompt.token_ids[-_PROMPT_END_TOKENS:].tolist()
+    end = group.prompt.token_ids[-PROMPT_END_TOKENS:].tolist()
     ended = [(each.columns.token_ids, each.finish or Finish("abort")) for each in group.samples]
 
     def read() -> list[str]:
@@ -53,7 +52,7 @@ async def _decode(ingress: Ingress, group: GroupProgress, prompt: Prompt) -> Seq
         sample.text = text
     if (start := prompt.turn_start) is not None:
         given = group.prompt.token_ids
-        end = given[:start][-_PROMPT_END_TOKENS:].tolist()
+        end = given[:start][-PROMPT_END_TOKENS:].tolist()
         ended = [(given[start:] + ids, finish) for ids, finish in ended]
         texts = await offload(tokens + group.n * len(given), read)
     tools = prompt.tools if prompt.parse == "all" and settings.tool_call_parser else None

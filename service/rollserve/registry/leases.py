@@ -143,6 +143,10 @@ class Leases:
         self._last_used = {each: at for each, at in self._last_used.items() if at > since}
         return {*self._users, *self._last_used}
 
+    def longest_hold(self) -> float:
+        """The seconds until the last version is no longer held for a later turn."""
+        return max([now := self._clock(), *self._last_used.values()]) - now
+
     def idle_seconds(self, version: VersionId) -> float:
         """Zero while a rollout holds the version, or may yet turn out to after a restart."""
         if version in self._users:

@@ -55,6 +55,6 @@ class Retention:
         def used() -> set[VersionId]:
             return {*also, *self._leases.used_within(self._settings.keep_idle_seconds)}
 
-        await self._holds.declare_use(lambda: (used(), self._expiring))
+        await self._holds.declare_use(lambda: (used(), self._expiring), self._leases.longest_hold())
         await self._holds.refresh()
         return used()

@@ -121,19 +121,24 @@ class Holds:
             await self._delete(key)
             return hold
 
-    async def declare_use(self, find: Callable[[], tuple[set[VersionId], set[VersionId]]]) -> None:
-        """`find` gives the versions that this cluster uses, and those it is about to remove."""
+    async def declare_use(
+        self, find: Callable[[], tuple[set[VersionId], set[VersionId]]], hold_seconds: float
+    ) -> None:
+        """`find` gives the versions that this cluster uses, and those it is about to remove.
+
+        If the registry is lost, they stay declared for the `hold_seconds` that it has promised.
+        """
         # On a full disk this can fail, and retention must still run to make room.
         with suppress(UnavailableError):
             async with self._changing:
                 now, (used, expiring) = self._clock(), find()
-                if (
-                    used,
-                    expiring,
-                ) == self._declared and now < self._declared_at + _USE_SECONDS / 2:
+                own = self._held.get(self._own_use)
+                covers = own is None or own.expires_at >= now + hold_seconds
+                fresh = now < self._declared_at + _USE_SECONDS / 2
+                if (used, expiring) == self._declared and fresh and covers:
                     return
                 if used or expiring:
-                    until = now + _USE_SECONDS
+                    until = now + hold_seconds + _USE_SECONDS
                     use = Use(versions=sorted(used), expiring=sorted(expiring), expires_at=until)
                     await self._write(self._own_use, use)
                 elif self._own_use in self._held:

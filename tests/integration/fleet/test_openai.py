@@ -115,6 +115,20 @@ def test_a_stream_adds_up_to_the_whole_reply(api, model, tokenizer, stop):
         ]
 
 
+def test_a_reply_that_a_deadline_cuts_off_does_not_pass_for_whole(api, client, model):
+    def ending(**own):
+        own |= {"timeout_seconds": 1, "ignore_eos": True}
+        (choice,) = api.chat.completions.create(model=model, messages=CHAT, extra_body=own).choices
+        return choice.finish_reason, choice.stop_reason
+
+    client.pause("keep")
+    try:
+        assert ending() == ("length", "deadline")
+        assert ending(return_tokens_as_token_ids=True) == ("abort", "deadline")
+    finally:
+        client.resume()
+
+
 def test_echo_scores_the_prompt(api, base, model):
     prompt = [5, 9, 77, 300]
     as_ids = {"return_tokens_as_token_ids": True}

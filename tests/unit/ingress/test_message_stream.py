@@ -50,3 +50,16 @@ def test_deltas_add_up_to_the_whole_message_and_come_early(tokenizer, reasoning,
             assert said == whole, pieces
     assert "So" not in stream.rest(whole).reasoning
     assert "Well" not in stream.rest(whole).content
+
+
+@pytest.mark.parametrize("parser", ["qwen3", "deepseek_r1"])
+def test_after_a_template_has_closed_the_reasoning_all_is_content(tokenizer, parser):
+    parsers = Parsers(find_parsers(Settings(model="m", reasoning_parser=parser)), tokenizer)
+    sample = array("i", tokenizer.encode("Four")), Finish("length")
+
+    def parse(prompt):
+        job = ParseJob(tokenizer.encode(prompt), [sample], Sampling(), None, {})
+        return [(each.get("reasoning"), each["content"]) for each in parsers.parse(job)]
+
+    assert parse("assistant\n<think>\n\n</think>\n\n") == [(None, "Four")]
+    assert parse("assistant\n<think>\n") == [("Four", None)]

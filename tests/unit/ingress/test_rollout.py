@@ -199,6 +199,20 @@ async def test_a_newcomer_gets_groups_that_were_waiting(tmp_path):
             assert len(fleet.jobs) == 2
 
 
+async def test_a_sample_that_switches_leaves_its_replica_during_an_outage_of_the_store(tmp_path):
+    async def look_up(_):
+        raise UnavailableError("the store is down")
+
+    async with cluster(tmp_path) as (fleet, ingress):
+        await fleet.publish(1)
+        running = await start(fleet, ingress, policy="p", on_update="switch", max_tokens=300)
+        fleet.registry.look_up = look_up
+        fleet.groups["replica-0"].leave()
+        fleet.add_replica()
+        assert_scripted((await running).groups[0], fleet.marks)
+    assert fleet.groups["replica-1"].generated_tokens
+
+
 async def test_a_leaving_replica_wastes_no_token_and_gets_no_more_work(tmp_path):
     async with cluster(tmp_path) as (fleet, ingress):
         prompts = [[1], {"token_ids": [2], "sampling": {"presence_penalty": 1}}]

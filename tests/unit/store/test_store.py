@@ -448,3 +448,17 @@ async def test_weights_are_freed_though_one_delete_fails(store, monkeypatch):
         await fleet.delete_policy("p")
         await until(lambda: not stored_weights(store))
     assert not failures
+
+
+async def test_a_version_stays_held_through_a_restart_of_the_registry(tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr("rollserve.store.holds._USE_SECONDS", 0.01)
+    async with cluster(tmp_path, **QUICK_RETENTION) as (fleet, ingress):
+        await fleet.publish(1)
+        await ingress.run(request(policy="p", hold_seconds=3600))
+        await fleet.registry._retention.sweep()
+        fleet.restart_registry()
+        for mark in (2, 3):
+            await fleet.publish(mark)
+        await until(lambda: len(stored_weights(str(tmp_path))) < 3)
+        assert await kept(fleet) == [1, 3]

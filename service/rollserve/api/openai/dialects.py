@@ -47,6 +47,15 @@ class Dialect(ABC):
         self._settings = settings
         self._created = int(time.time())
 
+    @property
+    def knows_abort(self) -> bool:
+        """Whether the client is a trainer that speaks to vLLM, and goes on after an abort."""
+        request = self.request
+        if isinstance(request, GenerateRequest):
+            return True
+        wants_ids = isinstance(request, CompletionRequest) and request.return_token_ids
+        return wants_ids or request.return_tokens_as_token_ids
+
     @abstractmethod
     def choice(self, piece: Piece) -> Json: ...
 
@@ -70,14 +79,15 @@ class Dialect(ABC):
         )
         return head | dict.fromkeys(unused)
 
-    @staticmethod
-    def _ending(piece: Piece) -> Json:
+    def _ending(self, piece: Piece) -> Json:
         always = {"index": piece.index} | encoding.extras(piece.group, piece.run, piece.sample)
         if (sample := piece.sample) is None or sample.finish is None:
             return always | {"finish_reason": None, "stop_reason": None}
+        # OpenAI has no `abort`, and clients such as LiteLLM would report it as a whole reply.
+        cut = sample.finish.reason == "abort" and not self.knows_abort
         return always | {
             "versions": sample.versions,
-            "finish_reason": sample.finish.reason,
+            "finish_reason": "length" if cut else sample.finish.reason,
             "stop_reason": sample.finish.stop_reason,
         }
 

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollserve.api.encoding import Json, json_chunks
 from rollserve.api.http import HEARTBEAT, Call
@@ -13,6 +13,7 @@ from rollserve.core.policies import check_reference
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.results import RolloutStart
 from rollserve.core.schema import parse
+from rollserve.core.text import PROMPT_END_TOKENS, has_closed_reasoning
 from rollserve.errors import BadRequestError, NotFoundError, quote
 from rollserve.ingress.message_stream import MessageStream
 from rollserve.ingress.progress import GroupProgress
@@ -115,6 +116,9 @@ class Reply:
             form, sampling = await self.dialect.format(self._ingress), group.sampling
             if form.needs_special_tokens:
                 sampling = sampling.model_copy(update={"skip_special_tokens": False})
+            end = group.prompt.token_ids[-PROMPT_END_TOKENS:].tolist()
+            if has_closed_reasoning(self._ingress.tokenizer.decoder(False)(end), form.closes):
+                form = replace(form, bare="content", opens="", closes="", stripped=frozenset())
             text = self._ingress.tokenizer.text_stream(group.prompt, sampling)
             self._sent[index] = sent = _Sent(text, MessageStream(form))
         said = sent.message.add(sent.text.add(run.token_ids))
