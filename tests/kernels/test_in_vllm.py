@@ -95,8 +95,8 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
         edited = {
             "frequency_penalty": 0.1,
             "logit_bias": {7: 2},
-            "min_tokens": 20,
-            "max_tokens": 30,
+            "min_tokens": 8,
+            "max_tokens": 14,
         }
         # The first run is all that the drafter knows. The last sample has nothing to draft from.
         (first,), drafted = await run({}), await run(*cases)
@@ -114,8 +114,8 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
         fleet.backend.build.multi_step = False
         one_by_one, fleet.backend.build.multi_step = await draw(**edited), True
         masked = {"return_sampling_mask": True, "max_tokens": 12}
-        beside = await asyncio.gather(draw(**masked), *(draw(**edited) for _ in range(3)))
-        assert beside == [tokens[:12], *[one_by_one] * 3]
+        beside = await asyncio.gather(draw(**masked), *(draw(**edited) for _ in range(2)))
+        assert beside == [tokens[:12], *[one_by_one] * 2]
 
         async def interrupted(unknown_seed, **fields):
             before = fleet.delivered

@@ -30,9 +30,11 @@ from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.reloader import Reloader, describe_weights
 from rollserve.engine.selfcheck import check_full_weights, withdraw_ignored_layers
 from rollserve.engine.translate import engine_prompt, model_input, sampling_params
-from rollserve.errors import BadRequestError, quote
+from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import Checkpoint
+
+_GLANCE_SECONDS = 1.0
 
 
 class Engine:
@@ -73,7 +75,7 @@ class Engine:
         enter("loading and compiling the model")
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
         enter("checking the engine")
-        layers, *_ = await llm.collective_rpc("attach", args=(os.getpid(),))
+        layers, *_ = await _attach(llm)
         build = await _describe_build(llm, settings)
         record = ModelRecord(card=_card(llm, checkpoint, settings), tensors=tensors, **layers)
         if tensors:
@@ -172,6 +174,16 @@ class Engine:
         return StopScanner(
             decode, sampling.stop, sampling.min_tokens, job.prompt.token_ids, sample.generated
         )
+
+
+async def _attach(llm: AsyncLLM) -> Any:
+    """If the engine core dies just after its handshake, vLLM never answers a call."""
+    call = asyncio.ensure_future(llm.collective_rpc("attach", args=(os.getpid(),)))
+    while not (await asyncio.wait([call], timeout=_GLANCE_SECONDS))[0]:
+        if llm.errored:
+            call.cancel()
+            raise StartError("vLLM's engine core died as it started; its log says why")
+    return call.result()
 
 
 async def _describe_build(llm: AsyncLLM, settings: Settings) -> EngineBuild:

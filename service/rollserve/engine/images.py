@@ -88,6 +88,8 @@ class Images:
     def _process(self, data: bytes) -> Any:
         processor, image = self._llm.renderer.get_mm_processor(), decode_image(data)
         try:
+            # vLLM would put a transparent image on white, whatever the model's processor does.
+            image = processor.info.get_hf_processor().image_processor.convert_to_rgb(image)
             items = processor.info.parse_mm_data({"image": [image]})
             return processor(processor.dummy_inputs.get_dummy_text({"image": 1}), items)
         except (ValueError, RuntimeError) as error:

@@ -86,8 +86,9 @@ def prepare(engine_args: dict[str, Any]) -> None:
 
 def prepare_cpu(binding: str) -> None:
     """`binding` has the cores of each rank."""
-    from vllm import config
+    from vllm import config, envs
 
+    envs.VLLM_WORKER_MULTIPROC_METHOD = "spawn"  # Only that brings Triton's interpreter.
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", binding)
     os.environ[_CPU_THREADS] = str(len(binding.partition("|")[0].split(",")))
     # With this, vLLM lets a lone worker run in the engine core, which saves a process's start.

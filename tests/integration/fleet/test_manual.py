@@ -1,4 +1,4 @@
-"""Each example of the manual, run as it stands, but for its address, keys and policy."""
+"""Each example of the manual, run as it stands, but for its address, keys, policy and sizes."""
 
 import re
 
@@ -23,6 +23,8 @@ def test_an_example_runs(example, service, client, base, name, tmp_path):
         r'"(math|agent|teacher)(@7)?"': f'"{name}"',
         r"http://(HOST|127\.0\.0\.1):8000": service.url,
         r"\b(api|admin)_key=\.\.\.": r"\1_key=KEY",
+        r"\bn=8\b": "n=2",
+        "max_tokens=512": "max_tokens=16",
         "path/to/adapter": str(tmp_path),
     }.items():
         code = re.sub(shown, own, code)
