@@ -166,7 +166,7 @@ spec:
             app.kubernetes.io/component: head
             app.kubernetes.io/instance: rollserve
             app.kubernetes.io/part-of: rollserve
-            rollserve/generation: b2ff07793a0efa75
+            rollserve/generation: 7d5c4b7fbab05cae
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
             rollserve/checksum: 8d86da8229951992
@@ -303,7 +303,7 @@ spec:
               app.kubernetes.io/component: gpu
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: b2ff07793a0efa75
+              rollserve/generation: 7d5c4b7fbab05cae
             annotations:
               rollserve/checksum: 2a521c2492b9ed0f
           spec:
@@ -317,7 +317,7 @@ spec:
               seccompProfile: {type: RuntimeDefault}
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: 1830
-            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"b2ff07793a0efa75"}},"topologyKey":"kubernetes.io/hostname"}]}}
+            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"7d5c4b7fbab05cae"}},"topologyKey":"kubernetes.io/hostname"}]}}
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
             containers:
               - name: ray
@@ -439,7 +439,7 @@ spec:
               app.kubernetes.io/component: ingress
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: b2ff07793a0efa75
+              rollserve/generation: 7d5c4b7fbab05cae
             annotations:
               rollserve/checksum: 8d86da8229951992
           spec:

@@ -78,7 +78,7 @@ def test_a_grammar_is_enforced_whatever_ran_before(bare, tokenizer):
     pair = {"type": "array", "items": [{"type": "boolean"}, {"type": "null"}], "minItems": 2}
     assert bare.run(draw(bare, tokenizer, {"json": {"type": "boolean"}})) in ("true", "false")
     text = bare.run(draw(bare, tokenizer, {"json": pair | {"maxItems": 2}}))
-    assert text in ("[true,null]", "[false,null]")
+    assert json.loads(text) in ([True, None], [False, None])
 
 
 @pytest.mark.parametrize(

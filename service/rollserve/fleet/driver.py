@@ -18,7 +18,7 @@ from ray import serve
 
 from rollserve.core import addresses
 from rollserve.errors import RollserveError, StartError
-from rollserve.fleet import app, grpc_host, registry
+from rollserve.fleet import app, proxy, registry
 from rollserve.fleet.local import adopt_orphans, clean_up
 from rollserve.settings import Settings
 
@@ -32,7 +32,7 @@ Tell = Callable[[str, str], None]
 def _start(settings: Settings, folder: str, tell: Tell) -> None:
     needed = app.gpus_per_replica(settings) * settings.first_replicas
     tell("progress", "Starting Ray")
-    grpc_host.ask_for(settings.host)
+    os.environ[proxy.HOST_VARIABLE] = settings.host
     ray.init(
         address="local",
         include_dashboard=False,

@@ -3,14 +3,20 @@
 Kubernetes moves only new connections to an upgrade's new cluster, and a busy trainer's never end.
 """
 
+import os
 import time
 from collections import OrderedDict
 
+from ray.serve._private import default_impl
 from ray.serve._private.constants import DEFAULT_GRPC_SERVER_OPTIONS
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollserve.api.backlog import BoundedHttp
+from rollserve.core import addresses
+
+HOST_VARIABLE = "_ROLLSERVE_GRPC_HOST"
+"""Without it, Serve binds gRPC to every address, whatever its `host` is."""
 
 _AGE_SECONDS = 20
 _REMEMBERED = 65_536
@@ -41,4 +47,9 @@ def http_middleware() -> list[Middleware]:
     Serve has no setting for that server's options. Calls in progress outlive the age.
     """
     DEFAULT_GRPC_SERVER_OPTIONS.append(("grpc.max_connection_age_ms", _AGE_SECONDS * 1000))
+    if host := os.environ.get(HOST_VARIABLE):
+        bind = default_impl.add_grpc_address
+        default_impl.add_grpc_address = lambda server, address: bind(
+            server, addresses.join(host, int(address.rpartition(":")[2]))
+        )
     return [Middleware(_ShortConnections), Middleware(BoundedHttp)]
