@@ -49,7 +49,7 @@ test-rest:
 
 test-gpu: install
 	@test $(DEVICE) = gpu || { echo "This needs a GPU"; exit 1; }
-	$(BIN)/pytest tests/kernels
+	$(BIN)/pytest -m "" tests/kernels
 	$(BIN)/pytest -m "" $(patsubst %,tests/models/test_%.py,experts full_weights hybrid_cache)
 	$(BIN)/pytest -m long tests/models/test_families.py -k compiled
 	$(BIN)/python -m benchmarks.agreement
@@ -60,7 +60,7 @@ test-clients: install
 	$(BIN)/pytest -m long tests/clients
 
 test-long: metadata
-	$(BIN)/pytest -m long -s tests/unit tests/integration/fleet tests/integration/test_*.py
+	$(BIN)/pytest -m long -s tests/kernels tests/unit tests/integration/fleet tests/integration/test_*.py
 
 test-operator: install
 	@test -x "$(KUBERAY_OPERATOR)" || { echo "Set KUBERAY_OPERATOR to KubeRay's operator binary. \

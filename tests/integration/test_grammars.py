@@ -1,6 +1,7 @@
 """Grammars and reasoning, on one real engine without Ray."""
 
 import asyncio
+import json
 import random
 from collections import Counter
 from contextlib import AsyncExitStack, contextmanager

@@ -69,6 +69,7 @@ def accepted(engine):
     return family.samples[0].value
 
 
+@pytest.mark.long
 async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_replica(tmp_path):
     base = models.save_model(tmp_path, seed=0)
     trained = {version: models.with_adapter(base, version) for version in (1, 2)}
