@@ -34,7 +34,8 @@ def cluster(base, model_folder):
 @pytest.mark.parametrize("protocol", ["rest", "grpc"])
 def test_the_base_model_and_three_pushes_match_peft_on_two_ranks(cluster, base, name, protocol):
     (replica,) = cluster.pids("replica")
-    assert sum("Worker" in each.name() for each in psutil.Process(replica).children(True)) == 2
+    # Not by name: a process keeps the name "python" once its first variable has been set anew.
+    assert max(len(each.children()) for each in psutil.Process(replica).children()) == 2
     assert (cluster.node_of(replica), cluster.node_of(*cluster.pids("ingress"))) == (1, 0)
     options = {"n": 2, "max_tokens": 36, "ignore_eos": True}
     with cluster.client(protocol) as client:

@@ -192,7 +192,7 @@ def test_a_hung_engine_is_ended_and_its_samples_go_on(base, model_folder, tmp_pa
         engine = [each for each in service.processes() if "VLLM::" in each.info["name"]]
         running = pool.submit(client.rollout, [[5]], n=8, max_tokens=1000, ignore_eos=True)
         wait_for(service.generated)
-        next(each for each in engine if "Worker" in each.name()).suspend()
+        engine[0].suspend()
         assert_exact(base, running.result(START_SECONDS), 0)
         assert "replica lost" in service.log()
         assert not set(engine) & set(service.processes())
