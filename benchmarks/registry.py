@@ -61,7 +61,7 @@ class Arm:
         """Each ingress reports, and retention sweeps."""
         for ingress, report in enumerate(self._reports):
             await self._registry.exchange(str(ingress), pickle.loads(report), [])
-        await self._registry._retention.sweep()
+        await self._registry.retention.sweep()
 
     def _report(self, ingress: int, leases: int, samples: int, complete: bool) -> bytes:
         version = VersionId("p", self._versions)

@@ -90,6 +90,10 @@ class UnavailableError(RollserveError):
     status = 503
 
 
+class CorruptError(RollserveError):
+    """Stored weights are not those that were pushed."""
+
+
 class StartError(RollserveError):
     """The service cannot start as configured."""
 

@@ -18,7 +18,7 @@ def reward(completion_ids, **_):
 
 def tree_attention(module, query, key, value, mask, tree_kv_index, scaling=None, **tree):
     """TRL's own needs FlashAttention. Each segment's mask is causal, and aligned at the end."""
-    queries, keys = (tree[f"tree_cu_seqlens_{side}"].diff().tolist() for side in "qk")
+    queries, keys = (tree[f"tree_cu_chains_{side}"].diff().tolist() for side in "qk")
     blocks = [torch.ones(q, k).tril(k - q) for q, k in zip(queries, keys, strict=True)]
     attended = torch.nn.functional.scaled_dot_product_attention(
         query,

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import sys
+from pathlib import Path
 
 import pytest
 import ray
@@ -101,7 +102,11 @@ async def main(service):
         assert (old | new).all()
     assert any(each.extra_fields["min_global_steps"] == 1 for each in await running)
 
-    await service.push("verl", newer if MODE == "lora" else BASE)
+    (policy,) = await service.policies()
+    assert (
+        Path("checkpoints/verl_examples/gsm8k/rollserve-policy").read_text() == policy.name + "\n"
+    )
+    await service.push(policy.name, newer if MODE == "lora" else BASE)
     with pytest.raises(rollserve.ConflictError, match="not this run's"):
         await client.generate("a", prompt_ids=[9], sampling_params=asked)
     for wrong, named in (

@@ -80,7 +80,7 @@ def test_replies_agree_with_vllm_serve(service, base, model_folder, tmp_path):
     flags = f"""--model {model_folder} --served-model-name {model_folder.name} --host 127.0.0.1
         --port {port} --dtype float32 --enforce-eager --generation-config vllm --enable-lora
         --lora-modules compared={tmp_path} --logprobs-mode processed_logprobs
-        --kv-cache-memory-bytes {2**28} --no-enable-chunked-prefill""".split()
+        --kv-cache-memory-bytes {2**28} --no-enable-chunked-prefill --enable-scale-out""".split()
     variables = {
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",

@@ -163,3 +163,9 @@ async def test_our_stand_ins_for_a_cpu_compute_what_vllms_kernels_do(tmp_path):
     with without("cpu_kernels:replace_slow_kernels"):
         interpreted = await draw()
     assert await draw() == interpreted
+
+
+def test_parsers_do_not_follow_references():
+    from vllm.tool_parsers.utils import extract_types_from_schema
+
+    assert extract_types_from_schema({"$ref": "#/$defs/Place"}) == ["string"]

@@ -15,9 +15,10 @@ from rollserve.api.service import Service
 from rollserve.client.asynchronous import AsyncClient
 from rollserve.client.rollout import build_batch
 from rollserve.client.weights import open_weights
+from rollserve.core import calls
 from rollserve.core.caller import ADMIN, API
 from rollserve.core.messages import DesiredState
-from rollserve.core.policies import FULL_WEIGHTS, Push
+from rollserve.core.policies import FULL_WEIGHTS
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.results import Group, RolloutEvent, RolloutResult, RolloutStart
 from rollserve.core.schema import parse
@@ -108,6 +109,7 @@ class Cluster:
         self.served = defaultdict(set)
         """By version, the samples that it has given tokens."""
         self._tasks, self._names = tasks, itertools.count()
+        self._service = Service(settings, self, self)
 
     def __getattr__(self, name):
         return getattr(self.registry, name)
@@ -167,16 +169,26 @@ class Cluster:
         if self.groups.pop(name, None):
             self.add_replica()
 
+    async def call(self, name, /, **fields):
+        """As an admin would make it."""
+        return await self._service.answer(parse(calls.BY_NAME[name], fields), ADMIN)
+
+    async def push(self, data, **fields):
+        return await self.call("Push", weights=data, **{"policy": "p", "config": CONFIG} | fields)
+
+    async def put_part(self, upload_id, index, data):
+        await self.call("PutPart", upload_id=upload_id, index=index, data=data)
+
     async def publish(self, mark, policy="p"):
         config = FULL_WEIGHTS if self.settings.full_weights else CONFIG
-        published = await self.push(Push(policy=policy, config=config), weights(mark))
+        published = await self.push(weights(mark), policy=policy, config=config)
         self.marks[published.version] = mark
         return published.version
 
     async def push_model(self, model, policy="p"):
         payload = open_weights(model, None, None)
         data = b"".join(payload.parts(2**30))
-        return (await self.push(Push(policy=policy, config=payload.config), data)).version
+        return (await self.push(data, policy=policy, config=payload.config)).version
 
     def drawn(self):
         return sum(groups.generated_tokens for groups in self.groups.values())

@@ -33,10 +33,8 @@ class SlowRegistry(registry.RegistryActor):
 
         super().__init__(settings)
         Bucket.read = read_slowly
-
-    async def find_store(self):
-        """As with the chart's volume, no other process finds the same store."""
-        return (await super().find_store())[0], 0.0
+        # As with the chart's volume, no other process finds the same store.
+        self._store.stamp = lambda: 0.0
 
 
 def application(_arguments):

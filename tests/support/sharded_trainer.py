@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -26,4 +27,8 @@ with rollserve.Client(url) as client:
         else:
             version = client.start_push(policy, model).result()
             assert version == (None if torch.distributed.get_rank() else first + 1)
+    if mode == "lora":
+        model.base_model.model.model.layers[1].mlp.down_proj.base_layer.weight.data.mul_(1.2)
+        with pytest.raises(rollserve.BadRequestError, match=r"1\.mlp\.down_proj"):
+            client.push(policy, model)
 torch.distributed.destroy_process_group()

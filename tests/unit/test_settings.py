@@ -12,6 +12,7 @@ from rollserve.client.endpoint import find_endpoint
 from rollserve.core import addresses
 from rollserve.engine.config import cpu_binding, engine_arguments
 from rollserve.settings import Settings
+from rollserve.store.layout import location
 from rollserve.weights import checkpoint
 
 
@@ -117,4 +118,13 @@ def test_a_model_is_known_by_its_files_and_not_its_path(tmp_path):
     assert (
         fingerprint("d", weights)
         == "013bb04f492abedacbb84681f7024852a0b77a52ceb40365ee1d6604cc5eb22a"
+    )
+
+
+def test_the_images_default_store_is_in_a_volume(monkeypatch):
+    image = (Path(__file__).parents[2] / "Dockerfile").read_text()
+    monkeypatch.delenv("XDG_DATA_HOME")
+    monkeypatch.setenv("HOME", re.search(r"ENV HOME=(\S+)", image)[1])
+    assert Path(location(Settings(model="org/m"))).parent == Path(
+        re.search("VOLUME (.+)", image)[1]
     )

@@ -5,8 +5,8 @@ import hashlib
 
 from rollserve import logs
 from rollserve.api.keys_file import KeysFile
-from rollserve.core.caller import ADMIN, ANYONE, API, Caller
-from rollserve.errors import ForbiddenError, StartError, UnauthorizedError
+from rollserve.core.caller import ADMIN, ANYONE, API, Caller, Role
+from rollserve.errors import StartError, UnauthorizedError
 from rollserve.settings import Settings
 
 
@@ -32,8 +32,8 @@ class Auth:
         """What is wrong with the file of named keys."""
         return self._file.fault if self._file else None
 
-    def check(self, authorization: str | None, admin: bool) -> Caller:
-        """With `admin`, the call is one that no sampler may make."""
+    def check(self, authorization: str | None, role: Role = "sampler") -> Caller:
+        """`role` is the weakest that may make the call."""
         if not self._settings.auth:
             return ANYONE
         scheme, _, token = (authorization or "").partition(" ")
@@ -41,8 +41,7 @@ class Auth:
             raise UnauthorizedError("send a key as the header 'Authorization: Bearer KEY'")
         if (caller := self._callers.get(_digest(token.strip()))) is None:
             raise UnauthorizedError("the key is not one of this service's")
-        if admin and caller.role == "sampler":
-            raise ForbiddenError("this call needs the admin key, or a trainer's")
+        caller.check_role(role)
         return caller
 
     async def reload(self) -> set[str]:

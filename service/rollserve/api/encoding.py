@@ -190,7 +190,10 @@ def _json_pieces(value: Any) -> Iterator[bytes]:
 
 
 async def proto_pieces(kind: type[Message], data: Json) -> list[bytes]:
-    """Messages that follow each other are read as one, with their repeated fields joined."""
+    """Messages that follow each other are read as one, with their repeated fields joined.
+
+    protobuf serializes a message in one call, which held the loop for 0.66 s with 112 MiB.
+    """
     await breathe()
     lazy = {name: value for name, value in data.items() if _is_lazy(value)}
     plain = {name: value for name, value in data.items() if name not in lazy}

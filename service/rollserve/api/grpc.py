@@ -20,13 +20,12 @@ from rollserve.api.backlog import bounded_stream
 from rollserve.api.encoding import Json, group_data, proto_pieces, result_data, scores_data
 from rollserve.api.parsing import parse_body
 from rollserve.api.service import Service
-from rollserve.core import holds, limits
-from rollserve.core.caller import Caller
+from rollserve.core import calls, limits
+from rollserve.core.caller import Caller, Role
 from rollserve.core.pacing import offload
-from rollserve.core.policies import Push, Rollback, UploadRequest, WeightsPart
 from rollserve.core.requests import RolloutRequest, ScoreRequest
 from rollserve.core.results import RolloutStart
-from rollserve.core.schema import Output, parse
+from rollserve.core.schema import parse
 from rollserve.errors import (
     DRAINING_HEADER,
     NotFoundError,
@@ -43,7 +42,6 @@ from rollserve.proto.convert import (
     SERVICES,
     STATUS_CODES,
     from_message,
-    is_admin,
     read_message,
     read_rollout,
     read_scoring,
@@ -98,17 +96,15 @@ async def _encode(kind: type[Message], data: Json) -> _Encoded:
     return _Encoded(await offload(size // 1024, b"".join, pieces))
 
 
-def _unary(
-    handle: Callable[[Any, Any, Caller], Awaitable[Output | None]],
-) -> Callable[[Any, bytes, Any], Awaitable[Message]]:
-    described = METHODS[handle.__name__]
+def _unary(kind: type[calls.Call[Any]]) -> Callable[[Any, bytes, Any], Awaitable[Message]]:
+    described = METHODS[kind.__name__]
     asked, reply = GetMessageClass(described.input_type), GetMessageClass(described.output_type)
 
     async def method(self: "GrpcMethods", request: bytes, grpc_context: Any) -> Message:
         try:
-            caller = self._authorize(handle.__name__, grpc_context)
-            output = await handle(self, read_message(asked, request), caller)
-            return to_message(reply, output.wire() if output else {})
+            caller = self._authorize(grpc_context, kind.role)
+            call = parse(kind, from_message(read_message(asked, request)))
+            return to_message(reply, (await self.service.answer(call, caller)).wire())
         except Exception as error:
             _fail(grpc_context, error)
             return reply()
@@ -161,113 +157,6 @@ class GrpcMethods:
             _fail(grpc_context, error)
             return _Encoded(b"")
 
-    @_unary
-    async def Abort(self, request: pb.RolloutId, caller: Caller) -> Output:
-        return await self.service.ingress.abort(request.request_id, caller)
-
-    @_unary
-    async def ListRollouts(self, request: pb.Empty, caller: Caller) -> Output:
-        return await self.service.registry(caller).list_rollouts()
-
-    @_unary
-    async def ListUploads(self, request: pb.Empty, caller: Caller) -> Output:
-        return await self.service.registry(caller).list_uploads()
-
-    @_unary
-    async def Push(self, request: pb.PushRequest, caller: Caller) -> Output:
-        given = from_message(request)
-        weights = given.pop("weights")
-        return await self.service.registry(caller).push(parse(Push, given), weights)
-
-    @_unary
-    async def BeginUpload(self, request: pb.UploadRequest, caller: Caller) -> Output:
-        return await self.service.registry(caller).begin_upload(
-            parse(UploadRequest, from_message(request))
-        )
-
-    @_unary
-    async def PutPart(self, request: pb.Part, caller: Caller) -> None:
-        await self.service.registry(caller).put_part(request.upload_id, request.index, request.data)
-
-    @_unary
-    async def CommitUpload(self, request: pb.UploadId, caller: Caller) -> Output:
-        return await self.service.registry(caller).commit_upload(request.upload_id)
-
-    @_unary
-    async def CancelUpload(self, request: pb.UploadId, caller: Caller) -> None:
-        await self.service.registry(caller).cancel_upload(request.upload_id)
-
-    @_unary
-    async def ListPolicies(self, request: pb.Empty, caller: Caller) -> Output:
-        return await self.service.registry(caller).list_policies()
-
-    @_unary
-    async def GetPolicy(self, request: pb.PolicyName, caller: Caller) -> Output:
-        return await self.service.registry(caller).policy(request.name)
-
-    @_unary
-    async def GetVersion(self, request: pb.VersionName, caller: Caller) -> Output:
-        return await self.service.registry(caller).version(request.name, request.version)
-
-    @_unary
-    async def GetWeights(self, request: pb.WeightsRequest, caller: Caller) -> Output:
-        registry = self.service.registry(caller)
-        return WeightsPart(
-            data=await registry.read_part(request.name, request.version, request.part)
-        )
-
-    @_unary
-    async def DeletePolicy(self, request: pb.PolicyName, caller: Caller) -> Output:
-        return await self.service.registry(caller).delete_policy(request.name)
-
-    @_unary
-    async def Rollback(self, request: pb.RollbackRequest, caller: Caller) -> Output:
-        given = from_message(request)
-        return await self.service.registry(caller).rollback(
-            given.pop("name"), parse(Rollback, given)
-        )
-
-    @_unary
-    async def PauseFleet(self, request: pb.PauseRequest, caller: Caller) -> Output:
-        return await self.service.registry(caller).pause(
-            parse(holds.PauseRequest, from_message(request))
-        )
-
-    @_unary
-    async def ResumeFleet(self, request: pb.Empty, caller: Caller) -> Output:
-        return await self.service.registry(caller).pause(None)
-
-    @_unary
-    async def AddPin(self, request: pb.PinRequest, caller: Caller) -> Output:
-        return await self.service.registry(caller).pin(
-            parse(holds.PinRequest, from_message(request))
-        )
-
-    @_unary
-    async def ListPins(self, request: pb.Empty, caller: Caller) -> Output:
-        return await self.service.registry(caller).list_pins()
-
-    @_unary
-    async def DeletePin(self, request: pb.PinId, caller: Caller) -> Output:
-        return await self.service.registry(caller).unpin(request.pin_id)
-
-    @_unary
-    async def AddReservation(self, request: pb.ReservationRequest, caller: Caller) -> Output:
-        asked = parse(holds.ReservationRequest, from_message(request))
-        return await self.service.registry(caller).reserve(asked)
-
-    @_unary
-    async def ListReservations(self, request: pb.Empty, caller: Caller) -> Output:
-        return await self.service.registry(caller).list_reservations()
-
-    @_unary
-    async def DeleteReservation(self, request: pb.ReservationId, caller: Caller) -> Output:
-        return await self.service.registry(caller).unreserve(request.reservation_id)
-
-    @_unary
-    async def GetStatus(self, request: pb.Empty, caller: Caller) -> Output:
-        return await self.service.registry(caller).status()
-
     async def Check(self, request: Any, grpc_context: Any) -> Any:
         if request.service not in _HEALTH_NAMES:
             _fail(grpc_context, NotFoundError("there is no such service"))
@@ -286,7 +175,7 @@ class GrpcMethods:
         return _Health.SERVING if self.service.ingress.ready else _Health.NOT_SERVING
 
     async def _open(self, method: str, body: bytes, context: Any) -> rollout.Rollout:
-        caller, received_at = self._authorize(method, context), time.monotonic()
+        caller, received_at = self._authorize(context), time.monotonic()
         if len(body) > limits.REQUEST_BYTES:
             raise TooLargeError(f"the request is over {limits.REQUEST_BYTES // limits.MIB} MiB")
         if method == "Score":
@@ -296,6 +185,11 @@ class GrpcMethods:
             request = await parse_body(RolloutRequest, read_rollout, body)
         return rollout.Rollout(self.service.ingress, request, caller, received_at)
 
-    def _authorize(self, method: str, context: Any) -> Caller:
-        authorization = dict(context.invocation_metadata()).get("authorization")
-        return self.service.auth.check(authorization, is_admin(method))
+    def _authorize(self, context: Any, role: Role = "sampler") -> Caller:
+        return self.service.auth.check(
+            dict(context.invocation_metadata()).get("authorization"), role
+        )
+
+
+for _name, _kind in calls.BY_NAME.items():
+    setattr(GrpcMethods, _name, _unary(_kind))

@@ -20,8 +20,8 @@ from rollserve.api.auth import Auth
 from rollserve.api.encoding import is_last, json_chunks
 from rollserve.api.parsing import parse_body
 from rollserve.api.service import Service
-from rollserve.core import limits
-from rollserve.core.caller import Caller
+from rollserve.core import calls, limits
+from rollserve.core.caller import Caller, Role
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.results import ErrorInfo, ErrorReply
 from rollserve.core.schema import Output, parse_json
@@ -104,7 +104,7 @@ class Call(Request):
 
     def __init__(self, request: Request, caller: Caller, limit: int, body_model: Any) -> None:
         self.service: Service = request.app.state.service
-        self.caller, self.registry = caller, self.service.registry(caller)
+        self.caller = caller
         self._received_at = time.monotonic()
         self._body_model = body_model
         received = 0
@@ -125,6 +125,10 @@ class Call(Request):
         decode = partial(parse_json, what="the body")
         return await parse_body(self._body_model, decode, await self.body())
 
+    async def answer(self, call: calls.Call[calls.R]) -> calls.R:
+        output: calls.R = await self.service.answer(call, self.caller)
+        return output
+
     def rollout(self, request: RolloutRequest, live: bool = False) -> Rollout:
         return Rollout(self.service.ingress, request, self.caller, self._received_at, live)
 
@@ -142,7 +146,6 @@ class GuardedRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        admin = not self.path.startswith(_SAMPLING_PATHS)
         limit = limits.MULTIPART_BYTES if self.path.endswith("/versions") else limits.REQUEST_BYTES
         declared = self.body_field.field_info.annotation if self.body_field else None
         body_model = next(iter(get_args(declared)), declared)
@@ -150,7 +153,7 @@ class GuardedRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             try:
                 auth: Auth = request.app.state.service.auth
-                caller = auth.check(self.authorization(request), admin)
+                caller = auth.check(self.authorization(request), self.role)
                 return await handle(Call(request, caller, limit, body_model))
             except Exception as error:
                 refusal = self.refuse(error)
@@ -161,6 +164,10 @@ class GuardedRoute(APIRoute):
         return guarded
 
     refuse = staticmethod(error_reply)
+
+    @property
+    def role(self) -> Role:
+        return "sampler" if self.path.startswith(_SAMPLING_PATHS) else "admin"
 
     @staticmethod
     def authorization(request: Request) -> str | None:

@@ -1,14 +1,15 @@
 """What the protocols share."""
 
 import asyncio
-from typing import cast
+from typing import Any
 
 from rollserve import logs
 from rollserve.api.auth import Auth
-from rollserve.api.pushes import DirectRegistry
-from rollserve.api.rights import LimitedRegistry
+from rollserve.core import calls
 from rollserve.core.caller import Caller
+from rollserve.core.schema import Output
 from rollserve.ingress.ingress import Fleet, Ingress
+from rollserve.ingress.receiver import Receiver
 from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
 
@@ -22,13 +23,26 @@ class Service:
         self.settings = settings
         self.auth = Auth(settings)
         self.ingress = Ingress(settings, registry, fleet)
-        self.metrics = lambda: registry.metrics()
-        self._registry = cast(Registry, DirectRegistry(settings, registry, node))
+        self.registry = registry
+        self._receiver = Receiver(settings, registry, node)
 
-    def registry(self, caller: Caller) -> Registry:
-        if caller.role == "admin":
-            return self._registry
-        return cast(Registry, LimitedRegistry(self._registry, caller))
+    async def answer(self, call: calls.Call[Any], caller: Caller) -> Any:
+        """`auth` has held the caller to the call's role."""
+        match call:
+            case calls.Abort():
+                return await self.ingress.abort(call.request_id, caller)
+            case calls.Push():
+                return await self._receiver.push(call, caller)
+            case calls.BeginUpload():
+                return await self._receiver.begin(call, caller)
+            case calls.PutPart():
+                await self._receiver.put_part(call.upload_id, call.index, call.data, caller)
+                return Output()
+            case calls.CommitUpload():
+                return await self._receiver.commit(call.upload_id, caller)
+            case calls.GetWeights():
+                return await self._receiver.read_part(call, caller)
+        return await self.registry.admin.answer(call, caller)
 
     async def keep_up(self) -> None:
         await asyncio.gather(self.ingress.keep_up(), logs.repeat(self._follow_keys, _KEYS_SECONDS))

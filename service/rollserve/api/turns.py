@@ -23,7 +23,7 @@ from rollserve.api.openai.requests import ChatRequest, Extensions
 from rollserve.core.pacing import offload
 from rollserve.core.schema import parse
 from rollserve.errors import BadRequestError, quote
-from rollserve.ingress.chat_prefix import ID_FIELDS
+from rollserve.ingress.chat_history import ID_FIELDS
 
 
 class TurnRequest(Extensions):

@@ -51,6 +51,7 @@ def push(
     draft: Path | None = None,
     metadata: str = "{}",
     expected_version: int | None = None,
+    check_base: bool = True,
     common: Common = DEFAULTS,
 ) -> None:
     """Publish a PEFT adapter, or a whole model, as a policy's next version.
@@ -61,6 +62,7 @@ def push(
         draft: An Eagle3 draft's folder, to go with a whole model.
         metadata: A JSON object to keep with the version.
         expected_version: Publish only if this is the newest version. 0 means that there is none.
+        check_base: Refuse an adapter that was trained on another base than the service's.
     """
     errors = Console(stderr=True)
     columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
@@ -73,6 +75,7 @@ def push(
             draft=draft,
             metadata=json_object(metadata, "--metadata"),
             expected_version=expected_version,
+            check_base=check_base,
             progress=lambda sent, total: bar.update(task, completed=sent, total=total),
         )
     common.show({"policy": name, "version": version}, f"Published {name}@{version}")

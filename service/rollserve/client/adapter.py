@@ -10,11 +10,12 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from rollserve.client.payload import Payload, Taker, spec_of, values_in_file
+from rollserve.client import base_samples
+from rollserve.client.payload import Payload, Taker
 from rollserve.core.schema import parse_json
 from rollserve.errors import BadRequestError
 from rollserve.weights import frozen
-from rollserve.weights.tensors import TensorSpec, unwrapped
+from rollserve.weights.tensors import unwrapped
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -52,13 +53,11 @@ def _from_folder(folder: Path, config: Any, taker: Taker) -> Payload:
         config = parse_json(path.read_bytes(), str(path))
     if tensors is None:
         return open_adapter(_unpickled(pickled), config, taker)
-    samples = {
-        frozen.plain_name(spec.name): _sample(spec, values_in_file(spec, read, wanted))
-        for spec, read in tensors
-        if frozen.is_embedding(spec.name) and (wanted := frozen.elements(spec))
-    }
+    samples = base_samples.from_file(
+        [each for each in tensors if frozen.is_embedding(each[0].name)]
+    )
     own = [each for each in tensors if not frozen.is_embedding(each[0].name)]
-    return Payload(_with_samples(config, samples), own, taker.watch)
+    return Payload(_with_samples(config, samples, taker, whole=False), own, taker.watch)
 
 
 def _unpickled(path: Path) -> Mapping[str, Any]:
@@ -75,18 +74,12 @@ def _unpickled(path: Path) -> Mapping[str, Any]:
 
 def _from_tensors(tensors: Mapping[str, Any], config: Any, taker: Taker, whole: bool) -> Payload:
     """A `whole` model's state dict has all the frozen weights, and PEFT may add the embeddings."""
-    own, samples = {}, {}
+    own, base = dict[str, Any](), dict[str, Any]()
     for name, tensor in tensors.items():
-        if ".lora_" in name or not (whole or frozen.is_embedding(name)):
-            own[name] = tensor
-        elif (spec := spec_of(name, tensor)) and (wanted := frozen.elements(spec)):
-            samples[frozen.plain_name(name)] = _sample(spec, tensor.reshape(-1)[wanted].tolist())
-    return Payload(_with_samples(config, samples), taker.take(own), taker.watch)
-
-
-def _sample(spec: TensorSpec, values: list[float]) -> int | list[float]:
-    rounded = ".base_layer.weight" in spec.name and abs(sum(values)) < float("inf")
-    return values[: frozen.VALUES] if rounded else frozen.checksum(spec, values)
+        is_own = ".lora_" in name or not (whole or frozen.is_embedding(name))
+        (own if is_own else base)[name] = tensor
+    samples = base_samples.from_tensors(base, taker)
+    return Payload(_with_samples(config, samples, taker, whole), taker.take(own), taker.watch)
 
 
 def _read_model(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -145,8 +138,15 @@ def _with_scales(config: dict[str, Any], scales: dict[str, tuple[int, float]]) -
     return config | {"lora_alpha": usual, "alpha_pattern": pattern}
 
 
-def _with_samples(config: Any, samples: dict[str, Any]) -> dict[str, Any]:
-    return _plain(config) | ({frozen.CONFIG_KEY: samples} if samples else {})
+def _with_samples(
+    config: Any, samples: dict[str, Any], taker: Taker, whole: bool
+) -> dict[str, Any]:
+    plain = _plain(config)
+    if not taker.checks_base:
+        return plain | {frozen.CONFIG_KEY: False}
+    if not whole:
+        samples |= base_samples.from_checkpoint(plain.get("base_model_name_or_path"))
+    return ({frozen.CONFIG_KEY: samples} if samples else {}) | plain
 
 
 def _plain(config: Any) -> dict[str, Any]:

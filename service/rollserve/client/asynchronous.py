@@ -1,7 +1,7 @@
 """The SDK for asyncio."""
 
 import os
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -21,34 +21,13 @@ from rollserve.client.rollout import (
     read_score,
 )
 from rollserve.client.transport import Transport
-from rollserve.client.upload import Progress
-from rollserve.core.holds import (
-    Pause,
-    PauseMode,
-    PauseRequest,
-    Pin,
-    PinList,
-    PinRequest,
-    Reservation,
-    ReservationList,
-    ReservationRequest,
-)
-from rollserve.core.policies import (
-    PolicyInfo,
-    PolicyList,
-    Published,
-    Rollback,
-    UploadInfo,
-    UploadList,
-    VersionInfo,
-    check_identifier,
-    check_name,
-    check_rollout_name,
-)
+from rollserve.core import calls
+from rollserve.core.holds import PauseMode, Pin, Reservation
+from rollserve.core.policies import PolicyInfo, UploadInfo, VersionInfo
 from rollserve.core.requests import Batch
 from rollserve.core.results import Group, RolloutEvent, Score
-from rollserve.core.schema import Input, parse
-from rollserve.core.status import RolloutInfo, RolloutList, Status
+from rollserve.core.schema import parse
+from rollserve.core.status import RolloutInfo, Status
 from rollserve.errors import NotFoundError
 
 RETRY_SECONDS = 60.0
@@ -63,11 +42,6 @@ def _connect(endpoint: Endpoint) -> Transport:
     from rollserve.client.rest import RestTransport
 
     return RestTransport(endpoint)
-
-
-def _checked(kind: type[Input], **fields: Any) -> dict[str, Any]:
-    """Also fills in the id under which a retry takes effect only once."""
-    return parse(kind, fields).model_dump(exclude_none=True)
 
 
 class AsyncClient:
@@ -111,38 +85,43 @@ class AsyncClient:
             await self._transport.close()
 
     async def push(
-        self,
-        policy: str,
-        weights: Any,
-        config: Any = None,
-        *,
-        draft: Any = None,
-        metadata: Mapping[str, Any] | None = None,
-        expected_version: int | None = None,
-        progress: Progress | None = None,
+        self, policy: str, weights: Any, config: Any = None, **options: Unpack[PushOptions]
     ) -> int:
-        """Tensors are read while they upload, so an optimizer step meanwhile fails the push."""
-        fields = {"policy": policy, "metadata": metadata, "expected_version": expected_version}
-        return await self._pusher.push(fields, (weights, config, draft), progress)
+        """Publishes a PEFT model's adapter, a folder, or a state dict with its `config`.
+
+        A service with `full_weights` takes a transformers model, its folder or its state dict
+        instead, and in the same forms an Eagle3 `draft`. With FSDP2, every rank calls this.
+
+        Returns the new version once it is durable. Tensors are read while they upload, so an
+        optimizer step meanwhile fails the push. `progress` is called with the bytes sent and
+        their total; without it, a slow upload reports on standard error. `check_base=False` says
+        that the adapter is meant to be served on another base than it was trained on.
+        """
+        return await self._pusher.push(policy, weights, config, options)
 
     async def start_push(
         self, policy: str, weights: Any, config: Any = None, **options: Unpack[PushOptions]
     ) -> StartedPush:
-        fields: dict[str, Any] = {"policy": policy, **options}
-        draft, progress = fields.pop("draft", None), fields.pop("progress", None)
-        return await self._pusher.start(fields, (weights, config, draft), progress)
+        """`push` that copies the tensors to the host and returns, so that training can go on.
+
+        It first waits for the last one to that policy. With FSDP2, only rank 0 gets the version.
+        """
+        return await self._pusher.start(policy, weights, config, options)
 
     async def pull(self, policy: str, folder: str | os.PathLike[str]) -> VersionInfo:
+        """Writes `name@7`, or the newest of `name`, as a folder that PEFT or transformers loads."""
         return await pull(self._call, policy, Path(folder))
 
     async def rollout(
         self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]
     ) -> Groups:
+        """One group for each prompt. A prompt that fails has an `error`; if all do, it raises."""
         return await self._gather(build_batch(prompts, options))
 
     async def stream(
         self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]
     ) -> AsyncGenerator[Group]:
+        """Yields groups as they finish. Closing it aborts the rest."""
         async with aclosing(self._events(build_batch(prompts, options))) as events:
             async for event in events:
                 if event.group is not None:
@@ -151,78 +130,88 @@ class AsyncClient:
     async def score(
         self, sequences: Iterable[PromptLike], **options: Unpack[ScoreOptions]
     ) -> list[Score]:
+        """Each token's logprob, for each sequence. One that fails has an `error`."""
         groups = await self._gather(build_scoring(sequences, options))
         return [read_score(group, groups._versions.get(group.index, 0)) for group in groups]
 
     async def abort(self, request_id: str) -> bool:
-        found = await self._remove("Abort", request_id=check_rollout_name(request_id))
+        """Ends a rollout, whose caller gets its partial samples. False if none was running."""
+        found = await self._remove(calls.Abort, request_id=request_id)
         if found or not (own := [run for run, its in self._running.items() if its == request_id]):
             return found
         # Its request may be on its way, or may have arrived just now.
         for run in own:
             run.abort()
-        await self._remove("Abort", request_id=request_id)
+        await self._remove(calls.Abort, request_id=request_id)
         return True
 
     async def rollouts(self) -> list[RolloutInfo]:
-        return RolloutList(**await self._call("ListRollouts")).rollouts
+        """Those that are running or waiting in the whole fleet, oldest first."""
+        return (await self._call(calls.ListRollouts)).rollouts
 
     async def uploads(self) -> list[UploadInfo]:
-        return UploadList(**await self._call("ListUploads")).uploads
+        """The pushes that have begun and not ended."""
+        return (await self._call(calls.ListUploads)).uploads
 
     async def policies(self) -> list[PolicyInfo]:
-        return PolicyList(**await self._call("ListPolicies")).policies
+        return (await self._call(calls.ListPolicies)).policies
 
     async def policy(self, name: str) -> PolicyInfo:
-        return PolicyInfo(**await self._call("GetPolicy", name=check_name(name)))
+        return await self._call(calls.GetPolicy, name=name)
 
     async def delete_policy(self, name: str) -> None:
+        """Running rollouts finish, and a later push goes on with the policy's numbering."""
         # Never retried: a second try could delete what someone pushed after the first.
-        await self._transport.call("DeletePolicy", {"name": check_name(name)})
+        await self._transport.call(parse(calls.DeletePolicy, {"name": name}))
 
     async def rollback(
         self, name: str, version: int, *, expected_version: int | None = None
     ) -> int:
-        request = _checked(Rollback, version=version, expected_version=expected_version)
-        return Published(**await self._call("Rollback", name=check_name(name), **request)).version
+        """Publishes an earlier version again, or with 0 the base model. Returns the new version."""
+        fields = {"name": name, "version": version, "expected_version": expected_version}
+        return (await self._call(calls.Rollback, **fields)).version
 
     async def pause(self, mode: PauseMode = "wait", *, seconds: float = 600) -> None:
-        request = _checked(PauseRequest, mode=mode, seconds=seconds)
+        """Holds new rollouts in the whole fleet, until `resume` or for `seconds`.
+
+        Returns once the running ones have finished (`wait`), stand still (`keep`), or have ended
+        with what they had (`abort`).
+        """
         while True:
-            pause = Pause(**await self._call("PauseFleet", **request))
+            pause = await self._call(calls.PauseFleet, mode=mode, seconds=seconds)
             if pause.settled or pause.mode is None:
                 return
 
     async def resume(self) -> None:
-        await self._call("ResumeFleet")
+        await self._call(calls.ResumeFleet)
 
     async def pin(self, policy: str, *, seconds: float = 3600, pin_id: str | None = None) -> Pin:
-        request = _checked(PinRequest, policy=policy, seconds=seconds, pin_id=pin_id)
-        return Pin(**await self._call("AddPin", **request))
+        """Keeps retention off `name@7`, or off the newest of `name`. Its `pin_id` renews a pin."""
+        return await self._call(calls.AddPin, policy=policy, seconds=seconds, pin_id=pin_id)
 
     async def pins(self) -> list[Pin]:
-        return PinList(**await self._call("ListPins")).pins
+        return (await self._call(calls.ListPins)).pins
 
     async def unpin(self, pin_id: str) -> bool:
-        return await self._remove("DeletePin", pin_id=check_identifier(pin_id))
+        """False if there was no such pin."""
+        return await self._remove(calls.DeletePin, pin_id=pin_id)
 
     async def reserve(
         self, replicas: int, *, seconds: float = 3600, reservation_id: str | None = None
     ) -> Reservation:
-        request = _checked(
-            ReservationRequest, replicas=replicas, seconds=seconds, reservation_id=reservation_id
-        )
-        return Reservation(**await self._call("AddReservation", **request))
+        """Has replicas start ahead of a burst, and stay. It does not wait for them."""
+        fields = {"replicas": replicas, "seconds": seconds, "reservation_id": reservation_id}
+        return await self._call(calls.AddReservation, **fields)
 
     async def reservations(self) -> list[Reservation]:
-        return ReservationList(**await self._call("ListReservations")).reservations
+        return (await self._call(calls.ListReservations)).reservations
 
     async def unreserve(self, reservation_id: str) -> bool:
-        name = check_identifier(reservation_id)
-        return await self._remove("DeleteReservation", reservation_id=name)
+        """False if there was no such reservation."""
+        return await self._remove(calls.DeleteReservation, reservation_id=reservation_id)
 
     async def status(self) -> Status:
-        return Status(**await self._call("GetStatus"))
+        return await self._call(calls.GetStatus)
 
     async def _gather(self, batch: Batch) -> Groups:
         groups = Groups()
@@ -252,12 +241,13 @@ class AsyncClient:
         finally:
             del self._running[run]
 
-    async def _remove(self, rpc: str, **request: Any) -> bool:
+    async def _remove(self, kind: type[calls.Call[Any]], /, **fields: Any) -> bool:
         try:
-            await self._call(rpc, **request)
+            await self._call(kind, **fields)
         except NotFoundError:
             return False
         return True
 
-    async def _call(self, rpc: str, **request: Any) -> dict[str, Any]:
-        return await RetryBudget(self._retry_seconds).attempts()(self._transport.call, rpc, request)
+    async def _call(self, kind: type[calls.Call[calls.R]], /, **fields: Any) -> calls.R:
+        call = parse(kind, fields)  # That fills in the id under which retries take effect once.
+        return await RetryBudget(self._retry_seconds).attempts()(self._transport.call, call)

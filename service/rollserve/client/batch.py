@@ -21,6 +21,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from rollserve.client.retry import RetryBudget
 from rollserve.client.transport import Transport
 from rollserve.core import limits
+from rollserve.core.calls import Abort
 from rollserve.core.requests import Batch
 from rollserve.core.results import ErrorInfo, Group, RolloutEvent, RolloutStart, Sample
 from rollserve.core.tasks import Signal
@@ -240,7 +241,7 @@ class BatchRun:
             self._abort_cause = str(cause)
             if cause == "aborted" and self._start:  # A part may have started just after it.
                 with suppress(NotFoundError):
-                    await self._transport.call("Abort", {"request_id": self._start.request_id})
+                    await self._transport.call(Abort(request_id=self._start.request_id))
         await self._events.put(RolloutEvent(group=group))
 
     async def _give_up(self, missing: dict[int, None], cause: str) -> None:

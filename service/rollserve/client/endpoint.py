@@ -1,9 +1,7 @@
 """Which service to call, and with which keys."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import urlsplit
 
 from rollserve import keys
@@ -26,9 +24,8 @@ class Endpoint:
     api_key: str | None = field(repr=False)
     admin_key: str | None = field(repr=False)
 
-    def headers(self, admin: bool, request: Mapping[str, Any] = {}) -> dict[str, str]:
+    def headers(self, admin: bool = False) -> dict[str, str]:
         """Sends the weaker key where it will do."""
-        admin = admin or "/" in (request.get("request_id") or "")  # It names another key's rollout.
         key = (self.admin_key or self.api_key) if admin else (self.api_key or self.admin_key)
         return {"authorization": f"Bearer {key}"} if key else {}
 

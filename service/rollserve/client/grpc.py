@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from rollserve.client.endpoint import Endpoint
 from rollserve.client.transport import CALL_SECONDS, SILENCE_SECONDS
+from rollserve.core.calls import Call, R
 from rollserve.core.results import RolloutEvent
 from rollserve.errors import (
     DRAINING_HEADER,
@@ -19,7 +20,7 @@ from rollserve.errors import (
     UnavailableError,
     from_wire,
 )
-from rollserve.proto.convert import ERROR_CODE_KEY, METHODS, from_message, is_admin, to_message
+from rollserve.proto.convert import ERROR_CODE_KEY, METHODS, from_message, to_message
 
 _RECONNECT_MILLISECONDS = 2000
 
@@ -29,7 +30,7 @@ class GrpcTransport:
         self._endpoint = endpoint
 
     async def stream(self, request: dict[str, Any]) -> AsyncGenerator[RolloutEvent]:
-        call = self._start("StreamRollout", request, None)
+        call = self._start("StreamRollout", request, None, admin=False)
         try:
             while True:
                 with self._reaching():
@@ -41,9 +42,11 @@ class GrpcTransport:
         finally:
             call.cancel()
 
-    async def call(self, name: str, request: dict[str, Any]) -> dict[str, Any]:
+    async def call(self, call: Call[R]) -> R:
+        name, fields = type(call).__name__, call.model_dump(exclude_none=True)
         with self._reaching():
-            return from_message(await self._start(name, request, CALL_SECONDS))
+            reply = await self._start(name, fields, CALL_SECONDS, call.wants_admin_key)
+        return cast(R, call.reply(**from_message(reply)))
 
     async def close(self) -> None:
         await self._channel.close()
@@ -63,7 +66,7 @@ class GrpcTransport:
             )
         return grpc.aio.insecure_channel(endpoint.address, options)
 
-    def _start(self, name: str, request: dict[str, Any], seconds: float | None) -> Any:
+    def _start(self, name: str, request: dict[str, Any], seconds: float | None, admin: bool) -> Any:
         method = METHODS[name]
         kind: Any = (
             self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
@@ -74,7 +77,7 @@ class GrpcTransport:
             response_deserializer=GetMessageClass(method.output_type).FromString,
         )
         message = to_message(GetMessageClass(method.input_type), request)
-        metadata = tuple(self._endpoint.headers(is_admin(name), request).items())
+        metadata = tuple(self._endpoint.headers(admin).items())
         return stub(message, metadata=metadata, timeout=seconds)
 
     @contextmanager

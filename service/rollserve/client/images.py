@@ -15,7 +15,7 @@ def as_url(image: Any) -> str:
     if isinstance(image, str):
         return image
     if hasattr(image, "getexif"):
-        mode = "RGBA" if {"A", "a"} & {*image.mode} or "transparency" in image.info else "RGB"
+        mode = "RGBA" if image.has_transparency_data else "RGB"
         image.convert(mode).save(file := io.BytesIO(), "PNG", compress_level=1)
         image = file.getvalue()
     elif isinstance(image, os.PathLike):

@@ -1,6 +1,5 @@
 """What a push sends: a config, and a safetensors file that is read in any order. No torch."""
 
-import struct
 import sys
 import threading
 from bisect import bisect_right
@@ -20,7 +19,6 @@ from rollserve.weights.tensors import (
     ALL_DTYPE_NAMES,
     ALL_ITEM_BYTES,
     DTYPE_NAMES,
-    ITEM_BYTES,
     TensorSpec,
     encode_header,
     read_layout,
@@ -67,6 +65,8 @@ class Taker:
     """The engine's, for full weights."""
     copies: bool = False
     """At once, to the host, and not as they are sent."""
+    checks_base: bool = True
+    """Whether an adapter goes with samples of its base."""
     sharded_on: Any = None
     """The device, once a tensor had to be gathered from all ranks."""
     watch: Watch = field(default_factory=Watch)
@@ -77,12 +77,11 @@ class Taker:
         return self.sharded_on is None or sys.modules["torch"].distributed.get_rank() == 0
 
     def take(self, tensors: Mapping[str, Any]) -> Tensors:
-        copying = Watch()
+        copying, specs = Watch(), [_spec(name, tensor) for name, tensor in tensors.items()]
         for name, tensor in tensors.items():
-            _spec(name, tensor)
             copied = self.copies or hasattr(tensor, "full_tensor")
             (copying if copied else self.watch).tensor(name, tensor)
-        taken = [self._take(name, tensor) for name, tensor in tensors.items()]
+        taken = [self._take(spec, tensors[spec.name]) for spec in specs]
         copying.check()
         return taken
 
@@ -95,13 +94,17 @@ class Taker:
             return tensor.copy()
         return tensor.detach().to("cpu", self._sent_dtype(name, tensor), copy=True)
 
-    def _take(self, name: str, tensor: Any) -> tuple[TensorSpec, Read]:
-        spec = _spec(name, tensor)
+    def gather(self, shard: Any) -> Any:
+        self.sharded_on = shard.device
+        return shard.detach().full_tensor()
+
+    def _take(self, spec: TensorSpec, tensor: Any) -> tuple[TensorSpec, Read]:
+        name = spec.name
         if not hasattr(tensor, "detach"):
             return spec, partial(_read_tensor, tensor.copy() if self.copies else tensor, None)
         dtype = self._sent_dtype(name, tensor)
         if sharded := hasattr(tensor, "full_tensor"):
-            self.sharded_on, tensor = tensor.device, tensor.detach().full_tensor()
+            tensor = self.gather(tensor)
         if sharded or self.copies:
             tensor = self.host_copy(name, tensor) if self.sends else None
         read = _read_tensor if spec.size > _SMALL_BYTES else _read_in_turn
@@ -128,21 +131,10 @@ def in_file(path: Path) -> Tensors:
     ]
 
 
-def values_in_file(spec: TensorSpec, read: Read, wanted: slice) -> list[float]:
-    data, width = read(0, spec.size), ITEM_BYTES[spec.dtype]
-    # A bfloat16 is the upper half of a float32.
-    padding, form = (
-        bytes(2 * (spec.dtype == "BF16")),
-        {"F64": "<d", "F16": "<e"}.get(spec.dtype, "<f"),
-    )
-    starts = range(0, len(data), width)[wanted]
-    return [struct.unpack(form, padding + data[at : at + width])[0] for at in starts]
-
-
 def spec_of(name: str, tensor: Any) -> TensorSpec | None:
-    """None for what cannot be read here: it is sharded, quantized, or has no values."""
+    """None for what cannot be read here: it has another dtype, or no values."""
     try:
-        return None if hasattr(tensor, "full_tensor") else _spec(name, tensor)
+        return _spec(name, tensor)
     except BadRequestError:
         return None
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from rollserve.client.payload import Payload, Tensors, in_file
 from rollserve.client.watch import Watch
+from rollserve.core import calls
 from rollserve.core.policies import (
     DRAFT,
     FULL_WEIGHTS,
-    PolicyInfo,
     VersionDetail,
     VersionInfo,
     split_reference,
@@ -23,7 +23,7 @@ from rollserve.weights.lora_keys import peft_key, read_key
 from rollserve.weights.parts import Verifier
 from rollserve.weights.tensors import unwrapped
 
-Call = Callable[..., Awaitable[dict[str, Any]]]
+Call = Callable[..., Awaitable[Any]]
 
 _PARTS_AT_ONCE = 4
 
@@ -31,8 +31,8 @@ _PARTS_AT_ONCE = 4
 async def pull(call: Call, policy: str, folder: Path) -> VersionInfo:
     (name, number), folder = split_reference(policy), folder.expanduser()  # noqa: ASYNC240
     if number is None:
-        number = PolicyInfo(**await call("GetPolicy", name=name)).version
-    found = VersionDetail(**await call("GetVersion", name=name, version=number))
+        number = (await call(calls.GetPolicy, name=name)).version
+    found = await call(calls.GetVersion, name=name, version=number)
     try:
         await asyncio.to_thread(folder.mkdir, parents=True, exist_ok=True)
         # What the folder held stays until all is there.
@@ -49,10 +49,12 @@ async def _download(call: Call, name: str, found: VersionDetail, path: Path) -> 
     with path.open("wb") as file:
         for first in range(0, found.parts, _PARTS_AT_ONCE):
             indices = range(found.parts)[first : first + _PARTS_AT_ONCE]
-            asked = (call("GetWeights", name=name, version=found.version, part=i) for i in indices)
+            asked = (
+                call(calls.GetWeights, name=name, version=found.version, part=i) for i in indices
+            )
             for part in await asyncio.gather(*asked):
-                await asyncio.to_thread(file.write, part["data"])
-                await asyncio.to_thread(verifier.update, part["data"])
+                await asyncio.to_thread(file.write, part.data)
+                await asyncio.to_thread(verifier.update, part.data)
     if not verifier.matches:
         raise RollserveError(f"the weights of {name}@{found.version} are corrupt")
 

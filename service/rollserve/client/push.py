@@ -14,7 +14,8 @@ from rollserve.client.transport import Transport
 from rollserve.client.upload import Baseline, Progress, Uploader
 from rollserve.client.weights import is_whole_model, open_weights
 from rollserve.core import limits
-from rollserve.core.policies import FULL_WEIGHTS, Published, Push
+from rollserve.core.calls import GetStatus
+from rollserve.core.policies import FULL_WEIGHTS, NewVersion
 from rollserve.core.results import ErrorInfo
 from rollserve.core.schema import parse
 from rollserve.core.status import Status
@@ -22,15 +23,13 @@ from rollserve.errors import RollserveError, UnavailableError
 
 _REPORT_SECONDS = 5.0
 
-Weights = tuple[Any, Any, Any]
-"""With their config and draft."""
-
 
 class PushOptions(TypedDict, total=False):
     draft: Any
     metadata: Mapping[str, Any] | None
     expected_version: int | None
     progress: Progress | None
+    check_base: bool
 
 
 class StartedPush(asyncio.Task[int | None]):
@@ -62,10 +61,8 @@ class Pusher:
         self._baseline: Baseline = {}
         self._started: dict[str, StartedPush] = {}
 
-    async def push(
-        self, fields: dict[str, Any], weights: Weights, progress: Progress | None
-    ) -> int:
-        send = await self._prepare(fields, weights, taker := Taker(), progress)
+    async def push(self, policy: str, weights: Any, config: Any, options: PushOptions) -> int:
+        send = await self._prepare(policy, weights, config, options, taker := Taker())
         if taker.sharded_on is None:
             return await send()
         outcome: list[Any] = [ErrorInfo(code="internal", message="the first rank's push failed")]
@@ -82,14 +79,14 @@ class Pusher:
         return int(outcome[0])
 
     async def start(
-        self, fields: dict[str, Any], weights: Weights, progress: Progress | None
+        self, policy: str, weights: Any, config: Any, options: PushOptions
     ) -> StartedPush:
-        send = await self._prepare(fields, weights, taker := Taker(copies=True), progress)
+        send = await self._prepare(policy, weights, config, options, taker := Taker(copies=True))
 
         async def finish() -> int | None:
             return await send() if taker.sends else None
 
-        self._started[fields["policy"]] = task = StartedPush(finish())
+        self._started[policy] = task = StartedPush(finish())
         return task
 
     async def wait(self) -> None:
@@ -104,18 +101,21 @@ class Pusher:
                 raise error
 
     async def _prepare(
-        self, fields: dict[str, Any], weights: Weights, taker: Taker, progress: Progress | None
+        self, policy: str, weights: Any, config: Any, options: PushOptions, taker: Taker
     ) -> Callable[[], Awaitable[int]]:
-        push, retries = parse(Push, fields | {"config": {}}), RetryBudget(self._retry_seconds)
+        fields: dict[str, Any] = {"policy": policy, **options}
+        draft, progress = fields.pop("draft", None), fields.pop("progress", None)
+        taker.checks_base = fields.pop("check_base", True)
+        push, retries = parse(NewVersion, fields | {"config": {}}), RetryBudget(self._retry_seconds)
         if earlier := self._started.get(push.policy):
             await asyncio.wait([earlier])
         tied = False
-        if weights[1] is None and await asyncio.to_thread(is_whole_model, weights[0]):
+        if config is None and await asyncio.to_thread(is_whole_model, weights):
             status: Status = await retries.attempts()(self._status)
             taker.dtype, tied = status.dtype, status.tied_head
         try:
-            payload = await asyncio.to_thread(open_weights, *weights, taker, tied)
-            push = parse(Push, fields | {"config": payload.config})
+            payload = await asyncio.to_thread(open_weights, weights, config, draft, taker, tied)
+            push = parse(NewVersion, fields | {"config": payload.config})
             self._raise_unheard_failure()  # Only now, since every rank must take part in gathering.
         except RollserveError as error:
             if taker.sharded_on is None or (taker.copies and taker.sends):
@@ -131,30 +131,23 @@ class Pusher:
         )
 
     async def _status(self) -> Status:
-        status = Status(**await self._transport.call("GetStatus", {}))
+        status = await self._transport.call(GetStatus())
         if status.limits is None:
             raise UnavailableError("the first replica is still starting")
         return status
 
     async def _send(
-        self, push: Push, payload: Payload, progress: Progress, retries: RetryBudget
+        self, push: NewVersion, payload: Payload, progress: Progress, retries: RetryBudget
     ) -> int:
-        request, baseline = push.model_dump(exclude_none=True), None
+        baseline = None
         if self._deltas and payload.config == FULL_WEIGHTS:
             baseline, self._baseline = self._baseline, {}  # No two pushes share it.
         try:
             async for attempt in retries.attempts():
                 with attempt:
-                    if payload.size > limits.PART_BYTES:
-                        reply = await self._uploader.send(request, payload, baseline, progress)
-                    else:
-                        whole = bytes(await asyncio.to_thread(payload.read, 0, payload.size))
-                        await asyncio.to_thread(payload.check_unchanged)
-                        reply = await self._transport.call("Push", request | {"weights": whole})
-                        progress(payload.size, payload.size)
+                    published = await self._uploader.send(push, payload, baseline, progress)
         finally:
             self._baseline = baseline or self._baseline
-        published = Published.model_validate(reply)
         for warning in published.warnings or []:
             warnings.warn(f"pushing {push.policy}: {warning}", stacklevel=2)
         return published.version

@@ -4,7 +4,7 @@ import json
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import httpx
 from pydantic import ValidationError
@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from rollserve.client.endpoint import Endpoint
 from rollserve.client.transport import CALL_SECONDS, CONNECT_SECONDS, SILENCE_SECONDS
+from rollserve.core.calls import Call, GetWeights, PutPart, R
 from rollserve.core.results import ErrorReply, Group, RolloutEvent, RolloutStart
 from rollserve.errors import (
     DRAINING_HEADER,
@@ -21,32 +22,6 @@ from rollserve.errors import (
     from_wire,
     quote,
 )
-
-_ROUTES = {
-    "Abort": ("DELETE", "/v1/rollouts/{request_id}"),
-    "ListRollouts": ("GET", "/admin/rollouts"),
-    "ListUploads": ("GET", "/admin/uploads"),
-    "Push": ("POST", "/admin/policies/{policy}/versions"),
-    "BeginUpload": ("POST", "/admin/uploads"),
-    "PutPart": ("PUT", "/admin/uploads/{upload_id}/parts/{index}"),
-    "CommitUpload": ("POST", "/admin/uploads/{upload_id}/commit"),
-    "CancelUpload": ("DELETE", "/admin/uploads/{upload_id}"),
-    "ListPolicies": ("GET", "/admin/policies"),
-    "GetPolicy": ("GET", "/admin/policies/{name}"),
-    "GetVersion": ("GET", "/admin/policies/{name}/versions/{version}"),
-    "GetWeights": ("GET", "/admin/policies/{name}/versions/{version}/weights?part={part}"),
-    "DeletePolicy": ("DELETE", "/admin/policies/{name}"),
-    "Rollback": ("POST", "/admin/policies/{name}/rollback"),
-    "PauseFleet": ("POST", "/admin/pause"),
-    "ResumeFleet": ("POST", "/admin/resume"),
-    "AddPin": ("POST", "/admin/pins"),
-    "ListPins": ("GET", "/admin/pins"),
-    "DeletePin": ("DELETE", "/admin/pins/{pin_id}"),
-    "AddReservation": ("POST", "/admin/reservations"),
-    "ListReservations": ("GET", "/admin/reservations"),
-    "DeleteReservation": ("DELETE", "/admin/reservations/{reservation_id}"),
-    "GetStatus": ("GET", "/admin/status"),
-}
 
 
 class RestTransport:
@@ -67,7 +42,7 @@ class RestTransport:
                 "POST",
                 "/v1/rollouts",
                 content=to_json(request | {"stream": True}),
-                headers=self._endpoint.headers(admin=False) | {"content-type": "application/json"},
+                headers=self._endpoint.headers() | {"content-type": "application/json"},
                 timeout=httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
             ) as response:
                 await _raise_for_error(response)
@@ -81,29 +56,23 @@ class RestTransport:
                     elif name == b"error":
                         raise ErrorReply.model_validate_json(data).error.exception()
 
-    async def call(self, name: str, request: dict[str, Any]) -> dict[str, Any]:
-        method, path = _ROUTES[name]
-        headers = self._endpoint.headers(path.startswith("/admin"), request)
-        body: dict[str, Any] = {}
-        if name == "Push":
-            headers["idempotency-key"] = request["idempotency_key"]
-            fields = request.keys() & {"config", "metadata", "expected_version"}
-            body["data"] = {field: json.dumps(request[field]) for field in fields}
-            body["files"] = {"weights": request["weights"]}
-        elif name == "PutPart":
-            body["content"] = request["data"]
-        elif fields := {key for key in request if f"{{{key}}}" not in path}:
-            body["json"] = {field: request[field] for field in fields}
+    async def call(self, call: Call[R]) -> R:
+        fields = call.model_dump(exclude_none=True)
+        rest = {name: value for name, value in fields.items() if f"{{{name}}}" not in call.path}
+        given: dict[str, Any] = {"params" if call.method == "GET" else "json": rest or None}
         with self._reaching():
             response = await self._http.request(
-                method, path.format(**request), headers=headers, **body
+                call.method,
+                call.path.format(**fields),
+                headers=self._endpoint.headers(call.wants_admin_key),
+                **{"content": call.data} if isinstance(call, PutPart) else given,
             )
         await _raise_for_error(response)
-        if name == "GetWeights":
-            return {"data": response.content}
         try:
-            return dict(response.json()) if response.content else {}
-        except ValueError:
+            if isinstance(call, GetWeights):
+                return cast(R, call.reply(data=response.content))
+            return cast(R, call.reply.model_validate_json(response.content or "{}"))
+        except ValidationError:
             raise RollserveError(f"{self._endpoint.url} does not answer like rollserve") from None
 
     async def close(self) -> None:

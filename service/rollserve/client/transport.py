@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Any, Protocol
 
+from rollserve.core.calls import Call, R
 from rollserve.core.results import RolloutEvent
 
 CONNECT_SECONDS = 10.0
@@ -16,7 +17,6 @@ class Transport(Protocol):
 
     def stream(self, request: dict[str, Any]) -> AsyncGenerator[RolloutEvent]: ...
 
-    async def call(self, name: str, request: dict[str, Any]) -> dict[str, Any]:
-        """Makes a unary call, by its name and with its fields in rollserve.proto."""
+    async def call(self, call: Call[R]) -> R: ...
 
     async def close(self) -> None: ...

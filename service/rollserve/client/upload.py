@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from rollserve.client.endpoint import Endpoint
 from rollserve.client.payload import Payload
 from rollserve.client.transport import Transport
-from rollserve.core import limits
+from rollserve.core import calls, limits
 from rollserve.core.data_port import Access, NoAnswerError
-from rollserve.core.policies import Upload
+from rollserve.core.policies import NewVersion, Published, Upload
+from rollserve.core.schema import parse
 from rollserve.errors import ConflictError, NotFoundError, RollserveError, UnavailableError
 from rollserve.weights import parts
 from rollserve.weights.tensors import LENGTH_BYTES
@@ -38,29 +39,31 @@ class Uploader:
         self._unreachable: set[tuple[str, int]] = set()
 
     async def send(
-        self, push: dict[str, Any], payload: Payload, baseline: Baseline | None, progress: Progress
-    ) -> dict[str, Any]:
-        request = push | {"size": payload.size, "header": payload.header[LENGTH_BYTES:].decode()}
+        self, push: NewVersion, payload: Payload, baseline: Baseline | None, progress: Progress
+    ) -> Published:
+        request = dict(push) | {
+            "size": payload.size,
+            "header": payload.header[LENGTH_BYTES:].decode(),
+        }
         count, base = limits.part_count(payload.size), {}
         if baseline and baseline.keys() == set(range(count)):
             base["base"] = parts.joint_digest(baseline[index].digest for index in range(count))
         elif baseline:
             baseline.clear()
-        upload = Upload(**await self._transport.call("BeginUpload", request | base))
-        target = {"upload_id": upload.upload_id}
+        upload = await self._transport.call(parse(calls.BeginUpload, request | base))
         try:
             await self._send_parts(upload, payload, baseline, progress)
             await asyncio.to_thread(payload.check_unchanged)
-            return await self._transport.call("CommitUpload", target)
+            return await self._transport.call(calls.CommitUpload(upload_id=upload.upload_id))
         except BaseException as error:
             if isinstance(error, NotFoundError):
                 raise UnavailableError(f"the service lost the upload: {error}") from error
             with suppress(RollserveError, TimeoutError):
-                cancelling = self._transport.call("CancelUpload", target)
+                cancelling = self._transport.call(calls.CancelUpload(upload_id=upload.upload_id))
                 await asyncio.wait_for(cancelling, _CANCEL_SECONDS)
             if not (isinstance(error, ConflictError) and upload.turn is not None and baseline):
                 raise
-            baseline.clear()  # Another version came between.
+            baseline.clear()  # Another version came between, or the last one is damaged.
         return await self.send(push, payload, baseline, progress)
 
     async def _send_parts(
@@ -80,8 +83,8 @@ class Uploader:
                     await run(threads, port.call, str(index), *frame)
                     return
                 port = None
-            part = {"upload_id": upload.upload_id, "index": index, "data": b"".join(frame)}
-            await self._transport.call("PutPart", part)
+            part = calls.PutPart(upload_id=upload.upload_id, index=index, data=b"".join(frame))
+            await self._transport.call(part)
 
         async def send() -> None:
             nonlocal sent

@@ -1,7 +1,7 @@
 """Who makes a call, and what its key allows."""
 
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, Field, StrictInt
 
@@ -32,6 +32,11 @@ class Caller(Input):
     share: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     min_priority: Annotated[StrictInt, Field(ge=-limits.PRIORITY, le=limits.PRIORITY)] = 0
     max_open_samples: Annotated[StrictInt, Field(ge=1)] | None = None
+
+    def check_role(self, weakest: Role) -> None:
+        if get_args(Role).index(self.role) < get_args(Role).index(weakest):
+            other = ", or a trainer's" if weakest == "trainer" else ""
+            raise ForbiddenError(f"this call needs the admin key{other}")
 
     def may_use(self, reference: str) -> bool:
         name = reference.partition("@")[0]

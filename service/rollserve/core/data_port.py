@@ -1,4 +1,5 @@
 """Plain HTTP on threads, for weights. Through Serve, each byte is copied several times.
+uvicorn reads a body in small pieces, and on two cores took 0.5 GiB/s where `http.server` takes 2.
 
 A port's owner gives out a token for one scope, such as an upload. A caller sends neither that token
 nor any weights until the port has shown that it knows the token: on another network, the same

@@ -14,8 +14,8 @@ _NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _REFERENCE = re.compile(r"([^@]*)(?:@([0-9]{1,9}))?")
 _IDENTIFIER = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,127}")
 
-_Expected = Annotated[StrictInt, Field(ge=0, lt=2**31)] | None
-_IdempotencyKey = Annotated[
+ExpectedVersion = Annotated[StrictInt, Field(ge=0, lt=2**31)] | None
+IdempotencyKey = Annotated[
     str, Field(min_length=1, max_length=256, default_factory=lambda: uuid.uuid4().hex)
 ]
 
@@ -82,33 +82,17 @@ DRAFT = "draft."
 """Among full weights, this begins the names of the draft model's tensors."""
 
 
-class Push(Input):
+class NewVersion(Input):
     """Everything about a push but its weights."""
 
     policy: Annotated[str, AfterValidator(check_name)]
     config: Annotated[dict[str, Any], bounded_json(limits.CONFIG_BYTES)]
     """PEFT's adapter_config.json, or {"full_weights": true}."""
     metadata: Metadata = Field(default_factory=dict)
-    expected_version: _Expected = None
+    expected_version: ExpectedVersion = None
     """Publish only if this is the policy's newest version. 0 means that it has none."""
-    idempotency_key: _IdempotencyKey
+    idempotency_key: IdempotencyKey
     """Pushes with one key publish once."""
-
-
-class UploadRequest(Push):
-    size: Annotated[StrictInt, Field(ge=1, lt=2**63)]
-    """The size of the safetensors file, in bytes."""
-    header: Annotated[str, Field(max_length=limits.HEADER_BYTES)] | None = None
-    """The SDK's own. With the file's header ahead, each part is checked and stored by itself."""
-    base: Annotated[str, Field(max_length=128)] | None = None
-    """The SDK's own: the digest of the weights that it could send a delta from."""
-
-
-class Rollback(Input):
-    version: Annotated[StrictInt, Field(ge=0, lt=2**31)]
-    """The version whose weights, config and metadata are published again. 0 is the base model."""
-    expected_version: _Expected = None
-    idempotency_key: _IdempotencyKey
 
 
 class Upload(Output):
@@ -140,7 +124,7 @@ class Published(Output):
     version: int
     digest: str
     warnings: list[str] | None = None
-    """Signs that the adapter is not the one that was meant."""
+    """Signs that the adapter is not what was meant."""
 
 
 class VersionInfo(Output):

@@ -1,4 +1,8 @@
-"""A sample's text, and where a stop string ends it."""
+"""A sample's text, and where a stop string ends it.
+
+tokenizers' DecodeStream holds back all of a token that ends inside a character. With it, a stop
+string that such a token completes would be found too late.
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -81,8 +81,9 @@ class Engine:
         if tensors:
             paths = checkpoint.folder / "config.json", checkpoint.folder / "generation_config.json"
             record.files = {each.name: each.read_text("utf-8") for each in paths if each.exists()}
-        if record.modules and not getattr(llm.model_config.hf_config, "quantization_config", None):
-            record.frozen = await asyncio.to_thread(sample_base, checkpoint.weights)
+        if record.modules:
+            quantized = bool(getattr(llm.model_config.hf_config, "quantization_config", None))
+            record.frozen = await asyncio.to_thread(sample_base, checkpoint.weights, quantized)
         loader = Loader(llm, record, fetch)
         await loader.prepare()
         reloader = Reloader(llm, record, checkpoint.weights, settings.hang_timeout_seconds)

@@ -1,4 +1,7 @@
-"""gpt-oss's message format. vLLM's parsers for it only raise, and leave the work to its server."""
+"""gpt-oss's message format. vLLM's parsers for it only raise, and leave the work to its server.
+
+openai-harmony downloads its vocabulary, which a replica without the internet cannot.
+"""
 
 import re
 import uuid

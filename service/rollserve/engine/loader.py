@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -26,15 +26,17 @@ Fetch = Callable[[VersionId], Awaitable[tuple[dict[str, Any], list[Any]]]]
 _STAGE_POLL_SECONDS = 0.005
 
 
-def sample_base(files: list[Path]) -> dict[str, FrozenTensor]:
+def sample_base(files: list[Path], quantized: bool) -> dict[str, FrozenTensor]:
+    """Quantizing may move scales into any other tensor, but leaves the embeddings."""
     found = {}
-    for path in (each for each in files if each.suffix == ".safetensors"):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                tensor = file.get_tensor(name)  # It is mapped, so only the sample is read.
-                spec = TensorSpec(name, DTYPE_CODES.get(tensor.dtype, ""), tuple(tensor.shape))
-                if (wanted := frozen.elements(spec)) is not None:
-                    found[frozen.plain_name(name)] = _frozen(spec, tensor.view(-1)[wanted])
+    for path in files:
+        safe = path.suffix == ".safetensors"
+        # Safetensors are mapped, so only the samples are read.
+        tensors = load_file(path) if safe else torch.load(path, "cpu", weights_only=True)
+        for name, tensor in tensors.items():
+            spec = TensorSpec(name, DTYPE_CODES.get(tensor.dtype, ""), tuple(tensor.shape))
+            if (wanted := frozen.elements(spec)) and (frozen.is_embedding(name) or not quantized):
+                found[frozen.plain_name(name)] = _frozen(spec, tensor.reshape(-1)[wanted])
     if "embed_tokens.weight" in found:  # A tied head is not saved.
         found.setdefault("lm_head.weight", found["embed_tokens.weight"])
     return found

@@ -13,7 +13,7 @@ from vllm.tool_parsers import ToolParserManager
 from rollserve.core.jobs import Finish, Format, ParseJob
 from rollserve.core.text import has_closed_reasoning, sample_text
 from rollserve.engine import harmony
-from rollserve.engine.patches.parsers import call_starts, finds_no_reasoning
+from rollserve.engine.patches.parsers import call_starts, finds_no_reasoning, spell_out_references
 from rollserve.errors import BadRequestError, StartError, quote
 from rollserve.settings import Settings
 
@@ -93,6 +93,7 @@ class Parsers:
         except ValueError as error:
             raise BadRequestError(f"tools are not in OpenAI's form: {quote(str(error))}") from None
         request.skip_special_tokens = skip_special
+        spell_out_references(request.tools)
         reasoning = self.reasoner(variables)
         tools = given and self._tools and self._tools(self._tokenizer, request.tools)
         for parser in filter(None, (reasoning, tools)):

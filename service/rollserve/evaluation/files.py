@@ -4,7 +4,6 @@ import csv
 import itertools
 import json
 import re
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -100,57 +99,29 @@ def _from_jsonl(file: TextIO) -> Records:
 
 
 def _from_csv(path: Path, file: TextIO, wanted: tuple[str, ...]) -> Records:
-    line, first = 1, file.readline()
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', first)
-    while first and (not first.strip(f"{_DELIMITERS} \n") or (declared and line == 1)):
-        line, first = line + 1, file.readline()
-    if not first:
+    skipped, header = 0, file.readline()
+    while header and re.fullmatch(rf'"?sep=."?\s*|[{_DELIMITERS}\s]*', header):
+        skipped, header = skipped + 1, file.readline()
+    if not header:
         return
     csv.field_size_limit(_ROW_CHARACTERS)
-    choices = "\t" * (path.suffix.lower() == ".tsv") + _DELIMITERS
-    headers = {
-        each: next(csv.reader([first], delimiter=each, skipinitialspace=True)) for each in choices
-    }
-    delimiter = max(choices, key=lambda each: bool({*map(plain_name, headers[each])} & {*wanted}))
-    _check_header(path, names := [name.strip() for name in headers[delimiter]], wanted)
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(_DELIMITERS, key=header.count)
     # Only if the header is spaced so is a space after a delimiter no part of the prompt.
-    for lines, cells in _split(file, delimiter, spaced=f"{delimiter} " in first):
-        if cells is None:
-            yield line + 1, "a quote is misplaced"
-        elif any(cell.strip() for cell in cells):
-            yield line + 1, _named(names, cells)
-        line += lines
-
-
-def _split(file: TextIO, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str] | None]]:
-    """Each record's number of lines, and its cells. A stray quote never swallows later lines."""
-    again: deque[str] = deque()
-    taken: list[str] = []
-
-    def lines() -> Iterator[str]:
-        while text := again.popleft() if again else file.readline():
-            taken.append(text)
-            yield text
-
-    for first in lines():
-        reader = csv.reader(
-            itertools.chain([first], lines()),
-            delimiter=delimiter,
-            strict=True,
-            skipinitialspace=spaced,
-        )
-        try:
-            cells = next(reader)
-        except csv.Error:
-            cells = None
-        # Spreadsheets quote the cells of a TSV file, and scripts write them as they are.
-        tabbed = delimiter == "\t"
-        if cells is None or (tabbed and any("\n" in cell and "\t" in cell for cell in cells)):
-            again.extendleft(reversed(taken[1:]))
-            yield 1, first.rstrip("\n").split("\t") if tabbed else None
-        else:
-            yield len(taken), cells
-        taken.clear()
+    spaced, lines = f"{delimiter} " in header, itertools.chain([header], file)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = skipped + 1
+    try:
+        _check_header(path, names := [name.strip() for name in next(reader)], wanted)
+        while (line := skipped + reader.line_num + 1) and (cells := next(reader, None)) is not None:
+            if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                raise csv.Error  # A quote that a script wrote as text has swallowed rows.
+            if any(cell.strip() for cell in cells):
+                yield line, _named(names, cells)
+    except csv.Error:
+        raise BadRequestError(
+            f"a quote in line {line} of {path} is misplaced. Put a cell that has quotes in quotes, "
+            "and double those inside, or save the file as JSONL."
+        ) from None
 
 
 def _check_header(path: Path, names: list[str], wanted: tuple[str, ...]) -> None:

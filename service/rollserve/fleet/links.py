@@ -6,11 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import ray
 from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import RayServeException
 
-from rollserve.core.limits import PART_BYTES
 from rollserve.errors import RollserveError, UnavailableError
 
 # Ray retries a call while the registry restarts. This bounds a restart that never succeeds.
@@ -33,27 +31,18 @@ def own_errors(lost: RollserveError) -> Iterator[None]:
 
 
 class RegistryLink:
-    """Has the methods of `Registry`, and calls them on the actor."""
+    """Stands for the `Registry`, for a part of it or for a method. A call goes to the actor."""
 
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, path: tuple[str, ...] = ()) -> None:
         self._actor = actor
+        self._path = path
 
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(self._actor, name)
+    def __getattr__(self, name: str) -> "RegistryLink":
+        return RegistryLink(self._actor, (*self._path, name))
 
-        async def call(*arguments: Any) -> Any:
-            sent = [
-                await _share(each) if type(each) in (bytes, memoryview) else each
-                for each in arguments
-            ]
-            with own_errors(UnavailableError("the registry cannot be reached")):
-                async with asyncio.timeout(_REGISTRY_SECONDS):
-                    return await method.remote(*sent)
-
-        return call
-
-
-async def _share(data: bytes) -> Any:
-    """The registry reads an array in place, and would get a copy of bytes."""
-    array = np.frombuffer(data, np.uint8)
-    return await asyncio.to_thread(ray.put, array) if len(data) > PART_BYTES else array
+    async def __call__(self, *given: Any) -> Any:
+        # The registry reads an array in place, and would get a copy of bytes.
+        sent = [np.frombuffer(e, np.uint8) if isinstance(e, memoryview) else e for e in given]
+        with own_errors(UnavailableError("the registry cannot be reached")):
+            async with asyncio.timeout(_REGISTRY_SECONDS):
+                return await self._actor.call.remote(".".join(self._path), *sent)

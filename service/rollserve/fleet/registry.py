@@ -1,6 +1,7 @@
 """The registry as a named actor."""
 
-from typing import cast
+from operator import attrgetter
+from typing import Any, cast
 
 import ray
 
@@ -18,6 +19,10 @@ class RegistryActor(Registry):
         logs.start(settings, "registry")
         super().__init__(settings)
         logs.tell("ready")
+
+    async def call(self, path: str, *given: Any) -> Any:
+        """Ray knows only an actor's own methods. `path` may name one of a part."""
+        return await attrgetter(path)(self)(*given)
 
 
 def connect(settings: Settings, actor_class: type[RegistryActor] = RegistryActor) -> Registry:

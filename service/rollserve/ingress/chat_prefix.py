@@ -11,24 +11,9 @@ from contextlib import suppress
 from rollserve.errors import BadRequestError
 from rollserve.ingress.chat_template import ChatTemplate, Message, marked, require_shown
 
-ID_FIELDS = ("prompt_token_ids", "generation_token_ids")
-
 _MARK = uuid.uuid4().hex
+_LONGEST_ENDING = 8
 _SPOKEN: Message = {"role": "assistant", "content": _MARK}
-
-
-def known_prefix(messages: list[Message], required: list[int]) -> tuple[int, list[int]] | None:
-    """The place of the last assistant message whose ids are known, and all ids up to its end."""
-    for place, message in reversed(list(enumerate(messages))):
-        if message["role"] != "assistant":
-            continue
-        if required:
-            return place, required
-        if (parts := [message.get(field) for field in ID_FIELDS]) != [None, None]:
-            if not all(isinstance(part, list) and {*map(type, part)} <= {int} for part in parts):
-                raise BadRequestError(f"a message needs both of {' and '.join(ID_FIELDS)}, as ids")
-            return place, [token for part in parts for token in part or []]
-    return None
 
 
 def extend(
@@ -57,6 +42,13 @@ def extend(
             tokens = tokens[tokens.index(end) :]
         elif tail[:1].isspace() and tokens[1:] and tokens[1] in eos:
             del tokens[0]
+        if prefix[-1] in tokens[1:_LONGEST_ENDING]:  # A turn may end with several marks.
+            ending = encode(_ending(before, template))
+            written = tokens.index(prefix[-1]) + 1
+            if written <= len(ending) and (
+                prefix[-1] in eos or prefix[-written:] == tokens[:written]
+            ):
+                return prefix + tokens[written:]
         if tokens and tokens[0] != prefix[-1] and prefix[-1] in eos:
             ended = _ends_turns(tokens[0], before, template, encode, eos)
             return prefix + tokens[ended:]
@@ -85,6 +77,13 @@ def _after_mark(text: str) -> str:
     return text.rpartition(_MARK)[2]
 
 
+def _ending(before: list[Message], template: ChatTemplate) -> str:
+    """What follows the content of an assistant's turn that is the last."""
+    with suppress(BadRequestError):
+        return _after_mark(template.finished().render([*before, _SPOKEN]))
+    return ""
+
+
 def _ends_turns(
     token: int,
     before: list[Message],
@@ -97,7 +96,7 @@ def _ends_turns(
     Where turns have no end, it stops at the start of the next, which is never left out.
     """
     with suppress(BadRequestError):
-        if _after_mark(template.render([*before, _SPOKEN], finished=True)).strip():
-            earlier = template.render(marked(before)[0], finished=True).rstrip()
+        if _ending(before, template).strip():
+            earlier = template.finished().render(marked(before)[0]).rstrip()
             return token in eos or encode(earlier)[-1:] == [token]
     return False

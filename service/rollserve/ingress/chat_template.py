@@ -4,8 +4,9 @@ import inspect
 import json
 import uuid
 from contextlib import suppress
+from copy import copy
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Self
 
 from rollserve.core.requests import Prompt, image_url
 from rollserve.errors import BadRequestError, quote
@@ -38,13 +39,19 @@ class ChatTemplate:
         self._variables = {"add_generation_prompt": opens, "tools": prompt.tools} | variables
         self._form = form
 
-    def render(self, messages: list[Message], finished: bool = False, **changes: Any) -> str:
-        variables = self._variables | (_FINISHED if finished else {}) | changes
+    def render(self, messages: list[Message], **changes: Any) -> str:
+        variables = self._variables | changes
         messages = list(map(self._for_template, messages))
         try:
             return str(self._apply(messages, tokenize=False, **variables))
         except Exception as error:  # A template is a program, and fails in any way it likes.
             raise BadRequestError(f"the chat template failed: {quote(str(error))}") from None
+
+    def finished(self) -> Self:
+        """The same, without opening the assistant's next turn."""
+        made = copy(self)
+        made._variables = self._variables | _FINISHED
+        return made
 
     def render_whole(self, messages: list[Message]) -> str:
         probe, marks = marked(messages)
@@ -87,7 +94,7 @@ def marked(messages: list[Message]) -> tuple[list[Message], dict[str, str]]:
     """
     probe, marks, stem = [], {}, uuid.uuid4().hex
     for place, message in enumerate(messages):
-        if message["role"] != "assistant" and _text_of(_parts(message.get("content"))).strip():
+        if message["role"] != "assistant" and text_of(message).strip():
             marks[mark := f"{stem}{place:08}"] = message["role"]
             message = message | {"content": mark}
         probe.append(message)
@@ -104,6 +111,10 @@ def require_shown(marks: dict[str, str], text: str) -> None:
             raise BadRequestError(
                 f"the model's chat template would drop a message with the role {quote(role)}"
             )
+
+
+def text_of(message: Message) -> str:
+    return _text_of(_parts(message.get("content")))
 
 
 def _parts(content: Any) -> list[dict[str, str]]:

@@ -13,7 +13,6 @@ from rollserve.core.jobs import ChunkBatch, Format, GroupJob, ParseJob
 from rollserve.core.messages import IngressReport, LeaseId, as_given
 from rollserve.core.model import ModelCard
 from rollserve.core.pacing import breathe
-from rollserve.core.policies import check_rollout_name
 from rollserve.core.results import Aborted
 from rollserve.core.tasks import spawn
 from rollserve.errors import (
@@ -125,7 +124,7 @@ class Ingress:
 
     async def abort(self, request_id: str, caller: Caller) -> Aborted:
         """Other ingresses may have the rollout, or further parts of it."""
-        given, _, owner = check_rollout_name(request_id).partition("/")
+        given, _, owner = request_id.partition("/")
         if owner and caller.role != "admin":
             raise ForbiddenError("only an admin may name whose rollout it aborts")
         found = self._abort_here(own := (Caller(name=owner) if owner else caller).own(given))

@@ -19,6 +19,7 @@ from rollserve.core.tasks import uninterrupted
 from rollserve.core.text import Decode
 from rollserve.errors import BadRequestError, ContextLengthError
 from rollserve.ingress import chat_prefix
+from rollserve.ingress.chat_history import History, assistant_places
 from rollserve.ingress.chat_template import ChatTemplate, Form
 from rollserve.ingress.images import ImageTokens, PromptImages, fetch_images
 from rollserve.ingress.text_stream import TextStream
@@ -152,14 +153,26 @@ class Tokenizer:
         self, prompt: Prompt, card: ModelCard, encode: Callable[..., list[int]]
     ) -> list[int]:
         messages, required = prompt.messages or [], list(prompt.required_prefix_token_ids or ())
-        place, prefix = chat_prefix.known_prefix(messages, required) or (0, [])
+        turns, eos = assistant_places(messages), card.eos_token_ids
         plain, refusal = partial(encode, special=False), None
+
+        def decode(ids: list[int], skip_special_tokens: bool = False) -> str:
+            for each in (min(ids, default=0), max(ids, default=0)):
+                if not 0 <= each < card.vocab_size:
+                    raise BadRequestError(f"the token id {each} is not in the vocabulary")
+            # An image's marks differ between a template and a prompt's ids.
+            return self.decoder(skip_special_tokens or has_images)(ids)
+
+        has_images = bool(image_urls(messages))
         for form in Form:
             template = ChatTemplate(self._tokenizer, prompt, form)
             try:
                 template.require_tools_shown(messages)
+                history = History(messages, template, plain, decode, eos)
+                place, prefix = (
+                    (turns[-1], required) if turns and required else history.known_prefix()
+                )
                 if prefix:
-                    eos = card.eos_token_ids
                     return chat_prefix.extend(prefix, messages, place, template, plain, eos)
                 tokens = encode(template.render_whole(messages))
             except ContextLengthError:

@@ -7,7 +7,7 @@ call ours takes the place of the trainer's own generation, where TRL has all thr
 import itertools
 import sys
 import uuid
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Unpack, cast
 
 from accelerate.utils import broadcast_object_list
@@ -35,16 +35,24 @@ class RolloutFunc:
 
     Sampling follows the trainer's config, and `options` are laid over it. Without a client, it
     makes one from ROLLSERVE_URL and ROLLSERVE_ADMIN_KEY. Without a policy, each run has its own.
+    `check_base` is that of `Client.push`.
     """
 
-    def __init__(self, client: Client | None = None, **options: Unpack[RolloutOptions]) -> None:
+    def __init__(
+        self,
+        client: Client | None = None,
+        *,
+        check_base: bool = True,
+        **options: Unpack[RolloutOptions],
+    ) -> None:
         self._given = client
+        self._check_base = check_base
         self._options: dict[str, Any] = dict(options)
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         callbacks = trainer.callback_handler.callbacks
         if (run := next((each for each in callbacks if isinstance(each, _Run)), None)) is None:
-            run = _Run(trainer, self._client, self._options)
+            run = _Run(trainer, self._client, self._options, self._check_base)
             if trainer.rollout_func is self:  # A function around this one must still be called.
                 trainer.rollout_func = None
         run.takes_masks = False
@@ -58,7 +66,9 @@ class RolloutFunc:
 
 
 class _Run(TrainerCallback):
-    def __init__(self, trainer: Any, client: Client, options: dict[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, client: Client, options: dict[str, Any], check_base: bool
+    ) -> None:
         if trainer.use_vllm:
             raise BadRequestError("set use_vllm=False, or TRL also syncs a vLLM of its own")
         if trainer._tp_size > 1:
@@ -66,6 +76,7 @@ class _Run(TrainerCallback):
         self.takes_masks = False
         """TRL takes none for a batch that began in a `rollout_func`."""
         self._trainer, self._client, self._options = trainer, client, options
+        self._publish = partial(client.push, check_base=check_base)
         self._pushed: tuple[Any, int, str] | None = None
         """The trainer's state, its step, and the version as `policy@number`."""
         self._calls = itertools.count()
@@ -150,9 +161,7 @@ class _Run(TrainerCallback):
         if trainer.accelerator.is_main_process:
             policy, metadata = self._policy(), {"step": trainer.state.global_step}
             try:
-                outcome = [
-                    f"{policy}@{self._client.push(policy, model, config, metadata=metadata)}"
-                ]
+                outcome = [f"{policy}@{self._publish(policy, model, config, metadata=metadata)}"]
             except RollserveError as error:
                 outcome = [ErrorInfo.of(error)]
         (pushed,) = broadcast_object_list(outcome)

@@ -40,10 +40,6 @@ _JSON_SUFFIX = "_json"
 _STARTING_WITH_NULL = ("rollserve.v1.Group.prompt_logprobs", "rollserve.v1.Scored.logprobs")
 
 
-def is_admin(method: str) -> bool:
-    return bool(METHODS[method].containing_service.name != "Rollouts")
-
-
 def to_message(kind: type[M], data: dict[str, Any]) -> M:
     return kind(**_arguments(kind.DESCRIPTOR, data))
 

@@ -147,6 +147,10 @@ class Leases:
         """The seconds until the last version is no longer held for a later turn."""
         return max([now := self._clock(), *self._last_used.values()]) - now
 
+    def is_in_use(self, version: VersionId) -> bool:
+        """By a running rollout. After a restart, any version may yet turn out to be."""
+        return version in self._users or self._clock() < self._opened_at + LEASE_SECONDS
+
     def idle_seconds(self, version: VersionId) -> float:
         """Zero while a rollout holds the version, or may yet turn out to after a restart."""
         if version in self._users:

@@ -12,7 +12,8 @@ from dataclasses import replace
 from prometheus_client.core import Metric
 
 from rollserve import logs
-from rollserve.core import holds, limits, policies
+from rollserve.core import holds
+from rollserve.core.calls import PauseFleet
 from rollserve.core.data_port import Access
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.messages import (
@@ -26,23 +27,28 @@ from rollserve.core.messages import (
     Release,
 )
 from rollserve.core.model import ModelIdentity, ModelRecord
-from rollserve.core.policies import BASE, VersionId, check_identifier, check_name, split_reference
-from rollserve.core.status import Limits, ReplicaStatus, RolloutList, Scale, Status
-from rollserve.core.tasks import Signal, spawn, uninterrupted, wait_at_most
+from rollserve.core.policies import BASE, VersionId, split_reference
+from rollserve.core.status import Limits, ReplicaStatus, Scale, Status
+from rollserve.core.tasks import Signal, spawn, wait_at_most
 from rollserve.core.updates import Placements, WeightState
 from rollserve.errors import (
-    BadRequestError,
-    ExpiredError,
     RollserveError,
     UnavailableError,
 )
+from rollserve.registry.admin import Admin
+from rollserve.registry.leases import Leases
 from rollserve.registry.members import Members
 from rollserve.registry.metrics import FleetMetrics
+from rollserve.registry.objects import Objects
+from rollserve.registry.publisher import Publisher
+from rollserve.registry.retention import Retention
 from rollserve.registry.rolling_update import RollingUpdate
 from rollserve.registry.scaling import Rules, Scaler
-from rollserve.registry.weight_calls import WeightCalls
+from rollserve.registry.uploads import Uploads
 from rollserve.settings import Settings
-from rollserve.store.catalog import describe_version
+from rollserve.store.catalog import Catalog
+from rollserve.store.holds import Holds
+from rollserve.store.layout import Store, location
 from rollserve.weights import adapters
 
 _POLL_SECONDS = 1.0
@@ -58,92 +64,40 @@ _METRICS_PER_SECOND = 50
 _THREADS = 128
 
 
-class Registry(WeightCalls):
+class Registry:
+    """Other processes call its public methods, and those of its public parts."""
+
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._changed = Signal()
         self._step_due = asyncio.Event()
-        super().__init__(settings, self._model, self._on_new_version)
-        self._record = self._store.model()
+        self._store = store = Store(location(settings))
+        self._record = store.model()
+        self._holds = Holds(store)
+        self._leases = Leases(time.monotonic, settings.max_queued_samples)
+        self.catalog = catalog = Catalog(store, self._on_new_version)
+        self.objects = Objects(store, location(settings))
+        self.retention = Retention(settings, catalog, self._holds, self._leases)
+        self.publisher = Publisher(catalog, self.retention, store.bucket, self._model, settings)
+        self.uploads = Uploads(store.bucket, self.publisher, time.monotonic)
+        parts = catalog, self._holds, self._leases, self.retention, self.publisher, self.uploads
+        self.admin = Admin(*parts, self._model, self.status, self._set_pause)
         self._members = Members(time.monotonic)
         self._metrics = FleetMetrics(time.monotonic)
         self._scaler = Scaler(time.monotonic)
         self._rolling_update: RollingUpdate | None = None
         if settings.full_weights:
             self._rolling_update = RollingUpdate(
-                self._catalog, self._members, self._leases, self._seats, self._changed.send
+                catalog, self._members, self._leases, self._seats, self._changed.send
             )
         self._scale: Scale | None = None
         self._chores: list[asyncio.Task[None]] = []
-
-    # Policies
-
-    async def list_policies(self) -> policies.PolicyList:
-        return policies.PolicyList(policies=await self._catalog.describe_all())
-
-    async def policy(self, name: str) -> policies.PolicyInfo:
-        return await self._catalog.describe(check_name(name))
-
-    async def version(self, name: str, number: int) -> policies.VersionDetail:
-        manifest = await self.manifest(name, number)
-        info = describe_version(manifest)
-        if not (parts := limits.part_count(info.size)):
-            raise BadRequestError(f"{manifest.id} is the base model, so load that instead")
-        return policies.VersionDetail(
-            **dict(info), config=manifest.config, parts=parts, files=self._model().files
-        )
-
-    async def delete_policy(self, name: str) -> policies.PolicyInfo:
-        return await uninterrupted(self._catalog.delete(check_name(name)))
-
-    # Holds
-
-    async def pause(self, request: holds.PauseRequest | None) -> holds.Pause:
-        """Without a request, it resumes."""
-        await uninterrupted(self._holds.set_pause(request))
-        self._changed.send()
-        logs.tell("paused" if request else "resumed", **dict(request or {}))
-        deadline = time.monotonic() + _SETTLE_SECONDS
-        while (pause := self._pause()).mode and not pause.settled and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_GLANCE_SECONDS)
-        return pause
-
-    async def pin(self, request: holds.PinRequest) -> holds.Pin:
-        version = (await self._catalog.resolve(*split_reference(request.policy))).id
-        await self._retention.protect(version)
-        expires_at = time.time() + request.seconds
-        pin = holds.Pin(pin_id=request.pin_id, **version._asdict(), expires_at=expires_at)
-        await uninterrupted(self._holds.put(pin.pin_id, pin))
-        try:  # Retention may have come while the pin was being written.
-            await self._retention.protect(version)
-        except ExpiredError:
-            await self.unpin(pin.pin_id)
-            raise
-        return pin
-
-    async def list_pins(self) -> holds.PinList:
-        await uninterrupted(self._holds.refresh())
-        return holds.PinList(pins=self._holds.current(holds.Pin))
-
-    async def unpin(self, pin_id: str) -> holds.Pin:
-        return await uninterrupted(self._holds.remove(holds.Pin, check_identifier(pin_id)))
-
-    async def reserve(self, request: holds.ReservationRequest) -> holds.Reservation:
-        made = holds.Reservation(**dict(request), expires_at=time.time() + request.seconds)
-        await uninterrupted(self._holds.put(made.reservation_id, made))
-        return made
-
-    async def list_reservations(self) -> holds.ReservationList:
-        await uninterrupted(self._holds.refresh())
-        return holds.ReservationList(reservations=self._holds.current(holds.Reservation))
-
-    async def unreserve(self, name: str) -> holds.Reservation:
-        return await uninterrupted(self._holds.remove(holds.Reservation, check_identifier(name)))
 
     # The fleet
 
     async def status(self) -> Status:
         ingresses, pause = self._members.ingresses.values(), self._pause()
-        replicas = self._members.statuses(self._catalog.newest_versions())
+        replicas = self._members.statuses(self.catalog.newest_versions())
         status = Status(
             model=self._settings.model,
             served_model_name=self._settings.model_name,
@@ -167,13 +121,10 @@ class Registry(WeightCalls):
             )
         return status
 
-    async def list_rollouts(self) -> RolloutList:
-        return self._leases.listing()
-
     async def metrics(self) -> tuple[Status, list[VersionId], list[Metric]]:
-        self._metrics.add("registry", self._publisher.meters.registry.collect())
+        self._metrics.add("registry", self.publisher.meters.registry.collect())
         families = self._metrics.families(self._members.replicas)
-        return await self.status(), self._catalog.newest_versions(), families
+        return await self.status(), self.catalog.newest_versions(), families
 
     async def wanted_replicas(self, rules: Rules, present: int) -> int:
         rules = replace(
@@ -193,9 +144,9 @@ class Registry(WeightCalls):
     async def look_up(self, policy: str) -> None:
         """Brings what `policy` stands for up to date with the store, ahead of a lease on it."""
         name, number = split_reference(policy)
-        manifest = await self._catalog.resolve(name, number)
+        manifest = await self.catalog.resolve(name, number)
         if number is not None:
-            await self._retention.protect(manifest.id)
+            await self.retention.protect(manifest.id)
 
     async def exchange(
         self, ingress: str, report: IngressReport | None, calls: Sequence[LeaseRequest | Release]
@@ -252,6 +203,8 @@ class Registry(WeightCalls):
             self._leases.note_progress()
         if state != self._members.states.get(report.id):
             self._step_due.set()
+        if state is not None and state.failure is not None:
+            await self.publisher.note_corrupt(state.failure.version)
         self._members.note_replica(report, state, port)
         if metrics is not None:
             self._metrics.add(report.id, metrics)
@@ -269,6 +222,15 @@ class Registry(WeightCalls):
     async def find_parent(self, replica: str) -> Access | None:
         return self._members.parent(replica)
 
+    async def _set_pause(self, call: PauseFleet | None) -> holds.Pause:
+        await self._holds.set_pause(call)
+        self._changed.send()
+        logs.tell("paused" if call else "resumed", **dict(call or {}))
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while (pause := self._pause()).mode and not pause.settled and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_GLANCE_SECONDS)
+        return pause
+
     def _seats(self) -> int:
         return self._record.card.max_sequences if self._record else 1
 
@@ -283,7 +245,7 @@ class Registry(WeightCalls):
             return None
         lease = Lease(None, {})
         if call.origin.policy is not None:
-            manifest = self._catalog.find(*split_reference(call.origin.policy))
+            manifest = self.catalog.find(*split_reference(call.origin.policy))
             if self._rolling_update is None:
                 self._model().card.check_takes_adapters()
             lease = Lease(manifest.id, manifest.metadata)
@@ -309,15 +271,15 @@ class Registry(WeightCalls):
 
     def _desired_state(self) -> DesiredState:
         plan = self._rolling_update.plan if self._rolling_update else None
-        return DesiredState(self._catalog.newest_versions(), self._holds.pause, plan)
+        return DesiredState(self.catalog.newest_versions(), self._holds.pause, plan)
 
     async def _next_change(self) -> None:
         if not self._chores:  # Ray runs the constructor outside the actor's event loop.
             asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
             self._chores = [
                 spawn(logs.repeat(self._drop_stale, _SWEEP_SECONDS)),
-                spawn(logs.repeat(self._retention.sweep, _SWEEP_SECONDS)),
-                spawn(logs.repeat(self._catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
+                spawn(logs.repeat(self.retention.sweep, _SWEEP_SECONDS)),
+                spawn(logs.repeat(self.catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
             ]
             if self._rolling_update is not None:
                 self._chores.append(spawn(logs.repeat(self._step_update, 0)))
@@ -338,4 +300,4 @@ class Registry(WeightCalls):
         self._leases.drop_stale()
         self._members.drop_stale()
         self._metrics.drop_stale()
-        await self._uploads.drop_stale()
+        await self.uploads.drop_stale()

@@ -12,6 +12,7 @@ from rollserve.registry.leases import Leases
 from rollserve.settings import Settings
 from rollserve.store.catalog import Catalog
 from rollserve.store.holds import Holds
+from rollserve.store.layout import Manifest
 
 
 class Retention:
@@ -34,9 +35,20 @@ class Retention:
             lambda version: 0 if version in spared else self._leases.idle_seconds(version),
             self._settings.keep_idle_seconds,
         )
+        # No later turn can ask for these, so `hold_seconds` does not keep them.
+        due |= {e for e in self._catalog.deleted - spared if not self._leases.is_in_use(e)}
         announced = due & self._expiring
         await self._catalog.remove(announced)
         self._expiring = due - announced
+
+    async def keep(self, name: str, number: int | None) -> Manifest:
+        """Finds a version in the store, and protects it."""
+        manifest = await self._catalog.resolve(name, number)
+        await self.protect(manifest.id)
+        return manifest
+
+    def touch(self, version: VersionId) -> None:
+        self._leases.touch(version)
 
     async def protect(self, version: VersionId) -> None:
         """Keeps every cluster's retention off a version for now, or raises if it is too late."""

@@ -1,4 +1,4 @@
-"""Pushes in parts that are still arriving. They live in memory: a lost one is started again."""
+"""Pushes that are still arriving. They live in memory: a lost one is started again."""
 
 import asyncio
 import uuid
@@ -8,17 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rollserve.core import limits
-from rollserve.core.policies import UploadInfo, UploadRequest
+from rollserve.core.calls import BeginUpload
+from rollserve.core.policies import Published, Upload, UploadInfo
+from rollserve.core.tasks import spawn
 from rollserve.errors import (
     BadRequestError,
+    ConflictError,
     NotFoundError,
     OverloadedError,
     RollserveError,
     UnavailableError,
     quote,
 )
+from rollserve.registry.publisher import Note, Plan, Publisher
 from rollserve.store.bucket import Bucket
-from rollserve.store.receiver import Note, Plan
 from rollserve.store.weights import upload_folder
 
 _REMEMBERED = 1024
@@ -28,32 +31,38 @@ _REMEMBERED = 1024
 class _Upload:
     plan: Plan
     touched_at: float
+    base_is_intact: asyncio.Task[bool]
+    """This is found out while the parts arrive."""
     notes: dict[int, Note] = field(default_factory=dict)
     refusal: str | None = None
 
 
 class Uploads:
-    def __init__(self, bucket: Bucket, clock: Callable[[], float]) -> None:
+    def __init__(self, bucket: Bucket, publisher: Publisher, clock: Callable[[], float]) -> None:
+        self._publisher = publisher
         self._bucket = bucket
         self._clock = clock
         self._arriving: dict[str, _Upload] = {}
         self._given_up: deque[str] = deque(maxlen=_REMEMBERED)
         """A part of one may still reach the store. Any other unknown upload may be published."""
 
-    async def begin(self, plan: Plan) -> str:
-        """A retry takes the place of the try before it."""
+    async def begin(self, request: BeginUpload, may_be_left: bool) -> Upload:
+        """A retry takes the place of the try before it, if callers may have left that behind."""
+        plan = await self._publisher.admit(request)
         asked, others = _without_base(plan.request), self._arriving
         spare = [key for key, each in others.items() if _without_base(each.plan.request) == asked]
+        spare = spare if may_be_left else []
         if not spare and len(others) >= limits.UPLOADS:
             spare = [min(others, key=lambda key: others[key].touched_at)]
             if self._idle(others[spare[0]]) < limits.UPLOAD_YIELD_SECONDS:
                 raise OverloadedError(
                     f"{limits.UPLOADS} uploads are already in progress; see /admin/uploads"
                 )
-        self._arriving[upload_id := uuid.uuid4().hex] = _Upload(plan, self._clock())
+        checking = spawn(self._publisher.base_is_intact(plan))
+        self._arriving[upload_id := uuid.uuid4().hex] = _Upload(plan, self._clock(), checking)
         for earlier in spare:
             await self.cancel(earlier)
-        return upload_id
+        return Upload(upload_id=upload_id, part_size=limits.PART_BYTES, turn=plan.turn)
 
     def describe(self) -> list[UploadInfo]:
         return [
@@ -67,7 +76,7 @@ class Uploads:
             for upload_id, upload in self._arriving.items()
         ]
 
-    def plan(self, upload_id: str) -> Plan:
+    async def plan(self, upload_id: str) -> Plan:
         return self._find(upload_id).plan
 
     async def note(self, upload_id: str, notes: dict[int, Note]) -> None:
@@ -75,28 +84,33 @@ class Uploads:
             await self._clear(upload_id)
         self._find(upload_id).notes.update(notes)
 
-    async def refuse(self, upload_id: str, error: RollserveError) -> str | None:
-        """Gives its policy, the first time. Parts travel side by side, so several may fail."""
+    async def refuse(self, upload_id: str, error: RollserveError) -> None:
+        """Parts travel side by side, so several may fail. The first gives the reason."""
         if (upload := self._arriving.get(upload_id)) is None:
-            return None
+            return
         if upload.refusal:
-            if isinstance(error, BadRequestError):
-                return None
             raise BadRequestError(upload.refusal)  # That removed the folder under this write.
+        self._publisher.note_refusal(upload.plan.request.policy, error)
         if isinstance(error, BadRequestError):
             upload.refusal = str(error)
             await self._clear(upload_id)
         else:
             await self.cancel(upload_id)
-        return upload.plan.request.policy
 
-    def close(self, upload_id: str) -> list[Note]:
+    async def check_complete(self, upload_id: str) -> None:
         upload = self._find(upload_id)
-        indices = range(limits.part_count(upload.plan.request.size))
-        for index in (each for each in indices if each not in upload.notes):
-            raise BadRequestError(f"part {index} of the upload is missing")
-        del self._arriving[upload_id]
-        return [upload.notes[index] for index in indices]
+        for index in range(limits.part_count(upload.plan.request.size)):
+            if index not in upload.notes:
+                raise BadRequestError(f"part {index} of the upload is missing")
+
+    async def commit(self, upload_id: str, file_digest: str | None) -> Published:
+        await self.check_complete(upload_id)
+        upload = self._arriving.pop(upload_id)
+        if not await upload.base_is_intact:
+            await self._clear(upload_id)
+            raise ConflictError(f"{upload.plan.base} is damaged, so send the weights whole")
+        notes = [note for _, note in sorted(upload.notes.items())]
+        return await self._publisher.commit(upload.plan, upload_id, notes, file_digest)
 
     async def cancel(self, upload_id: str) -> None:
         if self._arriving.pop(upload_id, None):
@@ -124,5 +138,5 @@ class Uploads:
         return self._clock() - upload.touched_at
 
 
-def _without_base(request: UploadRequest) -> UploadRequest:
+def _without_base(request: BeginUpload) -> BeginUpload:
     return request.model_copy(update={"base": None})

@@ -2,9 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from cachetools import TTLCache, cached
 
@@ -13,11 +12,9 @@ from rollserve.core import limits
 from rollserve.core.data_port import Access, DataPort, NoAnswerError
 from rollserve.core.policies import VersionId
 from rollserve.errors import NotFoundError, RollserveError
+from rollserve.registry.objects import RemoteBucket, open_bucket
 from rollserve.registry.registry import Registry
-from rollserve.store.layout import reach
 from rollserve.store.weights import Objects, Reader
-
-T = TypeVar("T")
 
 # Replicas fetch a version at about the same time. One that is further behind costs another copy.
 _KEPT_BYTES, _KEPT_SECONDS = 512 * limits.MIB, 60
@@ -33,8 +30,9 @@ class Source:
 
     @classmethod
     async def open(cls, registry: Registry, replica: str, node: str) -> Self:
-        bucket = await asyncio.to_thread(reach, *await registry.find_store())
-        return cls(registry, bucket or Peers(registry, replica, node))
+        bucket = await open_bucket(registry)
+        is_remote = isinstance(bucket, RemoteBucket)
+        return cls(registry, Peers(registry, replica, node) if is_remote else bucket)
 
     async def reader(self, version: VersionId) -> Reader:
         return (await self._open(version))[1]
@@ -49,7 +47,7 @@ class Source:
             raise
 
     async def _open(self, version: VersionId) -> tuple[dict[str, Any], Reader]:
-        found = await self._registry.locate(version)
+        found = await self._registry.catalog.manifest(version)
         assert found.weights is not None
         return found.config, await asyncio.to_thread(Reader, self._objects, version, found.weights)
 
@@ -60,7 +58,7 @@ class Peers:
     def __init__(self, registry: Registry, replica: str, node: str) -> None:
         self._registry = registry
         self._replica = replica
-        self._loop = asyncio.get_running_loop()
+        self._root = RemoteBucket(registry)
         kept = TTLCache[Any, bytes](_KEPT_BYTES, _KEPT_SECONDS, getsizeof=len)
         self._read = cached(kept, condition=threading.Condition())(self._pull)
         found = TTLCache[Any, Access | None](1, _PARENT_SECONDS)
@@ -80,16 +78,13 @@ class Peers:
         if (parent := self._parent()) is not None:
             with suppress(NoAnswerError):
                 return parent.call(f"{start}/{size}/{key}")
-        if (data := self._call(self._registry.read_object(key, start, size))) is None:
+        if (data := self._root.read_range(key, start, size)) is None:
             raise NotFoundError(f"the store has no {key}")
         return data
 
     def _find_parent(self) -> Access | None:
-        if (parent := self._call(self._registry.find_parent(self._replica))) is not None:
+        if (parent := self._root.wait(self._registry.find_parent(self._replica))) is not None:
             with suppress(NoAnswerError):
                 parent.greet()
                 return parent
         return None
-
-    def _call(self, call: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(call, self._loop).result()

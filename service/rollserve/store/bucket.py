@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 
-from rollserve.errors import UnavailableError
+from rollserve.errors import StartError, UnavailableError
 
 # obstore's default is three minutes, and the caller's own retries do better.
 _RETRIES: Any = {
@@ -26,8 +26,6 @@ _RETRIES: Any = {
         "base": 2,
     },
 }
-# S3 takes an object in at most 10,000 pieces.
-_MOST_PIECES, _SMALLEST_PIECE_BYTES = 9_000, 10 * 2**20
 _PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 _RESERVE_KEY = "drafts/reserve"
 _RESERVE_BYTES = 256 * 1024
@@ -39,6 +37,8 @@ def _reporting(action: str) -> Iterator[None]:
         yield
     except (BaseError, OSError) as error:
         reason = str(error).partition("\n")[0]
+        if "redirect" in str(error).lower():
+            reason = "the bucket is in another region, so set AWS_REGION to that"
         raise UnavailableError(f"the store could not {action}: {reason}") from error
 
 
@@ -54,6 +54,13 @@ class Bucket:
 
     def __init__(self, location: str) -> None:
         self.folder = None
+        names_keys = {"AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"} & os.environ.keys()
+        if location.startswith("s3://") and os.environ.get("AWS_PROFILE") and not names_keys:
+            raise StartError(
+                "AWS_PROFILE is not read. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, which "
+                "`aws configure export-credentials --format env` prints, or unset it to use the "
+                "machine's role."
+            )
         with _reporting("be opened"):
             if "://" in location.removeprefix("file://"):
                 self._objects = obstore.store.from_url(location, retry_config=_RETRIES)
@@ -94,14 +101,6 @@ class Bucket:
         with _reporting(f"read {key}"), suppress(FileNotFoundError):
             return self._objects.head(key)["last_modified"].timestamp()
         return None
-
-    def writer(self, key: str, size: int) -> "Writer":
-        """For a key that nothing refers to yet."""
-        with _reporting(f"write {key}"):
-            if self.folder is None:
-                piece = max(_SMALLEST_PIECE_BYTES, size // _MOST_PIECES)
-                return Writer(self, key, obstore.open_writer(self._objects, key, buffer_size=piece))
-            return Writer(self, key, _create_private(self.folder, key))
 
     def create(self, key: str, data: Any, urgent: bool = False) -> bool:
         """Writes only if the key is absent, and tells whether it was."""
@@ -157,12 +156,7 @@ class Bucket:
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-        self.sync(key)
-
-    def sync(self, key: str) -> None:
-        """obstore does not flush what it writes to a folder."""
-        if self.folder is None:
-            return
+        # obstore does not flush the new name.
         names = [str(self.folder), *key.split("/")]
         for depth in range(len(names), 0, -1):
             descriptor = os.open("/".join(names[:depth]), os.O_RDONLY)
@@ -180,31 +174,3 @@ def _make_private_folders(root: Path, key: str) -> None:
 def _create_private(root: Path, key: str) -> BinaryIO:
     _make_private_folders(root, key)
     return open(root / key, "xb", opener=partial(os.open, mode=_PRIVATE_FILE))
-
-
-class Writer:
-    """One large object, written as its parts arrive."""
-
-    def __init__(self, bucket: Bucket, key: str, file: Any) -> None:
-        self._bucket = bucket
-        self._key = key
-        self._file = file
-
-    def write(self, data: Any) -> None:
-        with _reporting(f"write {self._key}"):
-            self._file.write(data)
-            if self._bucket.folder is not None:
-                # This starts the write to the disk without waiting, so little is left for `close`.
-                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-    def close(self) -> None:
-        with _reporting(f"write {self._key}"):
-            self._file.close()
-            self._bucket.sync(self._key)
-
-    def discard(self) -> None:
-        """Closing also ends a multipart upload, whose parts a bucket would keep unseen."""
-        with suppress(BaseError, OSError):
-            self._file.close()
-        with suppress(UnavailableError):
-            self._bucket.delete(self._key)

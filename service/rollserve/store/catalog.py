@@ -9,10 +9,11 @@ from itertools import islice
 from weakref import WeakValueDictionary
 
 from rollserve import logs
-from rollserve.core.policies import PolicyInfo, Push, VersionId, VersionInfo
+from rollserve.core.policies import NewVersion, PolicyInfo, VersionId, VersionInfo
 from rollserve.core.tasks import SharedCalls
 from rollserve.errors import (
     ConflictError,
+    CorruptError,
     ExpiredError,
     NotFoundError,
     RollserveError,
@@ -46,7 +47,8 @@ def describe_version(manifest: Manifest) -> VersionInfo:
     assert manifest.weights is not None
     sent = [manifest.weights.size, *manifest.weights.uploads.values()][-1]
     sent *= manifest.rollback_of is None
-    return VersionInfo(**dict(manifest) | dict(manifest.weights), sent_bytes=sent)
+    shown = {"digest": manifest.weights.shown_digest, "size": manifest.weights.size}
+    return VersionInfo(**dict(manifest) | shown, sent_bytes=sent)
 
 
 class Catalog:
@@ -58,7 +60,7 @@ class Catalog:
         self._appending: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._policies: dict[str, _History] = {}
         self._kept: dict[VersionId, Weights] = {}
-        self._deleted: set[VersionId] = set()
+        self.deleted: set[VersionId] = set()
         """Those of the kept whose policy was deleted."""
         self._to_discard: dict[VersionId, Weights] = {}
         """Withdrawn, and not yet deleted. After a failure, the next `remove` tries again."""
@@ -77,7 +79,11 @@ class Catalog:
             self._withdraw(version)
 
     async def publish(
-        self, push: Push, weights: Weights, rollback_of: int | None, base: VersionId | None = None
+        self,
+        push: NewVersion,
+        weights: Weights,
+        rollback_of: int | None,
+        base: VersionId | None = None,
     ) -> Manifest:
         """Takes over weights that are already stored, and removes them if they are not needed.
 
@@ -111,18 +117,21 @@ class Catalog:
     def find(self, policy: str, version: int | None) -> Manifest:
         """As of the last `catch_up`."""
         history = self._history(policy)
+        manifests = history.manifests
+        for each in manifests[version - 1 : version] if version else manifests[-1:]:
+            if each.damage:
+                raise CorruptError(f"{each.damage}, so {each.id} cannot be read; push again")
+        if version in history.usable:
+            return history.usable[version]
         if (newest := history.newest) is None:
             raise NotFoundError(f"there is no policy {policy!r}")
         if version in (None, newest.version):
             return newest
-        manifests = history.manifests
         if not version or version > len(manifests) or manifests[version - 1].weights is None:
             raise NotFoundError(
                 f"the policy {policy!r} has no version {version}; its newest is {newest.version}"
             )
-        if version not in history.usable:
-            raise ExpiredError(f"{policy}@{version} has expired; the newest is {newest.version}")
-        return manifests[version - 1]
+        raise ExpiredError(f"{policy}@{version} has expired; the newest is {newest.version}")
 
     def published_under(self, policy: str, idempotency_key: str) -> Manifest | None:
         return self._history(policy).by_idempotency_key.get(idempotency_key)
@@ -164,14 +173,13 @@ class Catalog:
     def expirable(
         self, keep: int, idle_seconds: Callable[[VersionId], float], keep_idle: float
     ) -> set[VersionId]:
-        """The versions that retention no longer keeps, and the idle ones of deleted policies."""
+        """The older versions that have been idle for too long."""
         older = (
             manifest.id
             for history in self._policies.values()
             for manifest in islice(history.usable.values(), max(0, len(history.usable) - keep))
         )
-        expired = {version for version in older if idle_seconds(version) > keep_idle}
-        return expired | {version for version in self._deleted if idle_seconds(version) > 0}
+        return {version for version in older if idle_seconds(version) > keep_idle}
 
     async def remove(self, versions: Collection[VersionId]) -> None:
         # All are withdrawn before the first await, so that no rollout can start on one.
@@ -183,13 +191,15 @@ class Catalog:
             self._to_discard.pop(version, None)
 
     async def remove_orphans(self) -> None:
-        """What crashes left of pushes. If any policy cannot be read, nothing is removed."""
+        """What crashes left of pushes. While any manifest cannot be read, nothing is removed."""
         bucket, oldest = self._store.bucket, time.time() - _ORPHAN_SECONDS
         entries = await asyncio.to_thread(bucket.entries, "weights")
         entries |= await asyncio.to_thread(bucket.entries, "drafts")
         uploads = await asyncio.to_thread(bucket.folders, "parts")
         await asyncio.gather(*map(self.catch_up, await asyncio.to_thread(self._store.policy_names)))
-        manifests = (each for history in self._policies.values() for each in history.manifests)
+        manifests = [each for history in self._policies.values() for each in history.manifests]
+        if any(each.damage for each in manifests):
+            return
         named = {manifest.weights.key for manifest in manifests if manifest.weights}
         for upload in self._unneeded(uploads):
             entries |= await asyncio.to_thread(bucket.entries, upload_folder(upload))
@@ -229,7 +239,7 @@ class Catalog:
 
     def _withdraw(self, version: VersionId) -> Weights | None:
         self._history(version.policy).usable.pop(version.version, None)
-        self._deleted.discard(version)
+        self.deleted.discard(version)
         return self._kept.pop(version, None)
 
     def _blank(self, policy: str) -> Manifest:
@@ -237,16 +247,19 @@ class Catalog:
         return Manifest(policy=policy, version=version, created_at=time.time())
 
     def _next(
-        self, push: Push, weights: Weights, rollback_of: int | None, base: VersionId | None
+        self, push: NewVersion, weights: Weights, rollback_of: int | None, base: VersionId | None
     ) -> Manifest:
         """The push's manifest: a new one, or the one that an earlier try of it left."""
         earlier = self.published_under(push.policy, push.idempotency_key)
         if earlier is not None and earlier.weights:
-            if (earlier.weights.digest, earlier.config) != (weights.digest, push.config):
+            if (earlier.weights.shown_digest, earlier.config) != (
+                weights.shown_digest,
+                push.config,
+            ):
                 raise ConflictError(f"the idempotency key already published {earlier.id}")
             return earlier
-        newest = self._history(push.policy).newest
-        current = newest.version if newest else 0
+        last = self._history(push.policy).manifests[-1:]
+        current = sum(each.version for each in last if each.weights or each.damage)
         if push.expected_version not in (None, current):
             raise ConflictError(
                 f"expected_version is {push.expected_version}, but the policy {push.policy!r} is "
@@ -289,8 +302,8 @@ class Catalog:
             history.usable[manifest.version] = manifest
             history.by_idempotency_key.setdefault(manifest.idempotency_key, manifest)
             self._kept[manifest.id] = manifest.weights
-        else:
-            self._deleted.update(each.id for each in history.usable.values())
+        elif not manifest.damage:
+            self.deleted.update(each.id for each in history.usable.values())
             history.usable.clear()
         self._newest_versions = None
         self._on_change()

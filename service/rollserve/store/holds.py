@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from rollserve import logs
 from rollserve.core import limits
-from rollserve.core.holds import PauseMode, PauseRequest, Pin, Reservation
+from rollserve.core.calls import PauseFleet
+from rollserve.core.holds import PauseMode, Pin, Reservation
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.policies import VersionId
 from rollserve.core.schema import Output
@@ -89,7 +90,7 @@ class Holds:
                 if key != _PAUSE_KEY and self._clock() > hold.expires_at + _LINGER_SECONDS:
                     await self._delete(key)
 
-    async def set_pause(self, request: PauseRequest | None) -> None:
+    async def set_pause(self, request: PauseFleet | None) -> None:
         await self.refresh()
         async with self._changing:
             number, mode = self.pause

@@ -5,12 +5,12 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
+from rollserve import logs
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import VersionId, is_name
 from rollserve.core.schema import M, Output
@@ -22,8 +22,9 @@ FORMAT = 1
 
 _FORMAT_KEY = "format.json"
 _MODEL_KEY = "model.json"
-_MANIFEST_KEY = re.compile(r"policies/([^/]+)/[0-9]{10}\.json")
+_MANIFEST_KEY = re.compile(r"policies/[^/]+/([0-9]{10})\.json")
 _READERS = 32
+_MOST_MISSING = 1024
 
 
 class _Format(Output):
@@ -35,10 +36,17 @@ class Weights(Output):
     digest: str
     size: int
     uploads: dict[str, int] = {}
-    """If `key` is an index: the uploads that hold its parts, oldest first, with their sizes."""
+    """The uploads that hold its parts, oldest first, with their sizes."""
+    file_digest: str | None = None
+    """If it was pushed as a plain file. Callers are shown this, which they can compute."""
+
+    @property
+    def shown_digest(self) -> str:
+        return self.file_digest or self.digest
 
     @property
     def is_indexed(self) -> bool:
+        """Otherwise `key` has the whole file, as in stores of the first releases."""
         return self.key.endswith(".json")
 
 
@@ -52,6 +60,8 @@ class Index(Output):
     """Its digest."""
     deltas: int = 0
     """How many have been pushed since the last whole model."""
+    tags: dict[str, str] = {}
+    """By upload, a digest of its folder's listing, which changes if any object there does."""
 
 
 class Manifest(Output):
@@ -65,6 +75,8 @@ class Manifest(Output):
     metadata: dict[str, Any] = {}
     idempotency_key: str | None = None
     rollback_of: int | None = None
+    damage: str | None = Field(None, exclude=True)
+    """Why the stored one cannot be read. This one then only keeps its number taken."""
 
     @property
     def id(self) -> VersionId:
@@ -133,22 +145,19 @@ class Store:
 
     def manifests(self, policy: str) -> list[Manifest]:
         """All of them, which takes a listing."""
-        keys = self.bucket.entries(f"policies/{policy}")
-        count = sum(bool(_MANIFEST_KEY.fullmatch(key)) for key in keys)
-        if not count:
-            return []
+        found = map(_MANIFEST_KEY.fullmatch, self.bucket.entries(f"policies/{policy}"))
+        numbers = sorted(int(each[1]) for each in found if each)
+        if numbers and numbers[-1] > len(numbers) + _MOST_MISSING:
+            raise RollserveError(f"the store lacks most manifests of the policy {policy!r}")
+        wanted = [VersionId(policy, number + 1) for number in range(max(numbers, default=0))]
         with ThreadPoolExecutor(_READERS) as pool:
-            found = list(pool.map(partial(self._manifest, policy), range(1, count + 1)))
-        if None in found:
-            # The next push would take the missing number, and give it a second meaning.
-            missing = _key(VersionId(policy, found.index(None) + 1))
-            raise RollserveError(f"the store's {missing} is missing")
-        return list(filter(None, found))
+            read = zip(wanted, pool.map(self._manifest, wanted), strict=True)
+            return [manifest or _damaged(version, "missing") for version, manifest in read]
 
     def manifests_after(self, policy: str, version: int) -> list[Manifest]:
-        """Numbers have no gaps, so the first one missing ends the list."""
+        """The first number that is missing ends the list."""
         found: list[Manifest] = []
-        while manifest := self._manifest(policy, version + len(found) + 1):
+        while manifest := self._manifest(VersionId(policy, version + len(found) + 1)):
             found.append(manifest)
         return found
 
@@ -164,12 +173,19 @@ class Store:
         except ValidationError as error:
             raise RollserveError(f"the store's {key} is corrupt") from error
 
-    def _manifest(self, policy: str, version: int) -> Manifest | None:
-        wanted = VersionId(policy, version)
-        manifest = self.read(Manifest, _key(wanted))
-        if manifest is not None and manifest.id != wanted:
-            raise RollserveError(f"the store's {_key(wanted)} is corrupt: it is for {manifest.id}")
-        return manifest
+    def _manifest(self, version: VersionId) -> Manifest | None:
+        if (data := self.bucket.read(_key(version))) is None:
+            return None
+        with suppress(ValidationError):
+            if (manifest := Manifest.model_validate_json(data)).id == version:
+                return manifest
+        return _damaged(version, "corrupt")
+
+
+def _damaged(version: VersionId, how: str) -> Manifest:
+    damage = f"the store's {_key(version)} is {how}"
+    logs.warn("a manifest cannot be read", error=damage)
+    return Manifest(**version._asdict(), created_at=0, damage=damage)
 
 
 def _key(version: VersionId) -> str:

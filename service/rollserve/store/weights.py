@@ -1,6 +1,5 @@
-"""A version's weights, as one file or as an index of parts. Calls block."""
+"""A version's weights: an index of parts, or in older stores one file. Calls block."""
 
-import hashlib
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -11,13 +10,15 @@ from pydantic import ValidationError
 
 from rollserve.core import limits
 from rollserve.core.policies import VersionId
-from rollserve.errors import ExpiredError, RollserveError
+from rollserve.errors import CorruptError, ExpiredError, RollserveError
 from rollserve.store.bucket import Bucket
 from rollserve.store.layout import Index, Weights
 from rollserve.weights import parts
 
 _INDEX_BYTES = 64 * limits.MIB
 _READERS = 16
+# Reading more for each delta would take away what deltas save.
+_READ_BACK_BYTES = 512 * limits.MIB
 
 
 class Objects(Protocol):
@@ -32,20 +33,11 @@ def part_key(upload_id: str, index: int) -> str:
     return f"{upload_folder(upload_id)}/{index}"
 
 
-def write_file(bucket: Bucket, size: int, pieces: Iterable[Any]) -> Weights:
-    key, digest = f"weights/{uuid.uuid4().hex}.safetensors", hashlib.sha256()
-    writer = bucket.writer(key, size)
-    try:
-        with ThreadPoolExecutor(1) as beside:
-            for piece in pieces:
-                hashing = beside.submit(digest.update, piece)
-                writer.write(piece)
-                hashing.result()
-        writer.close()
-    except BaseException:
-        writer.discard()
-        raise
-    return Weights(key=key, digest=f"sha256:{digest.hexdigest()}", size=size)
+def tag_of(bucket: Bucket, upload_id: str, count: int) -> str | None:
+    """None if the upload does not have that many parts."""
+    entries = bucket.entries(upload_folder(upload_id))
+    listing = "".join(f"{key} {entries[key].tag}\n" for key in sorted(entries))
+    return parts.digest(listing.encode()).hex() if len(entries) == count else None
 
 
 def write_index(bucket: Bucket, index: Index, size: int, uploads: dict[str, int]) -> Weights:
@@ -53,12 +45,41 @@ def write_index(bucket: Bucket, index: Index, size: int, uploads: dict[str, int]
     return Weights(key=key, digest=_digest(index), size=size, uploads=uploads)
 
 
+def write_parts(bucket: Bucket, size: int, pieces: Iterable[Any]) -> Weights:
+    upload_id, digests = uuid.uuid4().hex, []
+    try:
+        for place, piece in enumerate(pieces):
+            bucket.create(part_key(upload_id, place), piece)
+            digests.append(parts.digest(piece).hex())
+        index = Index(digests=digests, depths=[1] * len(digests))
+        return write_index(bucket, index, size, {upload_id: size})
+    except RollserveError:
+        bucket.delete_folder(upload_folder(upload_id))
+        raise
+
+
 def copy_weights(bucket: Bucket, version: VersionId, weights: Weights) -> Weights:
-    """Of weights in parts, only the index."""
+    """It reads them all, so a copy is readable. Parts are shared, and only their index is new."""
     reader = Reader(bucket, version, weights)
-    if weights.is_indexed:
-        return write_index(bucket, reader.index, weights.size, weights.uploads)
-    return write_file(bucket, weights.size, reader.parts())
+    if not weights.is_indexed:
+        copy = write_parts(bucket, weights.size, reader.parts())
+        return copy.model_copy(update={"file_digest": weights.digest})
+    deque(reader.parts(), 0)
+    key = write_index(bucket, reader.index, weights.size, weights.uploads).key
+    return weights.model_copy(update={"key": key})
+
+
+def is_intact(bucket: Bucket, version: VersionId, weights: Weights) -> bool:
+    """Listings show any object that was written or removed. Only reading shows a disk's decay."""
+    try:
+        reader = Reader(bucket, version, weights)
+        if weights.size <= _READ_BACK_BYTES:
+            deque(reader.parts(), 0)
+    except (CorruptError, ExpiredError):
+        return False
+    with ThreadPoolExecutor(_READERS) as pool:
+        tags = pool.map(lambda upload: tag_of(bucket, upload, reader.count), weights.uploads)
+        return dict(zip(weights.uploads, tags, strict=True)) == reader.index.tags
 
 
 class Reader:
@@ -75,7 +96,9 @@ class Reader:
                 sound = _digest(self.index) == weights.digest
             except (ValidationError, ValueError):
                 sound = False
-            if not (sound and len(self.index.digests) == len(self.index.depths) == self.count):
+            depths = self.index.depths
+            sound = sound and all(0 < depth <= len(weights.uploads) for depth in depths)
+            if not (sound and len(self.index.digests) == len(depths) == self.count):
                 raise self._corrupt(weights.key)
 
     def parts(self, read: Callable[[int], Any] | None = None) -> Generator[Any]:
@@ -116,7 +139,7 @@ class Reader:
         except ValueError:
             raise self._corrupt(key) from None
         if parts.digest(data).hex() != self.index.digests[index]:
-            raise self._corrupt(keys[-1])
+            raise self._corrupt(" or ".join(keys))
         return data
 
     def _read(self, key: str, start: int, size: int) -> Any:
@@ -124,8 +147,8 @@ class Reader:
             raise ExpiredError(f"{self._version} has expired")
         return data
 
-    def _corrupt(self, key: str) -> RollserveError:
-        return RollserveError(f"the store's {key}, the weights of {self._version}, is corrupt")
+    def _corrupt(self, key: str) -> CorruptError:
+        return CorruptError(f"the store's {key}, the weights of {self._version}, is corrupt")
 
 
 def _digest(index: Index) -> str:

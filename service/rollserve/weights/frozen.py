@@ -9,6 +9,7 @@ import math
 import re
 import zlib
 from array import array
+from collections.abc import Collection
 from typing import Any
 
 from rollserve.core.model import FrozenTensor, ModelRecord
@@ -16,6 +17,8 @@ from rollserve.errors import BadRequestError, quote
 from rollserve.weights.tensors import ITEM_BYTES, TensorSpec, unwrapped
 
 CONFIG_KEY = "rollserve_frozen"
+QUANTIZED = "quantized"
+"""In place of a sample."""
 VALUES = 16
 
 _ELEMENTS = 256
@@ -51,16 +54,36 @@ def checksum(spec: TensorSpec, sample: list[float]) -> int:
     return zlib.crc32(array("f", sample), math.prod(spec.shape) % 2**32)
 
 
-def check(samples: Any, record: ModelRecord) -> None:
+def check(config: dict[str, Any], record: ModelRecord, base_names: Collection[str]) -> None:
+    """Without a sample that can be compared, the name in the config must be the base's."""
+    if (samples := config.get(CONFIG_KEY, {})) is False:
+        return
     if not isinstance(samples, dict):
-        raise BadRequestError(f"{CONFIG_KEY} must be an object")
-    for name, given in samples.items():
-        if name in record.frozen and not _matches(given, record.frozen[name]):
-            raise BadRequestError(
-                f"the trainer's {quote(name)} is not that of {record.card.identity.name}: it was "
-                "trained, merged into or resized, or the base is another model. An adapter cannot "
-                "carry that. To serve the adapter all the same, push only its own tensors."
-            )
+        raise BadRequestError(f"{CONFIG_KEY} must be an object, or false")
+    base, compared = record.card.identity.name, [name for name in samples if name in record.frozen]
+    for name in (each for each in compared if samples[each] == QUANTIZED):
+        raise _refusal(f"the trainer holds {quote(name)} quantized, and {base} does not")
+    for name in (each for each in compared if not _matches(samples[each], record.frozen[each])):
+        raise _refusal(
+            f"the trainer's {quote(name)} is not that of {base}: it was trained, merged into or "
+            "resized, or the base is another model"
+        )
+    named = config.get("base_model_name_or_path")
+    if named and not compared and not any(_same_model(str(named), each) for each in base_names):
+        raise _refusal(f"the adapter is for {quote(named)}, and the base is {base}")
+
+
+def _refusal(cause: str) -> BadRequestError:
+    return BadRequestError(
+        f"{cause}. The service's logprobs would not be the trainer's. If that is meant, push with "
+        f'check_base=False, or put "{CONFIG_KEY}": false in the config.'
+    )
+
+
+def _same_model(one: str, other: str) -> bool:
+    """A model has one name on the hub, in a folder and in the hub's cache."""
+    ours, theirs = (re.split("/|--", each.lower().rstrip("/")) for each in (one, other))
+    return ours[-1] in theirs or theirs[-1] in ours
 
 
 def _matches(given: Any, known: FrozenTensor) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Collection
 from typing import Annotated, Any
 
 import regex
@@ -83,22 +82,10 @@ def read_config(config: dict[str, Any]) -> LoraConfig:
         raise BadRequestError(f"the adapter's config: {error}") from None
 
 
-def doubts(config: dict[str, Any], base_names: Collection[str]) -> list[str]:
+def doubts(config: dict[str, Any]) -> list[str]:
     """What is legal in a config, and still a sign of a mistake."""
-    found = []
-    if config.get("lora_alpha") == 0 and not config.get("alpha_pattern"):
-        found.append("lora_alpha is 0, so the adapter changes nothing")
-    if (named := config.get("base_model_name_or_path")) and not any(
-        _same_model(str(named), name) for name in base_names
-    ):
-        found.append(f"the adapter is for {quote(named)}, and the base is {min(base_names)!r}")
-    return found
-
-
-def _same_model(one: str, other: str) -> bool:
-    """A model has one name on the hub, in a folder and in the hub's cache."""
-    ours, theirs = (regex.split("/|--", each.lower().rstrip("/")) for each in (one, other))
-    return ours[-1] in theirs or theirs[-1] in ours
+    is_idle = config.get("lora_alpha") == 0 and not config.get("alpha_pattern")
+    return ["lora_alpha is 0, so the adapter changes nothing"] if is_idle else []
 
 
 def _by_pattern(option: str, patterns: dict[str, Any], modules: list[str]) -> dict[str, Any]:

@@ -344,11 +344,15 @@ def test_a_pickle_with_more_than_tensors_is_not_run(client, base, name, tmp_path
         client.push(name, tmp_path)
 
 
-def test_a_doubtful_config_is_published_with_a_warning(each_client, base, model_folder, name):
+def test_a_doubtful_config_is_warned_of_and_another_base_refused(
+    each_client, base, model_folder, name
+):
     tensors, config = held(with_adapter(base, seed=1))
-    for change, named in (({"lora_alpha": 0}, "is 0"), ({"base_model_name_or_path": "a/b"}, "a/b")):
-        with pytest.warns(UserWarning, match=named):
-            each_client.push(name, tensors, config | change)
+    with pytest.warns(UserWarning, match="is 0"):
+        each_client.push(name, tensors, config | {"lora_alpha": 0})
+    with pytest.raises(rollserve.BadRequestError, match="a/b"):
+        each_client.push(name, tensors, config | {"base_model_name_or_path": "a/b"})
+    each_client.push(name, tensors, config | {"base_model_name_or_path": "a/b"}, check_base=False)
     with warnings.catch_warnings(action="error", category=UserWarning):
         own = {"base_model_name_or_path": f"/elsewhere/{model_folder.name}/"}
         assert each_client.push(name, tensors, config | own) == 3

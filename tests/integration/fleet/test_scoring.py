@@ -9,6 +9,7 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load
 
 import rollserve
+from rollserve.proto.convert import from_message
 from tests.support.models import (
     CONTEXT,
     TOLERANCE,
@@ -57,7 +58,11 @@ def test_the_route_and_the_rpc_for_scores(service, http, base):
     *scores, bad = http.post("/v1/scores", json=body).json()["scores"]
     with service.client("grpc") as client:
         asked = {"sequences": [{"token_ids": [5, 6, 7]}], "temperature": 0.5}
-        scores += client._run(client._client._transport.call("Score", asked))["scores"]
+
+        async def over_grpc():
+            return await client._client._transport._start("Score", asked, None, False)
+
+        scores += from_message(client._run(over_grpc()))["scores"]
     for score in scores:
         assert_scored(base, score["token_ids"], score["logprobs"], 0.5)
     assert (len(scores), bad["error"]["code"]) == (3, "bad_request")

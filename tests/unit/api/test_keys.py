@@ -14,10 +14,8 @@ from google.protobuf.message_factory import GetMessageClass
 from rollserve.api import metrics
 from rollserve.api.grpc import GrpcMethods
 from rollserve.api.rest import create_app
-from rollserve.client.rest import _ROUTES
+from rollserve.core import calls
 from rollserve.core.caller import API, Caller
-from rollserve.core.holds import PinRequest
-from rollserve.core.policies import UploadRequest
 from rollserve.errors import (
     ConflictError,
     ForbiddenError,
@@ -131,9 +129,9 @@ async def over_grpc(service, key, name, body):
 
 
 def rest_route(name):
-    return " ".join(
-        _ROUTES.get(name, ("POST", "/v1/scores" if name == "Score" else "/v1/rollouts"))
-    )
+    if kind := calls.BY_NAME.get(name):
+        return f"{kind.method} {kind.path}" + "?part=0" * (name == "GetWeights")
+    return "POST /v1/scores" if name == "Score" else "POST /v1/rollouts"
 
 
 CALLS = [(over_grpc, name, *RPCS[name]) for name in RPCS]
@@ -145,7 +143,7 @@ async def test_the_table_has_every_route_and_rpc(tmp_path):
     async with shared(tmp_path) as (_, door):
         paths = create_app(door.service).openapi()["paths"]
     routes = {f"{verb.upper()} {path}" for path, verbs in paths.items() for verb in verbs}
-    listed = {route.replace("{policy}", "{name}").partition("?")[0] for _, route, *_ in CALLS}
+    listed = {route.partition("?")[0] for _, route, *_ in CALLS}
     assert (routes | METHODS.keys()) - listed == {"GET /healthz", "GET /readyz", "GET /metrics"}
 
 
@@ -156,13 +154,11 @@ async def test_a_call_opens_to_its_roles_and_shows_no_foreign_policy(
     for role in ROLES:
         (tmp_path / role).mkdir()
         async with shared(tmp_path / role) as (fleet, door):
-            uploads, caller = {}, door.service.auth.check(f"Bearer {role * 4}", False)
+            uploads, caller = {}, door.service.auth.check(f"Bearer {role * 4}")
             for policy, owner in (("own", caller), ("foreign", Caller(name="other"))):
                 await fleet.publish(1, policy)
-                await fleet.pin(PinRequest(policy=policy, pin_id=policy))
-                begun = await fleet.begin_upload(
-                    UploadRequest(policy=policy, config=CONFIG, size=9)
-                )
+                await fleet.call("AddPin", policy=policy, pin_id=policy)
+                begun = await fleet.call("BeginUpload", policy=policy, config=CONFIG, size=9)
                 uploads[policy] = begun.upload_id
                 events = door.open(
                     request(policy=policy, request_id=policy, max_tokens=9999), owner
@@ -178,6 +174,8 @@ async def test_a_call_opens_to_its_roles_and_shows_no_foreign_policy(
                 foreign = policy == "foreign" and "P" in body.values() and role != ADMIN
                 if ROLES.index(role) < ROLES.index(least):
                     assert status == 403
+                elif foreign and route.startswith(("CancelUpload", "DELETE /admin/uploads")):
+                    assert len((await fleet.call("ListUploads")).uploads) == 2
                 elif foreign:
                     assert status in (403, 404)
                 else:
@@ -218,9 +216,9 @@ async def test_an_admin_aborts_one_keys_rollout(tmp_path):
         asked = request(request_id="step-1", max_tokens=99_999)
         runs = [asyncio.create_task(door.run(asked, each)) for each in (one, other, API)]
         await until(lambda: len(fleet.jobs) == 3)
-        listed = (await fleet.list_rollouts()).rollouts
+        listed = (await fleet.call("ListRollouts")).rollouts
         assert {each.request_id for each in listed} == {"step-1", "step-1/one", "step-1/other"}
-        (own,) = (await door.service.registry(one).list_rollouts()).rollouts
+        (own,) = (await door.service.answer(calls.ListRollouts(), one)).rollouts
         assert own.request_id == "step-1"
         await door.abort("step-1")
         await runs[2]
@@ -275,16 +273,16 @@ async def test_a_key_has_its_limits(tmp_path):
 async def test_a_removed_key_stops_beside_a_typo_and_the_status_tells(tmp_path):
     async with shared(tmp_path) as (fleet, door):
         auth, key = door.service.auth, f"Bearer {ANY * 4}"
-        running = asyncio.create_task(door.run(request(max_tokens=99_999), auth.check(key, False)))
+        running = asyncio.create_task(door.run(request(max_tokens=99_999), auth.check(key)))
         await until(lambda: fleet.jobs)
         kept = [KEYS[1] | {"rol": "admin"}, *KEYS[2:]]
         (tmp_path / "keys.yaml").write_text(json.dumps({"keys": kept}))
         with pytest.raises(UnauthorizedError, match="revoked"):
             await running
         with pytest.raises(UnauthorizedError):
-            auth.check(key, False)
-        assert auth.check(f"Bearer {KEYS[1]['key']}", False).name == KEYS[1]["name"]
-        assert auth.check("Bearer old", False) is API
+            auth.check(key)
+        assert auth.check(f"Bearer {KEYS[1]['key']}").name == KEYS[1]["name"]
+        assert auth.check("Bearer old") is API
         while not (fault := (await fleet.status()).keys_fault):
             await asyncio.sleep(0.01)
         assert "keys.0.rol" in fault

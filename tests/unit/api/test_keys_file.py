@@ -43,7 +43,7 @@ def rights(auth):
     found = set()
     for key in KEYS:
         with suppress(UnauthorizedError):
-            caller = auth.check(f"Bearer {key}", admin=False)
+            caller = auth.check(f"Bearer {key}")
             found.add((key, "samples", "the base"))
             for policy in ("play-1", "a-1", "prod", "other"):
                 found |= {(key, "uses", policy)} if caller.may_use(policy) else set()

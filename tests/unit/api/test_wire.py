@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 import rollserve
 from rollserve.client.rest import _read_events
 from rollserve.client.rollout import RolloutOptions, build_batch
-from rollserve.core import holds, policies, requests, results, status
+from rollserve.core import calls, holds, policies, requests, results, status
 from rollserve.core.schema import Input, Output
 from rollserve.proto import rollserve_pb2 as pb
-from rollserve.proto.convert import from_message, to_message
+from rollserve.proto.convert import METHODS, from_message, to_message
 
 SERVICE = Path(__file__).parents[3] / "service"
 MODELS = {
@@ -31,13 +31,23 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_messages_have_the_fields_of_their_models(name):
+    assert_same_fields(getattr(pb, name).DESCRIPTOR, MODELS[name])
+
+
+@pytest.mark.parametrize("name", calls.BY_NAME)
+def test_a_call_has_the_request_and_the_reply_of_its_rpc(name):
+    assert_same_fields(METHODS[name].input_type, calls.BY_NAME[name])
+    assert_same_fields(METHODS[name].output_type, calls.BY_NAME[name].reply)
+
+
+def assert_same_fields(message, model):
     in_proto = {
         field.containing_oneof.name
         if field.containing_oneof and len(field.containing_oneof.fields) > 1
         else field.name.removesuffix("_json")
-        for field in getattr(pb, name).DESCRIPTOR.fields
+        for field in message.fields
     }
-    assert in_proto == {field.alias or key for key, field in MODELS[name].model_fields.items()} - {
+    assert in_proto == {field.alias or key for key, field in model.model_fields.items()} - {
         "stream"
     }
 

@@ -8,7 +8,6 @@ import pytest
 import rollserve
 from rollserve.client.rollout import build_batch
 from rollserve.core import limits
-from rollserve.core.holds import PauseRequest
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.schema import parse
 from rollserve.core.seeds import derive_seed
@@ -36,8 +35,8 @@ class Direct:
             self.refusals += 1
             raise
 
-    async def call(self, name, body):
-        return (await self.ingresses[0].abort(body["request_id"])).wire()
+    async def call(self, call):
+        return await self.ingresses[0].abort(call.request_id)
 
 
 def connect(*ingresses, retry_seconds=0):
@@ -101,7 +100,7 @@ async def test_what_aborts_a_part_aborts_the_batch(tmp_path, cause):
         elif cause == "update":
             await fleet.publish(2)
         elif cause == "paused":
-            await fleet.pause(PauseRequest(mode="abort"))
+            await fleet.call("PauseFleet", mode="abort")
         groups = await running
     assert len(transport.requests) <= 4
     assert [group.prompt_token_ids for group in groups] == PROMPTS
@@ -164,7 +163,7 @@ async def test_finished_groups_outlast_a_delete_of_their_policy(tmp_path, monkey
             connect(ingress)[0].rollout(PROMPTS, policy="p", max_tokens=200)
         )
         await until(lambda: fleet.jobs)
-        await fleet.delete_policy("p")
+        await fleet.call("DeletePolicy", name="p")
         groups = await running
     assert {group.error and group.error.code for group in groups} == {None, "not_found"}
     assert_scripted(groups[0], {1: 1})

@@ -9,7 +9,8 @@ from rollserve.client.batch import BatchRun
 from rollserve.client.push import Pusher
 from rollserve.client.retry import RetryBudget
 from rollserve.client.rollout import build_batch
-from rollserve.core.policies import Push
+from rollserve.core.caller import ADMIN
+from rollserve.core.calls import CommitUpload
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.schema import parse
 from rollserve.core.seeds import derive_seed
@@ -37,11 +38,10 @@ class FlakyTransport:
                     await self.fleet.publish(len(self.fleet.marks))
                     self.maybe_fail(0.4)
 
-    async def call(self, name, body):
-        data = body.pop("weights")
-        published = await self.fleet.push(parse(Push, body), data)
-        self.maybe_fail(0.8)
-        return published.wire()
+    async def call(self, call):
+        reply = await self.ingress.service.answer(call, ADMIN)
+        self.maybe_fail(0.8 * isinstance(call, CommitUpload))
+        return reply
 
 
 async def test_with_full_weights_a_retry_goes_on_under_the_newest_version(tmp_path):
@@ -84,11 +84,9 @@ async def test_the_sdk_asks_again_for_what_it_lacks(tmp_path, seed, on_update):
 
 
 async def test_a_push_whose_reply_is_lost_publishes_once(tmp_path):
-    fields = {"policy": "p", "expected_version": 0}
-    async with cluster(tmp_path) as (fleet, _):
-        transport = FlakyTransport(fleet, None, seed=1)
-        version = await Pusher(transport, None, 9, True).push(
-            fields, (tensors(), CONFIG, None), None
-        )
+    async with cluster(tmp_path) as (fleet, ingress):
+        transport = FlakyTransport(fleet, ingress, seed=1)
+        pusher = Pusher(transport, None, 60, True)
+        version = await pusher.push("p", tensors(), CONFIG, {"expected_version": 0})
         assert transport.faults > 0
-        assert version == (await fleet.policy("p")).version == 1
+        assert version == (await fleet.call("GetPolicy", name="p")).version == 1

@@ -68,3 +68,11 @@ def test_a_sample_keeps_its_leading_space(sentencepiece):
 
 def test_a_later_byte_does_not_hide_a_stop(sentencepiece):
     assert StopScanner(sentencepiece, ["é"], 0, [0], []).scan([0, 1, 2, 1]) == (3, "é")
+
+
+def test_a_stop_is_found_in_a_token_that_ends_inside_a_character():
+    tokenizer = Tokenizer(models.BPE({"a": 0, ".æ": 1, "Ĺ¥": 2}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    assert tokenizer.decode([1, 2]) == ".日"
+    assert StopScanner(tokenizer.decode, ["."], 0, [0], []).scan([1, 2]) == (1, ".")
+    assert decoders.DecodeStream().step(tokenizer, 1) is None, "the library would do by now"

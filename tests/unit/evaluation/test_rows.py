@@ -5,6 +5,7 @@ import json
 import math
 import tracemalloc
 from collections import Counter
+from contextlib import suppress
 from datetime import date
 
 import pyarrow
@@ -67,9 +68,7 @@ def test_any_common_delimiter_is_found(tmp_path, start, delimiter):
     ("name", "bad", "named"),
     [
         ("in.csv", "x,2+2, or 3?", "quote a cell"),
-        ("in.csv", 'x,"a"b', "a quote is misplaced"),
         ("in.csv", "x,", "it has none"),
-        ("in.csv", 'x,"never closed', "a quote is misplaced"),
         ("in.jsonl", "{'prompt': 'a'}", "not valid JSON"),
         ("in.jsonl", '"a"', "not a JSON object"),
         ("in.jsonl", '{"prompt": "a", "messages": []}', "it has prompt and messages"),
@@ -94,6 +93,9 @@ def test_a_bad_row_is_named_by_line_and_the_rest_go_on(tmp_path, name, bad, name
     [
         ("in.csv", "question,answer\na,b\n", "needs a header with one of prompt"),
         ("in.csv", "prompt,Prompt\na,b\n", "two columns named prompt"),
+        ("in.csv", 'prompt\na\n"b"c\nd', "quote in line 3"),
+        ("in.csv", '\nprompt\n"never closed\nb', "quote in line 3"),
+        ("in.tsv", 'id\tprompt\n1\t"Hi\n2\tb\n3\ta 5"', "quote in line 2"),
         ("in.json", '[{"prompt": "a"}]', "one JSON array"),
         ("in.xlsx", b"PK\3\4\x14\0\6\0\xe1", "Save it as CSV"),
         ("in.csv", b"prompt\nun caf\xe9\n", "not valid UTF-8 after .*un caf"),
@@ -111,18 +113,9 @@ def test_a_file_that_cannot_be_understood_is_refused_with_the_cause(tmp_path, na
     st.sampled_from(["in.csv", "in.jsonl"]), st.lists(st.sampled_from([*b'",;\n\r\0{}[]:\t a1']))
 )
 def test_any_bytes_give_rows_or_a_refusal(tmp_path_factory, name, noise):
-    rows = read(tmp_path_factory.getbasetemp(), name, b"prompt,messages\n" + bytes(noise))
-    assert all((row.prompt is None) != (row.problem is None) for row in rows)
-
-
-@pytest.mark.parametrize(
-    "prompts",
-    [['"Hi', "b, c", "d"], ['"Hi" he said', "b", 'a 5"'], ['"Hi', "b", 'a 5"'], ["a", '"Hi']],
-)
-def test_a_quote_in_a_tsv_cell_is_text(tmp_path, prompts):
-    text = "id\tprompt\n" + "".join(f"{n}\t{each}\n" for n, each in enumerate(prompts))
-    rows = read(tmp_path, "in.tsv", text)
-    assert [(row.line, row.prompt["text"]) for row in rows] == list(enumerate(prompts, 2))
+    with suppress(BadRequestError):
+        rows = read(tmp_path_factory.getbasetemp(), name, b"prompt,messages\n" + bytes(noise))
+        assert all((row.prompt is None) != (row.problem is None) for row in rows)
 
 
 def test_any_column_can_hold_the_prompts_and_the_others_are_kept(tmp_path):

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 
 from rollserve.core import limits
-from rollserve.core.holds import PauseRequest
 from rollserve.errors import TooLargeError
 from rollserve.ingress import rollout
 from rollserve.registry import registry
@@ -51,10 +50,14 @@ async def test_a_look_up_that_hangs_holds_up_only_its_own_policy(tmp_path, monke
             (holder,) = fleet.registry._leases._holders.values()
             before = holder.heard_at
             await until(lambda: holder.heard_at > before)
-            assert not (await fleet.pause(PauseRequest())).settled
+            assert not (
+                await fleet.call(
+                    "PauseFleet",
+                )
+            ).settled
             await ingress.abort("long")
             await running
-            await fleet.pause(None)
+            await fleet.call("ResumeFleet")
         assert sum([event.group is not None async for event in waiting]) == 1
 
 

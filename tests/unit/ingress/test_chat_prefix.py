@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -53,15 +54,20 @@ class Chat:
         )
         tokenizer.chat_template = template
         eos = tokenizer.convert_tokens_to_ids([each for each in marks if ends.search(each)])
-        self._card = CARD.model_copy(update={"eos_token_ids": eos, "max_model_len": 10_000})
+        self._card = CARD.model_copy(
+            update={"eos_token_ids": eos, "max_model_len": 10_000, "vocab_size": len(tokenizer)}
+        )
         self._ingress = Tokenizer(Settings(model="m"))
         self._ingress._tokenizer = tokenizer
+
+    async def ids(self, messages, **fields):
+        prompt = Prompt(messages=messages, **fields)
+        return (await self._ingress.encode(prompt, self._card))[0].token_ids.tolist()
 
     async def text(self, messages, after=None, **fields):
         """With `after`, only what follows that text, which stands for the earlier turns."""
         prefix = [] if after is None else self.tokenizer.encode(after)
-        prompt = Prompt(messages=messages, required_prefix_token_ids=prefix or None, **fields)
-        ids = (await self._ingress.encode(prompt, self._card))[0].token_ids.tolist()
+        ids = await self.ids(messages, required_prefix_token_ids=prefix or None, **fields)
         assert ids[: len(prefix)] == prefix
         return self.tokenizer.decode(ids[len(prefix) :])
 
@@ -169,3 +175,71 @@ async def test_a_template_is_found_wherever_the_model_keeps_it(
         tokenizer.decode(found.token_ids.tolist())
         == "<|start|>user\nNEXT<|end|>\n<|start|>assistant\n"
     )
+
+
+@pytest.mark.parametrize("written", ["", "<|a|>", "<|a|></s>", "</s>"])
+@pytest.mark.parametrize("ends", ["</s>", r"</s>|<\|a"])
+async def test_a_turn_that_ends_with_two_marks_has_each_at_most_once(tokenizer, written, ends):
+    template = "{% for m in messages %}<|role|>{{ m.content }}<|a|></s>{% endfor %}"
+    tail = await Chat(tokenizer, template, re.compile(ends)).text(
+        [QUESTION, ANSWER, NEXT], "seen" + written
+    )
+    assert (
+        written + tail == ("</s>" if written == "</s>" else "<|a|></s>") + "<|role|>NEXT<|a|></s>"
+    )
+
+
+def edited(place, **fields):
+    return lambda messages: [*messages[:place], messages[place] | fields, *messages[place + 1 :]]
+
+
+EDITS = {
+    "system prompt": edited(0, content="Be long."),
+    "system prompt cut short": edited(0, content="Be brief."),
+    "system prompt dropped": lambda messages: messages[1:],
+    "question": edited(3, content="OTHER"),
+    "its spaces": edited(3, content="SECOND    PART"),
+    "question cut short": edited(3, content="SECOND"),
+    "earlier answer": edited(2, content="CORRECTED"),
+    "last answer": edited(6, content="CORRECTED"),
+    "turn dropped": lambda messages: messages[:3] + messages[5:],
+}
+
+
+@pytest.mark.parametrize("only_last", [False, True])
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "gemma4", "glm4moe", "phi3"])
+async def test_ids_count_only_for_the_history_that_they_stand_for(tokenizer, name, only_last):
+    chat, messages = (
+        chat_of(tokenizer, name),
+        [{"role": "system", "content": "Be brief. And kind."}],
+    )
+    ending = (await chat.text([QUESTION, ANSWER, NEXT], "seen")).strip()
+    for question in ("FIRST", "SECOND PART", "THIRD"):
+        messages.append({"role": "user", "content": question})
+        prompt = await chat.ids(messages)
+        sample = chat.tokenizer.encode(f"HIDDEN re:{question}{MARK.match(ending)[0]}")
+        own = {"prompt_token_ids": prompt, "generation_token_ids": sample}
+        messages.append({"role": "assistant", "content": f"re:{question}"} | own)
+    if only_last:
+        messages = [{name: each[name] for name in ANSWER} for each in messages[:-1]] + messages[-1:]
+    assert (await chat.ids([*messages, NEXT]))[: len(prompt + sample)] == prompt + sample
+    for edit, change in EDITS.items():
+        sent = [*change(messages), NEXT]
+        text = chat.tokenizer.decode(await chat.ids(sent))
+        assert "HIDDEN re:THIRD" not in text, edit
+        assert all(each["content"] in text for each in sent), edit
+        assert ("HIDDEN re:FIRST" in text) == (sent[:3] == messages[:3] and not only_last), edit
+
+
+@pytest.mark.parametrize("name", sorted(TEMPLATES))
+async def test_unchanged_history_keeps_its_ids_through_tool_calls(tokenizer, name):
+    chat, called = chat_of(tokenizer, name), {"role": "assistant", "tool_calls": [CALL]}
+    for turn, new, tools in ((ANSWER, NEXT, None), (called, RESULT, TOOLS)):
+        messages, seen = [QUESTION], []
+        with suppress(*[BadRequestError] if tools else []):
+            for _ in range(4):
+                prompt = await chat.ids(messages, tools=tools)
+                assert prompt[: len(seen)] == seen
+                sample = chat.tokenizer.encode('HIDDEN ANSWER add {"a": "ARGUMENT"}')
+                own = {"prompt_token_ids": prompt, "generation_token_ids": sample}
+                messages, seen = [*messages, turn | own, new], prompt + sample

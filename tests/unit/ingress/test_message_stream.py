@@ -1,6 +1,7 @@
 """A stream says what vLLM's parsers make of the whole text, wherever that is cut."""
 
 import copy
+import json
 from array import array
 
 import pytest
@@ -63,3 +64,22 @@ def test_after_a_template_has_closed_the_reasoning_all_is_content(tokenizer, par
 
     assert parse("assistant\n<think>\n\n</think>\n\n") == [(None, "Four")]
     assert parse("assistant\n<think>\n") == [("Four", None)]
+
+
+def test_qwen3_coders_arguments_get_their_schemas_types(tokenizer):
+    place = {"$ref": "#/$defs/Place"}
+    properties = {
+        "version": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "place": place,
+        "other": {"anyOf": [place, {"type": "null"}]},
+        "loop": {"$ref": "#/properties/loop"},
+    }
+    schema = {"type": "object", "properties": properties, "$defs": {"Place": {"type": "object"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    given = {"version": "3.10", "place": '{"x": 1}', "other": "{}", "loop": "1"}
+    arguments = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in given.items())
+    ids = tokenizer.encode(f"<tool_call>\n<function=f>\n{arguments}</function>\n</tool_call>")
+    parsers = Parsers(find_parsers(Settings(model="m", tool_call_parser="qwen3_coder")), tokenizer)
+    (message,) = parsers.parse(ParseJob([5], [(ids, Finish("length"))], Sampling(), tools, {}))
+    found = json.loads(message["tool_calls"][0]["function"]["arguments"])
+    assert found == {"version": "3.10", "place": {"x": 1}, "other": {}, "loop": "1"}

@@ -3,7 +3,6 @@ import random
 
 import pytest
 
-from rollserve.core.holds import PauseRequest
 from tests.support.in_process import cluster, request, samples, start, until
 from tests.support.scripted import assert_scripted
 
@@ -15,7 +14,7 @@ async def test_a_pause_rests_the_fleet_and_held_rollouts_get_the_push_made_meanw
     async with cluster(tmp_path, replicas=2) as (fleet, ingress):
         await fleet.publish(5)
         running = await start(fleet, ingress, [[1], [2]], policy="p", n=2, max_tokens=300)
-        assert (await fleet.pause(PauseRequest(mode=mode))).settled
+        assert (await fleet.call("PauseFleet", mode=mode)).settled
         drawn = fleet.drawn()
         held = asyncio.create_task(fleet.add_ingress().run(request(policy="p")))
         await asyncio.sleep(0.1)
@@ -23,7 +22,7 @@ async def test_a_pause_rests_the_fleet_and_held_rollouts_get_the_push_made_meanw
         fleet.restart_registry()
         await asyncio.sleep(0.2)
         assert (fleet.drawn(), held.done(), running.done()) == (drawn, False, mode != "keep")
-        assert (await fleet.pause(None)).mode is None
+        assert (await fleet.call("ResumeFleet")).mode is None
         early, late = await running, await held
 
     assert_scripted(late.groups[0], {2: 6})
@@ -39,10 +38,10 @@ async def test_after_keep_a_switching_rollout_draws_only_on_the_new_version(tmp_
     async with cluster(tmp_path) as (fleet, ingress):
         await fleet.publish(5)
         running = await start(fleet, ingress, policy="p", on_update="switch", max_tokens=300)
-        await fleet.pause(PauseRequest(mode="keep"))
+        await fleet.call("PauseFleet", mode="keep")
         drawn = fleet.drawn()
         await fleet.publish(6)
-        await fleet.pause(None)
+        await fleet.call("ResumeFleet")
         result = await running
     assert_scripted(result.groups[0], fleet.marks)
     spans = [(span.version, span.end) for span in samples(result)[0].versions]
@@ -52,17 +51,19 @@ async def test_after_keep_a_switching_rollout_draws_only_on_the_new_version(tmp_
 async def test_keep_lets_a_sample_that_cannot_continue_finish(tmp_path):
     async with cluster(tmp_path) as (fleet, ingress):
         running = await start(fleet, ingress, max_tokens=150, presence_penalty=1)
-        await fleet.pause(PauseRequest(mode="keep"))
+        await fleet.call("PauseFleet", mode="keep")
         assert len(samples(await running)[0].token_ids) == fleet.drawn() == 150
 
 
 async def test_a_pause_ends_by_itself_and_reaches_another_cluster(tmp_path):
     async with cluster(tmp_path) as (one, _), cluster(tmp_path) as (_, ingress):
-        await one.pause(PauseRequest())
+        await one.call(
+            "PauseFleet",
+        )
         await until(lambda: ingress.service.ingress.registry.state.pause.mode)
         held = asyncio.create_task(ingress.run(request()))
         await until(lambda: any(each.lease.held for each in ingress.service.ingress._rollouts()))
-        await one.pause(PauseRequest(seconds=0.05))
+        await one.call("PauseFleet", seconds=0.05)
         assert len(samples(await held)[0].token_ids) == 10
 
 
@@ -82,11 +83,11 @@ async def test_every_caller_racing_pauses_gets_an_exact_answer(tmp_path, seed):
         calls = asyncio.gather(*map(call, range(100)))
         for mark in range(2, 10):
             await asyncio.sleep(chance.random() / 15)
-            await fleet.pause(PauseRequest(mode=chance.choice(["wait", "keep", "abort"])))
+            await fleet.call("PauseFleet", mode=chance.choice(["wait", "keep", "abort"]))
             await fleet.publish(mark)
             if chance.random() < 0.7:
-                await fleet.pause(None)
-        await fleet.pause(None)
+                await fleet.call("ResumeFleet")
+        await fleet.call("ResumeFleet")
         for result in await calls:
             assert_scripted(result.groups[0], fleet.marks)
             for sample in samples(result):

@@ -95,7 +95,7 @@ async def test_a_large_batch_costs_few_tasks_and_its_abort_answers_every_prompt(
         options = {"n": 2, "max_tokens": ENDLESS, "request_id": "large"}
         running = await start(fleet, ingress, [[index % 90] for index in range(3000)], **options)
         assert len(asyncio.all_tasks()) < 200
-        (listed,) = (await fleet.list_rollouts()).rollouts
+        (listed,) = (await fleet.call("ListRollouts")).rollouts
         assert (listed.request_id, listed.caller, listed.open_samples) == ("large", "api", 6000)
         await ingress.abort("large")
         result = await running

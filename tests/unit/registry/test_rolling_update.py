@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve.core.holds import PauseRequest
 from rollserve.core.jobs import PauseNotice
-from rollserve.core.policies import BASE, Push, Rollback, VersionId
+from rollserve.core.policies import BASE, VersionId
 from rollserve.core.updates import Placements, WeightState
 from rollserve.errors import (
     BadRequestError,
@@ -154,12 +153,12 @@ async def test_older_versions_expire_but_can_be_rolled_back_to(tmp_path):
         with pytest.raises(ConflictError, match="one policy, and that is 'p'"):
             await fleet.publish(3, "q")
         with pytest.raises(BadRequestError, match="merge the adapter"):
-            await fleet.push(Push(policy="p", config=CONFIG), weights())
-        fleet.marks[(await fleet.rollback("p", Rollback(version=1))).version] = 1
+            await fleet.push(weights(), policy="p", config=CONFIG)
+        fleet.marks[(await fleet.call("Rollback", name="p", version=1)).version] = 1
         assert check(await ingress.run(request(policy="p")), fleet) == {(3,)}
-        fleet.marks[(await fleet.rollback("p", Rollback(version=0))).version] = 0
+        fleet.marks[(await fleet.call("Rollback", name="p", version=0)).version] = 0
         assert check(await ingress.run(request(policy="p")), fleet) == {(4,)}
-        await fleet.delete_policy("p")
+        await fleet.call("DeletePolicy", name="p")
         assert check(await ingress.run(request()), fleet) == {(0,)}
         await fleet.publish(7, "q")
         assert check(await ingress.run(request(policy="q")), fleet) == {(1,)}
@@ -171,12 +170,12 @@ async def test_weights_go_in_during_a_pause(tmp_path):
     async with cluster(tmp_path, 1, full_weights=True) as (fleet, ingress):
         await fleet.publish(1)
         kept = await start(fleet, ingress, policy="p", on_update="switch", max_tokens=300)
-        await fleet.pause(PauseRequest(mode="keep"))
+        await fleet.call("PauseFleet", mode="keep")
         waiting = asyncio.create_task(ingress.run(request(policy="p")))
         await asyncio.sleep(0.05)
         await fleet.publish(2)
         await until(lambda: held(fleet) == [2])
-        await fleet.pause(None)
+        await fleet.call("ResumeFleet")
         assert (check(await kept, fleet), check(await waiting, fleet)) == ({(1, 2)}, {(2,)})
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import random
 from contextlib import asynccontextmanager, suppress
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,19 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load, load_file
 
-from rollserve.api import pushes
 from rollserve.client import upload
 from rollserve.core import data_port, limits
 from rollserve.core.model import Tensor
-from rollserve.core.policies import UploadRequest
+from rollserve.core.policies import FULL_WEIGHTS
 from rollserve.errors import BadRequestError, RollserveError, UnavailableError
-from rollserve.registry import leases
-from rollserve.registry.registry import Registry
-from rollserve.registry.uploads import Uploads
+from rollserve.ingress.receiver import Receiver
+from rollserve.registry import leases, objects
 from rollserve.replica import source
 from rollserve.store import catalog
 from rollserve.store.bucket import Bucket
-from rollserve.store.receiver import Plan, Receiver
 from rollserve.weights import parts
 from tests.support.in_process import cluster, request, until
 from tests.support.scripted import FULL
@@ -127,7 +123,7 @@ async def test_fifty_deltas_among_faults_leave_every_replica_exact(
         assert (await door.run(request(policy="p"))).groups[0].samples
 
         monkeypatch.setattr(catalog, "_ORPHAN_SECONDS", -5)
-        await fleet.registry._catalog.remove_orphans()
+        await fleet.registry.catalog.remove_orphans()
         await client.pull(f"p@{version + 2}", tmp_path / "pulled")
         for _ in range(3):
             await client.push("p", trainer.step(share=1))
@@ -170,29 +166,24 @@ async def test_a_wrong_delta_publishes_nothing(tmp_path, monkeypatch, fault):
 
 
 async def test_a_write_that_a_refusal_breaks_gives_that_refusal(tmp_path):
-    def broken(*_):
-        raise UnavailableError("the folder is gone")
-
-    uploads = Uploads(bucket := Bucket(str(tmp_path)), lambda: 0)
-    plan = Plan(UploadRequest(policy="p", config={}, size=1), FULL, 0)
-    await uploads.refuse(name := await uploads.begin(plan), BadRequestError("part 9 is damaged"))
-    receiver = Receiver(SimpleNamespace(refuse_upload=uploads.refuse), bucket)
-    receiver._take = broken
-    with pytest.raises(BadRequestError, match="part 9"):
-        await receiver._put(name, plan, 5, memoryview(b""))
+    async with training(tmp_path) as (fleet, *_):
+        upload = await fleet.call("BeginUpload", policy="p", config=FULL_WEIGHTS, size=1)
+        await fleet.uploads.refuse(upload.upload_id, BadRequestError("part 9 is damaged"))
+        with pytest.raises(BadRequestError, match="part 9"):
+            await fleet.uploads.refuse(upload.upload_id, UnavailableError("the folder is gone"))
 
 
 async def test_a_delta_that_is_overtaken_goes_again_whole(tmp_path, monkeypatch):
     async with training(tmp_path) as (fleet, door, client, trainer):
         await client.push("p", trainer.state)
-        close = fleet.registry.close_upload
+        close = fleet.uploads.commit
 
-        async def overtake(upload_id):
-            monkeypatch.setattr(fleet.registry, "close_upload", close)
+        async def overtake(*given):
+            monkeypatch.setattr(fleet.uploads, "commit", close)
             await door.client().push("p", Trainer().step(0.5))
-            return await close(upload_id)
+            return await close(*given)
 
-        monkeypatch.setattr(fleet.registry, "close_upload", overtake)
+        monkeypatch.setattr(fleet.uploads, "commit", overtake)
         assert await client.push("p", trainer.step()) == 3
         await assert_held(fleet, 3, trainer.state)
 
@@ -231,8 +222,8 @@ async def test_a_started_push_has_the_weights_of_its_start(tmp_path):
 
 
 async def test_without_deltas_or_a_data_port_all_goes_through_the_one_url(tmp_path, monkeypatch):
-    monkeypatch.setattr(pushes.DirectRegistry, "_open_port", lambda _: None)
-    monkeypatch.setattr(pushes, "reach", lambda *_: None)
+    monkeypatch.setattr(Receiver, "_open_port", lambda _: None)
+    monkeypatch.setattr(objects, "reach", lambda *_: None)
     async with training(tmp_path) as (fleet, door, _, trainer):
         for _ in range(2):
             version = await (client := door.client(deltas=False)).push("p", trainer.step())
@@ -256,7 +247,7 @@ def test_a_data_port_takes_only_its_own_tokens():
 
 @pytest.mark.parametrize("shared", [True, False])
 async def test_no_process_sends_over_three_copies_to_eight_replicas(tmp_path, monkeypatch, shared):
-    sent, serve, read = [], source.Peers._serve, Registry.read_object
+    sent, serve, read = [], source.Peers._serve, objects.Objects.read_range
 
     def serving(peer, *call):
         sent.append((peer, len(data := serve(peer, *call))))
@@ -267,10 +258,11 @@ async def test_no_process_sends_over_three_copies_to_eight_replicas(tmp_path, mo
         return data
 
     monkeypatch.setattr(source.Peers, "_serve", serving)
-    monkeypatch.setattr(Registry, "read_object", reading)
-    monkeypatch.setattr(Registry, "put_part", None)
-    if not shared:
-        monkeypatch.setattr(source, "reach", lambda *_: None)
+    monkeypatch.setattr(objects.Objects, "read_range", reading)
+    if shared:
+        monkeypatch.setattr(objects.Objects, "create", None)
+    else:
+        monkeypatch.setattr(objects, "reach", lambda *_: None)
     async with training(tmp_path, 8) as (fleet, _, client, trainer):
         await until(lambda: len(fleet.registry._members.replicas) == 8)
         await assert_held(fleet, await client.push("p", trainer.state), trainer.state)

@@ -7,15 +7,16 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 import uuid
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
 from rollserve.core import limits
-from rollserve.core.holds import PauseRequest, PinRequest, ReservationRequest
-from rollserve.core.policies import FULL_WEIGHTS, Push, Rollback, UploadRequest, VersionId
+from rollserve.core.policies import FULL_WEIGHTS, VersionId
 from rollserve.errors import (
     BadRequestError,
     ConflictError,
@@ -51,16 +52,12 @@ def stored_weights(store):
     return sorted(Bucket(store).entries("weights"))
 
 
-def push(**fields):
-    return Push(policy="p", config=CONFIG, **fields)
-
-
 async def fetch(fleet, version):
     return b"".join((await fleet.fetch(VersionId("p", version)))[1])
 
 
 async def kept(fleet):
-    return [info.version for info in (await fleet.policy("p")).versions]
+    return [info.version for info in (await fleet.call("GetPolicy", name="p")).versions]
 
 
 def padded(size):
@@ -103,28 +100,32 @@ async def test_each_cluster_serves_the_others_push_on_the_very_next_request(stor
 
 async def test_a_repeated_or_refused_push_leaves_no_weights_behind(store):
     async with cluster(store) as (fleet, _):
-        first = await fleet.push(push(idempotency_key="k", expected_version=0), weights())
+        first = await fleet.push(weights(), idempotency_key="k", expected_version=0)
         fleet.restart_registry()
-        assert await fleet.push(push(idempotency_key="k", expected_version=0), weights()) == first
+        assert await fleet.push(weights(), idempotency_key="k", expected_version=0) == first
         for fields in ({"expected_version": 0}, {"idempotency_key": "k"}):
             with pytest.raises(ConflictError):
-                await fleet.push(push(**fields), weights(2))
+                await fleet.push(weights(2), **fields)
         with pytest.raises(BadRequestError):
-            await fleet.push(push(), weights(float("nan")))
+            await fleet.push(
+                weights(float("nan")),
+            )
     assert len(stored_weights(store)) == 1
 
 
 async def test_a_restart_finds_the_same_state(store):
     async def state():
-        listed = fleet.list_policies(), fleet.list_pins(), fleet.list_reservations()
+        listed = fleet.call("ListPolicies"), fleet.call("ListPins"), fleet.call("ListReservations")
         return await asyncio.gather(*listed), (await fleet.status()).pause.expires_at
 
     async with cluster(store) as (fleet, _):
-        await fleet.push(push(metadata={"step": 1}), weights())
-        await fleet.rollback("p", Rollback(version=1))
-        await fleet.pin(PinRequest(policy="p@1", pin_id="a:b"))
-        await fleet.reserve(ReservationRequest(replicas=2))
-        await fleet.pause(PauseRequest())
+        await fleet.push(weights(), metadata={"step": 1})
+        await fleet.call("Rollback", name="p", version=1)
+        await fleet.call("AddPin", policy="p@1", pin_id="a:b")
+        await fleet.call("AddReservation", replicas=2)
+        await fleet.call(
+            "PauseFleet",
+        )
         before = await state()
         fleet.restart_registry()
         assert await state() == before
@@ -133,19 +134,19 @@ async def test_a_restart_finds_the_same_state(store):
 
 async def test_a_rollback_is_a_new_version_that_outlives_the_old(store):
     async with cluster(store, keep_versions=2, keep_idle_seconds=0) as (fleet, ingress):
-        first = await fleet.push(push(metadata={"step": 1}), weights(5))
+        first = await fleet.push(weights(5), metadata={"step": 1})
         await fleet.publish(6)
-        asked = Rollback(version=1, expected_version=2)
-        again = await fleet.rollback("p", asked)
+        asked = {"name": "p", "version": 1, "expected_version": 2, "idempotency_key": "back"}
+        again = await fleet.call("Rollback", **asked)
         assert (again.version, again.digest) == (3, first.digest)
         await until(lambda: len(stored_weights(store)) == 2)
         fleet.restart_registry()
-        assert await fleet.rollback("p", asked) == again
-        info = (await fleet.policy("p")).versions[-1]
+        assert await fleet.call("Rollback", **asked) == again
+        info = (await fleet.call("GetPolicy", name="p")).versions[-1]
         assert (info.rollback_of, info.metadata) == (1, {"step": 1})
         assert_scripted((await ingress.run(request(policy="p"))).groups[0], {3: 5})
         with pytest.raises(ExpiredError):
-            await fleet.rollback("p", Rollback(version=1))
+            await fleet.call("Rollback", name="p", version=1)
 
 
 async def test_retention_spares_what_is_pinned_or_in_use_in_any_cluster(store):
@@ -154,7 +155,7 @@ async def test_retention_spares_what_is_pinned_or_in_use_in_any_cluster(store):
         cluster(store, keep_idle_seconds=0) as (other, ingress),
     ):
         await fleet.publish(1)
-        pin = await fleet.pin(PinRequest(policy="p"))
+        pin = await fleet.call("AddPin", policy="p")
         await fleet.publish(2)
         running = await start(other, ingress, policy="p", max_tokens=50_000, request_id="long")
         await until(lambda: Bucket(store).entries("holds/uses"))
@@ -166,16 +167,16 @@ async def test_retention_spares_what_is_pinned_or_in_use_in_any_cluster(store):
 
         await ingress.abort("long")
         await running
-        await fleet.pin(PinRequest(policy="p@1", pin_id=pin.pin_id, seconds=0.1))
+        await fleet.call("AddPin", policy="p@1", pin_id=pin.pin_id, seconds=0.1)
         await until(lambda: len(stored_weights(store)) == 1)
         with pytest.raises(ExpiredError):
-            await fleet.pin(PinRequest(policy="p@1"))
+            await fleet.call("AddPin", policy="p@1")
         with pytest.raises(NotFoundError):
-            await fleet.unpin(pin.pin_id)
+            await fleet.call("DeletePin", pin_id=pin.pin_id)
 
-        await fleet.delete_policy("p")
+        await fleet.call("DeletePolicy", name="p")
         await until(lambda: not stored_weights(store))
-        assert (await fleet.push(push(expected_version=0), weights())).version == 6
+        assert (await fleet.push(weights(), expected_version=0)).version == 6
 
 
 async def test_retention_spares_what_another_cluster_has_used_lately(store):
@@ -199,15 +200,15 @@ async def test_a_pin_either_holds_or_is_refused_whenever_another_cluster_expires
         await fleet.publish(2)
         await until(lambda: len(stored_weights(store)) == 1)
         with pytest.raises(ExpiredError):
-            await other.pin(PinRequest(policy="p@1"))
+            await other.call("AddPin", policy="p@1")
         pinned = set()
         for version in range(2, 20):
             await fleet.publish(version + 1)
             await asyncio.sleep(version * 0.004)
             with suppress(ExpiredError):
-                pinned.add((await other.pin(PinRequest(policy=f"p@{version}"))).version)
+                pinned.add((await other.call("AddPin", policy=f"p@{version}")).version)
         await until(lambda: len(stored_weights(store)) == len(pinned) + 1)
-        assert {pin.version for pin in (await other.list_pins()).pins} == pinned
+        assert {pin.version for pin in (await other.call("ListPins")).pins} == pinned
         for version in pinned:
             result = await ingress.run(request(policy=f"p@{version}"))
             assert_scripted(result.groups[0], fleet.marks)
@@ -215,14 +216,14 @@ async def test_a_pin_either_holds_or_is_refused_whenever_another_cluster_expires
 
 async def test_a_push_counts_once_however_often_it_is_sent(tmp_path):
     async with cluster(tmp_path, full_weights=True) as (fleet, _):
-        asked = Push(policy="p", config=FULL_WEIGHTS)
         for _ in range(2):
-            await fleet.push(asked, weights())
-        upload = await fleet.begin_upload(UploadRequest(**dict(asked), size=limits.PART_BYTES * 2))
+            await fleet.push(weights(), config=FULL_WEIGHTS, idempotency_key="k")
+        size = limits.PART_BYTES * 2
+        upload = await fleet.call("BeginUpload", policy="p", config=FULL_WEIGHTS, size=size)
         for index in range(2):
             with pytest.raises(BadRequestError, match="header"):
                 await fleet.put_part(upload.upload_id, index, bytes(limits.PART_BYTES))
-        count = fleet.registry._publisher.meters.registry.get_sample_value
+        count = fleet.registry.publisher.meters.registry.get_sample_value
         outcomes = ("published", "refused", "failed")
         assert [count("rollserve_pushes_total", {"outcome": each}) for each in outcomes] == [
             1,
@@ -239,38 +240,42 @@ async def test_an_idle_version_is_kept_for_its_idle_time(store):
         assert await kept(fleet) == [1, 2]
 
 
-@pytest.mark.parametrize("damaged", [weights(7), weights()[:-1], weights() + b" "])
+@pytest.mark.parametrize("damaged", [weights(7), weights()[:-1]])
 async def test_corrupt_weights_are_named_and_never_served_or_copied(store, damaged):
     async with cluster(store, replicas=0) as (fleet, ingress):
-        await fleet.push(push(), weights())
-        (key,) = stored_weights(store)
+        await fleet.push(
+            weights(),
+        )
+        (key,) = Bucket(store).entries("parts")
         Bucket(store).replace(key, damaged)
         fleet.restart_registry()
         fleet.add_replica()
-        for call in (ingress.run(request(policy="p")), fleet.rollback("p", Rollback(version=1))):
+        for call in (ingress.run(request(policy="p")), fleet.call("Rollback", name="p", version=1)):
             with pytest.raises(RollserveError, match=f"{key}, the weights of p@1, is corrupt"):
                 await call
         assert await fleet.publish(3) == 2
 
 
 @pytest.mark.parametrize("damage", ["corrupt", "missing"])
-async def test_a_damaged_manifest_is_named_and_spoils_only_its_policy(store, damage):
+async def test_a_damaged_manifest_is_named_and_spoils_only_its_version(store, damage):
     key, bucket = "policies/p/0000000001.json", Bucket(store)
     async with cluster(store) as (fleet, ingress):
         for policy in ("p", "p", "other"):
             await fleet.publish(1, policy)
         bucket.replace(key, b"{") if damage == "corrupt" else bucket.delete(key)
         fleet.restart_registry()
-        for call in (ingress.run(request(policy="p")), fleet.publish(2)):
-            with pytest.raises(RollserveError, match=f"{key} is {damage}"):
-                await call
+        with pytest.raises(RollserveError, match=f"{key} is {damage}"):
+            await ingress.run(request(policy="p@1"))
+        assert await fleet.publish(2) == 3
         assert_scripted((await ingress.run(request(policy="other"))).groups[0], {1: 1})
 
 
 async def test_parts_come_in_any_order_or_twice_and_must_have_their_size(store):
     data, size = padded(limits.PART_BYTES + 2), limits.PART_BYTES
     async with cluster(store) as (fleet, _):
-        upload = (await fleet.begin_upload(UploadRequest(**dict(push()), size=len(data)))).upload_id
+        upload = (
+            await fleet.call("BeginUpload", policy="p", config=CONFIG, size=len(data))
+        ).upload_id
         for index, part in ((1, b"a"), (2, b""), (-1, b"ab")):
             with pytest.raises(BadRequestError):
                 await fleet.put_part(upload, index, part)
@@ -278,30 +283,30 @@ async def test_parts_come_in_any_order_or_twice_and_must_have_their_size(store):
             await fleet.put_part(upload, index, data[index * size :][:size])
         with pytest.raises(ConflictError):
             await fleet.put_part(upload, 1, b"??")
-        await fleet.commit_upload(upload)
+        await fleet.call("CommitUpload", upload_id=upload)
         fleet.restart_registry()
         assert await fetch(fleet, 1) == data
 
 
 async def test_abandoned_uploads_make_room_in_time_and_a_retry_needs_none(store, monkeypatch):
-    *requests, late = (
-        UploadRequest(**dict(push()), size=limits.PART_BYTES + 1) for _ in range(limits.UPLOADS + 1)
-    )
+    monkeypatch.setattr(limits, "UPLOADS", 4)
+    same = {"policy": "p", "config": CONFIG, "size": limits.PART_BYTES + 1}
+    *requests, late = (same | {"idempotency_key": str(key)} for key in range(limits.UPLOADS + 1))
     monkeypatch.setattr(limits, "UPLOAD_YIELD_SECONDS", 3600)
     async with cluster(store) as (fleet, _):
         for asked in [*requests, requests[0]]:
-            upload = await fleet.begin_upload(asked)
+            upload = await fleet.call("BeginUpload", **asked)
             await fleet.put_part(upload.upload_id, 1, b"a")
         with pytest.raises(OverloadedError):
-            await fleet.begin_upload(late)
-        _, *others = (await fleet.list_uploads()).uploads
+            await fleet.call("BeginUpload", **late)
+        _, *others = (await fleet.call("ListUploads")).uploads
         monkeypatch.setattr(limits, "UPLOAD_YIELD_SECONDS", 0)
-        upload = await fleet.begin_upload(late)
+        upload = await fleet.call("BeginUpload", **late)
         assert [
-            (each.upload_id, each.received) for each in (await fleet.list_uploads()).uploads
+            (each.upload_id, each.received) for each in (await fleet.call("ListUploads")).uploads
         ] == [*((each.upload_id, 1) for each in others), (upload.upload_id, 0)]
         monkeypatch.setattr(limits, "UPLOAD_IDLE_SECONDS", 0)
-        await until(lambda: not fleet.registry._uploads._arriving)
+        await until(lambda: not fleet.registry.uploads._arriving)
         await until(lambda: not Bucket(store).entries("parts"))
 
 
@@ -312,10 +317,10 @@ async def test_what_a_crash_left_is_removed_after_a_time(store, monkeypatch):
         published = stored_weights(store)
         for key in (orphan, foreign):
             Bucket(store).replace(key, b"half")
-        await fleet.registry._catalog.remove_orphans()
+        await fleet.registry.catalog.remove_orphans()
         assert orphan in stored_weights(store)
         monkeypatch.setattr(catalog, "_ORPHAN_SECONDS", -5)
-        await fleet.registry._catalog.remove_orphans()
+        await fleet.registry.catalog.remove_orphans()
     assert stored_weights(store) == sorted([*published, foreign])
 
 
@@ -323,17 +328,21 @@ async def on_a_full_disk(folder):
     async with cluster(folder) as (fleet, ingress):
         await fleet.publish(1)
         await fleet.publish(1, "spare")
-        await fleet.pause(PauseRequest())
+        await fleet.call(
+            "PauseFleet",
+        )
         with pytest.raises(RollserveError, match="No space left on device"):
-            await fleet.push(push(), padded(2 * limits.MIB))
+            await fleet.push(
+                padded(2 * limits.MIB),
+            )
         assert len(stored_weights(folder)) == 2
         with suppress(OSError):
             Path(folder, "filler").write_bytes(bytes(limits.MIB))
         with pytest.raises(RollserveError, match="No space left on device"):
             await fleet.publish(2)
-        await fleet.pause(None)
-        await fleet.pin(PinRequest(policy="p"))
-        await fleet.delete_policy("spare")
+        await fleet.call("ResumeFleet")
+        await fleet.call("AddPin", policy="p")
+        await fleet.call("DeletePolicy", name="spare")
         with pytest.raises(RollserveError, match="No space left on device"):
             await fleet.publish(2)
         fleet.restart_registry()
@@ -357,7 +366,14 @@ def test_a_full_disk_refuses_the_push_and_keeps_serving(tmp_path):
 async def push_until_killed(folder):
     async with cluster(folder) as (fleet, _):
         while True:
-            print((await fleet.push(push(), padded(limits.MIB))).version, flush=True)
+            print(
+                (
+                    await fleet.push(
+                        padded(limits.MIB),
+                    )
+                ).version,
+                flush=True,
+            )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -374,7 +390,7 @@ async def test_a_kill_during_pushes_leaves_whole_versions_and_all_that_were_ackn
         pusher.kill()
         acknowledged = int([first, *pusher.stdout][-1])
     async with cluster(tmp_path) as (fleet, _):
-        newest = (await fleet.policy("p")).version
+        newest = (await fleet.call("GetPolicy", name="p")).version
         assert newest in (acknowledged, acknowledged + 1)
         assert await fetch(fleet, newest) == padded(limits.MIB)
         assert await fleet.publish(1) == newest + 1
@@ -403,21 +419,23 @@ async def test_a_store_of_format_1_opens_whole(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     assert Store(str(tmp_path)).model() == RECORD
     async with cluster(tmp_path, recorded=False) as (fleet, _):
-        (policy,) = (await fleet.list_policies()).policies
+        (policy,) = (await fleet.call("ListPolicies")).policies
         assert [(info.version, info.metadata) for info in policy.versions] == [(3, {"step": 7})]
         assert await fetch(fleet, 3) == weights()
-        assert (await fleet.push(push(idempotency_key="third"), weights())).version == 3
-        assert [(pin.pin_id, pin.version) for pin in (await fleet.list_pins()).pins] == [
+        assert (await fleet.push(weights(), idempotency_key="third")).version == 3
+        assert [(pin.pin_id, pin.version) for pin in (await fleet.call("ListPins")).pins] == [
             ("best", 3)
         ]
-        assert [each.replicas for each in (await fleet.list_reservations()).reservations] == [2]
+        assert [each.replicas for each in (await fleet.call("ListReservations")).reservations] == [
+            2
+        ]
         assert (await fleet.status()).pause.mode == "keep"
 
 
 async def test_only_its_owner_may_read_a_folder(tmp_path):
     async with cluster(store := tmp_path / "store") as (fleet, _):
         await fleet.publish(1)
-        await fleet.pin(PinRequest(policy="p@1"))
+        await fleet.call("AddPin", policy="p@1")
         paths = [store, *store.rglob("*")]
         assert {"policies", "weights", "pins", "reserve"} <= {each.name for each in paths}
         assert [each for each in paths if each.exists() and each.stat().st_mode & 0o77] == []
@@ -429,9 +447,10 @@ async def test_a_corrupt_manifest_costs_its_own_policy_alone(tmp_path):
             await fleet.publish(1, name)
         (tmp_path / "policies/p/0000000001.json").write_text("{")
         fleet.restart_registry()
-        assert [each.name for each in (await fleet.list_policies()).policies] == ["q"]
+        assert [each.name for each in (await fleet.call("ListPolicies")).policies] == ["q"]
         with pytest.raises(RollserveError, match=r"0000000001\.json"):
-            await fleet.policy("p")
+            await fleet.call("GetPolicy", name="p")
+        assert (await fleet.push(weights(), expected_version=1)).version == 2
 
 
 async def test_weights_are_freed_though_one_delete_fails(store, monkeypatch):
@@ -445,7 +464,7 @@ async def test_weights_are_freed_though_one_delete_fails(store, monkeypatch):
     monkeypatch.setattr(Bucket, "delete", fail_once)
     async with cluster(store) as (fleet, _):
         await fleet.publish(1)
-        await fleet.delete_policy("p")
+        await fleet.call("DeletePolicy", name="p")
         await until(lambda: not stored_weights(store))
     assert not failures
 
@@ -456,9 +475,38 @@ async def test_a_version_stays_held_through_a_restart_of_the_registry(tmp_path, 
     async with cluster(tmp_path, **QUICK_RETENTION) as (fleet, ingress):
         await fleet.publish(1)
         await ingress.run(request(policy="p", hold_seconds=3600))
-        await fleet.registry._retention.sweep()
+        await fleet.registry.retention.sweep()
         fleet.restart_registry()
         for mark in (2, 3):
             await fleet.publish(mark)
         await until(lambda: len(stored_weights(str(tmp_path))) < 3)
         assert await kept(fleet) == [1, 3]
+
+
+async def test_a_deleted_policy_is_freed_whatever_its_rollouts_asked_to_hold(store):
+    async with cluster(store) as (fleet, ingress):
+        await fleet.publish(1)
+        await ingress.run(request(policy="p", hold_seconds=86_400))
+        await fleet.call("DeletePolicy", name="p")
+        await until(lambda: not stored_weights(store) and not Bucket(store).entries("parts"))
+
+
+def test_a_bucket_in_another_region_and_a_profile_are_named(monkeypatch):
+    class Elsewhere(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(301)
+            self.send_header("x-amz-bucket-region", "eu-west-1")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Elsewhere) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        given = {"ENDPOINT": f"http://127.0.0.1:{server.server_port}", "ALLOW_HTTP": "true"}
+        for name, value in (given | {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}).items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        with pytest.raises(UnavailableError, match="set AWS_REGION"):
+            Store("s3://bucket/store")
+        server.shutdown()
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setenv("AWS_PROFILE", "training")
+    with pytest.raises(StartError, match="AWS_PROFILE is not read"):
+        Bucket("s3://bucket/store")

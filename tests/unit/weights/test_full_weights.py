@@ -12,7 +12,7 @@ from safetensors.torch import load, save, save_file
 
 from rollserve.client.weights import open_weights
 from rollserve.core import limits
-from rollserve.core.policies import DRAFT, FULL_WEIGHTS, Push, UploadRequest
+from rollserve.core.policies import DRAFT, FULL_WEIGHTS
 from rollserve.errors import BadRequestError, ConflictError, TooLargeError
 from rollserve.weights import full_weights
 from rollserve.weights.checks import Checks
@@ -146,34 +146,36 @@ def test_shards_are_sent_as_one_file(tmp_path):
         sent(tmp_path)
 
 
-async def test_plain_parts_are_joined_and_checked_at_the_commit(tmp_path, monkeypatch):
+async def test_plain_parts_are_checked_at_the_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "PART_BYTES", 16)
     async with cluster(tmp_path, 0, full_weights=True) as (fleet, _):
 
         async def begin(data):
-            asked = UploadRequest(policy="p", config=FULL_WEIGHTS, size=len(data))
+            upload = await fleet.call(
+                "BeginUpload", policy="p", config=FULL_WEIGHTS, size=len(data)
+            )
             parts = [data[start : start + 16] for start in range(0, len(data), 16)]
-            return (await fleet.begin_upload(asked)).upload_id, parts
+            return upload.upload_id, parts
 
         upload, parts = await begin(data := adapters.weights())
         for index in [2, 1, 0, 1, *range(3, len(parts))]:
             await fleet.put_part(upload, index, parts[index])
         with pytest.raises(ConflictError, match="other bytes"):
             await fleet.put_part(upload, 1, parts[2])
-        await fleet.commit_upload(upload)
+        await fleet.call("CommitUpload", upload_id=upload)
 
         upload, parts = await begin(adapters.weights(np.nan))
         for index, part in enumerate(parts):
             await fleet.put_part(upload, index, part)
         with pytest.raises(BadRequestError, match="holds NaN"):
-            await fleet.commit_upload(upload)
-        assert [path.read_bytes() for path in (tmp_path / "weights").iterdir()] == [data]
-        assert not list((tmp_path / "parts").iterdir())
+            await fleet.call("CommitUpload", upload_id=upload)
+        (kept,) = (tmp_path / "parts").iterdir()
+        assert b"".join((kept / str(index)).read_bytes() for index in range(len(parts))) == data
         with pytest.raises(TooLargeError):
-            await fleet.begin_upload(UploadRequest(policy="p", config=FULL_WEIGHTS, size=2**30))
+            await fleet.call("BeginUpload", policy="p", config=FULL_WEIGHTS, size=2**30)
 
 
 async def test_a_service_for_adapters_says_so(tmp_path):
     async with cluster(tmp_path, 0) as (fleet, _):
         with pytest.raises(BadRequestError, match="start it with full_weights"):
-            await fleet.push(Push(policy="p", config=FULL_WEIGHTS), adapters.weights())
+            await fleet.push(adapters.weights(), policy="p", config=FULL_WEIGHTS)

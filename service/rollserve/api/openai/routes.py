@@ -28,6 +28,7 @@ from rollserve.api.openai.requests import (
     TokenizeRequest,
 )
 from rollserve.core import limits
+from rollserve.core.calls import ListPolicies
 from rollserve.core.columns import Columns
 from rollserve.core.pacing import offload
 from rollserve.core.requests import Prompt
@@ -147,5 +148,5 @@ async def _models(call: Call) -> list[dict[str, Any]]:
         common
         | {"id": policy.name, "parent": base, "version": policy.version}
         | {"created": int(max((info.created_at for info in policy.versions), default=0))}
-        for policy in (await call.registry.list_policies()).policies
+        for policy in (await call.answer(ListPolicies())).policies
     ]

@@ -7,7 +7,7 @@ from verl.workers.rollout.replica import RolloutReplica
 
 from rollserve.core.status import Status
 from rollserve.errors import BadRequestError
-from rollserve.integrations.verl.run import Run
+from rollserve.integrations.verl.run import find_run, start_keeper
 from rollserve.integrations.verl.server import Server
 
 # Calls only wait here. The service does the queueing.
@@ -15,8 +15,14 @@ _CONCURRENT_CALLS = 100_000
 
 
 class Replica(RolloutReplica):
+    def __init__(self, replica_rank: int, config: Any, *given: Any, **named: Any) -> None:
+        super().__init__(replica_rank, config, *given, **named)
+        # Only here is the rollout's config still a node of verl's whole one.
+        trainer = config._get_root().get("trainer") if hasattr(config, "_get_root") else None
+        self._keeper = start_keeper(self.config.custom, trainer)
+
     async def launch_servers(self) -> None:
-        run = Run.of(self.config)
+        run = await find_run()
         async with run.connect() as client:
             status = await client.status()
         if problem := _find_problem(self.config, self.model_config, status):
