@@ -187,23 +187,12 @@ def rollback(name: str, version: int, /, *, common: Common = DEFAULTS) -> None:
     common.show({"policy": name, "version": published}, message)
 
 
-def policies(
-    name: str | None = None, /, *, delete: Flag = False, common: Common = DEFAULTS
-) -> None:
-    """List the policies, or one policy's versions.
-
-    Args:
-        name: The policy to show.
-        delete: Remove the named policy.
-    """
+def policies(name: str | None = None, /, *, common: Common = DEFAULTS) -> None:
+    """List the policies, or with a name that policy's versions."""
     with common.client() as client:
         if name is None:
-            if delete:
-                raise BadRequestError("--delete needs a policy's name")
             found = client.policies()
             common.show({"policies": [policy.wire() for policy in found]}, tables.policies(found))
-        elif delete:
-            delete_policy(name, common=common)
         else:
             policy = client.policy(name)
             common.show(policy.wire(), tables.versions(policy))

@@ -29,6 +29,7 @@ def relay(
     port: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=65535))] = 8001,
     adapter: Annotated[tuple[str, ...], Parameter(negative="")] = (),
     pause_seconds: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 300,
+    check_base: bool = True,
 ) -> None:
     """Look like one vLLM server to a stock trainer on this machine, until Ctrl-C or SIGTERM.
 
@@ -40,6 +41,7 @@ def relay(
         port: The port to listen on.
         adapter: NAME=PATH of an adapter to load at the start, like vLLM's --lora-modules.
         pause_seconds: A pause ends by itself after this long, in case the trainer has died.
+        check_base: Refuse an adapter that was trained on another base than the service's.
     """
     if find_spec("aiohttp") is None:
         raise StartError('the relay needs the relay extra: pip install ".[relay]"')
@@ -61,7 +63,7 @@ def relay(
         async with AsyncClient(
             endpoint.url, api_key=endpoint.api_key, admin_key=endpoint.admin_key
         ) as client:
-            names = Names(client, check_name(policy), allow)
+            names = Names(client, check_name(policy), allow, check_base)
             served = Relay(
                 endpoint, client, await client.status(), names, Pause(client, pause_seconds)
             )

@@ -78,7 +78,7 @@ def verify(
 def _draw(client: Client, folder: Path, policy: str | None) -> list[Group]:
     with ExitStack() as cleanup:
         if policy is None:
-            client.push(policy := f"verify-{uuid.uuid4().hex[:12]}", folder)
+            client.push(policy := f"verify-{uuid.uuid4().hex[:12]}", folder, check_base=False)
             cleanup.callback(client.delete_policy, policy)
         prompts = _PROMPTS * _REPEATS
         groups = client.rollout(prompts, policy=policy, max_tokens=_TOKENS, ignore_eos=True)

@@ -70,10 +70,6 @@ class Outcome:
     policy: str | None
 
 
-class _Sampled(Group):
-    policy: str | None
-
-
 async def evaluate(
     client: AsyncClient, task: Task, report: Callable[[int, int, list[Result]], None]
 ) -> Outcome:
@@ -86,7 +82,7 @@ async def evaluate(
         journal.begin(plan)
         resumed, pin_id = journal.rows, f"eval-{derive_seed(str(task.output.resolve()), plan)}"
         report(resumed, total, [])
-        if plan.policy is not None and "@" in plan.policy and resumed < total:
+        if plan.policy is not None and resumed < total:
             # Its running rollouts hold the version too.
             with suppress(ForbiddenError, OverloadedError, TimeoutError, UnavailableError):
                 async with asyncio.timeout(_HOLD_CALL_SECONDS):
@@ -113,12 +109,20 @@ async def _plan(client: AsyncClient, task: Task, earlier: Plan | None) -> Plan:
                 raise ConflictError(
                     f"{task.output} was begun with {differs}; remove it or choose another"
                 )
+        if earlier.policy is not None and "@" not in earlier.policy:
+            earlier.policy = await _newest(
+                client, earlier.policy
+            )  # It was begun without a version.
         return earlier
     if task.policy is not None:
-        # A rollout finds the version, since the sampling key may ask for one.
-        probe = await client.rollout([[0]], policy=task.policy, max_tokens=1)
-        plan.policy = f"{split_reference(task.policy)[0]}@{min(probe.metadata)}"
+        plan.policy = await _newest(client, task.policy)
     return plan
+
+
+async def _newest(client: AsyncClient, policy: str) -> str:
+    """A rollout finds the version, since the sampling key may ask for one."""
+    probe = await client.rollout([[0]], policy=policy, max_tokens=1)
+    return f"{split_reference(policy)[0]}@{min(probe.metadata)}"
 
 
 class _Batches:
@@ -177,10 +181,7 @@ class _Batches:
         for _ in range(_TRIES):
             again = [prompts[place] | {"seed_index": place} for place in left]
             found = await self._client.rollout(again, **options)
-            for place, group in zip(left, found, strict=True):
-                version = found._versions.get(group.index)
-                policy = self._policy and f"{split_reference(self._policy)[0]}@{version}"
-                groups[place] = _Sampled.model_construct(**dict(group), policy=policy)
+            groups |= zip(left, found, strict=True)
             if not (left := [place for place in left if _abort_cause(groups[place])]):
                 break
         for place in left:
@@ -207,7 +208,7 @@ class _Batches:
             if group.error.code not in _OWN_FAULTS:
                 raise group.error.exception()
             return result | {"error": group.error.wire()}
-        result["policy"] = getattr(group, "policy", None)
+        result["policy"] = self._policy
         if not self._score:
             return result | group.model_dump(exclude={"index"}, exclude_none=True)
         start, tokens = group.continuation_start, group.prompt_token_ids

@@ -18,11 +18,14 @@ _PIN_SECONDS = 600.0
 class Names:
     """A name that is loaded again stands for the new weights, so a second run just starts."""
 
-    def __init__(self, client: AsyncClient, policy: str, folders: Sequence[Path]) -> None:
+    def __init__(
+        self, client: AsyncClient, policy: str, folders: Sequence[Path], check_base: bool
+    ) -> None:
         self.whole: str | None = None
         """What the base model's name stands for, once full weights have come."""
         self._client = client
         self._policy = policy
+        self._check_base = check_base
         self._folders = [folder.expanduser().resolve() for folder in folders]
         self._id = uuid.uuid4().hex
         self._versions: dict[str, int] = {}  # oldest first
@@ -41,7 +44,9 @@ class Names:
         """When it returns, the service has the weights, and the folder may go."""
         folder = await asyncio.to_thread(self._check, path)
         async with self._changing:
-            version = await self._client.push(self._policy, folder, metadata={"lora_name": name})
+            version = await self._client.push(
+                self._policy, folder, metadata={"lora_name": name}, check_base=self._check_base
+            )
             self._versions.pop(name, None)
             self._versions[name] = version
             await self._pin(renew=False)

@@ -60,7 +60,7 @@ def test_commands_print_json_for_scripts(run, model, folder, name):
         "processed_logprobs",
     )
     assert [replica["state"] for replica in status["replicas"]] == ["ready", "ready"]
-    run("policies", name, "--delete")
+    run("delete", name)
     assert name not in run("policies", "--json")
 
 

@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import rollserve
 from rollserve import keys
 from rollserve.proto import rollserve_pb2 as pb
-from rollserve.proto.convert import METHODS, is_admin
+from rollserve.proto.convert import METHODS
 from tests.support.models import CONTEXT, EOS, VOCAB
 
 JSON = {"Content-Type": "application/json"}
@@ -232,9 +232,9 @@ def test_every_route_checks_its_key(service):
 def test_every_rpc_checks_its_key(service, method):
     for key in (None, "wrong"):
         assert call(service, method, b"", key)[0] == grpc.StatusCode.UNAUTHENTICATED
-    assert (
-        call(service, method, b"", "api_key")[0] == grpc.StatusCode.PERMISSION_DENIED
-    ) == is_admin(method)
+    assert (call(service, method, b"", "api_key")[0] == grpc.StatusCode.PERMISSION_DENIED) == (
+        METHODS[method].containing_service.name == "Admin"
+    )
 
 
 def test_grpc_answers_standard_health_checks(service):
