@@ -142,7 +142,7 @@ spec:
             app.kubernetes.io/component: head
             app.kubernetes.io/instance: rollserve
             app.kubernetes.io/part-of: rollserve
-            rollserve/generation: 60c97c2b48c85661
+            rollserve/generation: f421bafd60dd52fe
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
             rollserve/checksum: 8d86da8229951992
@@ -196,6 +196,8 @@ spec:
                   value: "0.0.0.0"
                 - name: ROLLSERVE_IMAGE_HOSTS
                   value: "[]"
+                - name: ROLLSERVE_KEEP_EPISODE_SECONDS
+                  value: "3600"
                 - name: ROLLSERVE_KEEP_IDLE_SECONDS
                   value: "120"
                 - name: ROLLSERVE_KEEP_VERSIONS
@@ -279,7 +281,7 @@ spec:
               app.kubernetes.io/component: gpu
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: 60c97c2b48c85661
+              rollserve/generation: f421bafd60dd52fe
             annotations:
               rollserve/checksum: 2a521c2492b9ed0f
           spec:
@@ -293,7 +295,7 @@ spec:
               seccompProfile: {type: RuntimeDefault}
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: 630
-            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"60c97c2b48c85661"}},"topologyKey":"kubernetes.io/hostname"}]}}
+            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"f421bafd60dd52fe"}},"topologyKey":"kubernetes.io/hostname"}]}}
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
             containers:
               - name: ray
@@ -332,6 +334,8 @@ spec:
                     value: "0.0.0.0"
                   - name: ROLLSERVE_IMAGE_HOSTS
                     value: "[]"
+                  - name: ROLLSERVE_KEEP_EPISODE_SECONDS
+                    value: "3600"
                   - name: ROLLSERVE_KEEP_IDLE_SECONDS
                     value: "120"
                   - name: ROLLSERVE_KEEP_VERSIONS
@@ -413,7 +417,7 @@ spec:
               app.kubernetes.io/component: ingress
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: 60c97c2b48c85661
+              rollserve/generation: f421bafd60dd52fe
             annotations:
               rollserve/checksum: 8d86da8229951992
           spec:
@@ -464,6 +468,8 @@ spec:
                     value: "0.0.0.0"
                   - name: ROLLSERVE_IMAGE_HOSTS
                     value: "[]"
+                  - name: ROLLSERVE_KEEP_EPISODE_SECONDS
+                    value: "3600"
                   - name: ROLLSERVE_KEEP_IDLE_SECONDS
                     value: "120"
                   - name: ROLLSERVE_KEEP_VERSIONS

@@ -166,7 +166,7 @@ spec:
             app.kubernetes.io/component: head
             app.kubernetes.io/instance: rollserve
             app.kubernetes.io/part-of: rollserve
-            rollserve/generation: 7d5c4b7fbab05cae
+            rollserve/generation: ef590a10d207aee2
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
             rollserve/checksum: 8d86da8229951992
@@ -219,6 +219,8 @@ spec:
                   value: "0.0.0.0"
                 - name: ROLLSERVE_IMAGE_HOSTS
                   value: "[]"
+                - name: ROLLSERVE_KEEP_EPISODE_SECONDS
+                  value: "3600"
                 - name: ROLLSERVE_KEEP_IDLE_SECONDS
                   value: "120"
                 - name: ROLLSERVE_KEEP_VERSIONS
@@ -303,7 +305,7 @@ spec:
               app.kubernetes.io/component: gpu
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: 7d5c4b7fbab05cae
+              rollserve/generation: ef590a10d207aee2
             annotations:
               rollserve/checksum: 2a521c2492b9ed0f
           spec:
@@ -317,7 +319,7 @@ spec:
               seccompProfile: {type: RuntimeDefault}
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: 1830
-            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"7d5c4b7fbab05cae"}},"topologyKey":"kubernetes.io/hostname"}]}}
+            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"ef590a10d207aee2"}},"topologyKey":"kubernetes.io/hostname"}]}}
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
             containers:
               - name: ray
@@ -356,6 +358,8 @@ spec:
                     value: "0.0.0.0"
                   - name: ROLLSERVE_IMAGE_HOSTS
                     value: "[]"
+                  - name: ROLLSERVE_KEEP_EPISODE_SECONDS
+                    value: "3600"
                   - name: ROLLSERVE_KEEP_IDLE_SECONDS
                     value: "120"
                   - name: ROLLSERVE_KEEP_VERSIONS
@@ -439,7 +443,7 @@ spec:
               app.kubernetes.io/component: ingress
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: 7d5c4b7fbab05cae
+              rollserve/generation: ef590a10d207aee2
             annotations:
               rollserve/checksum: 8d86da8229951992
           spec:
@@ -490,6 +494,8 @@ spec:
                     value: "0.0.0.0"
                   - name: ROLLSERVE_IMAGE_HOSTS
                     value: "[]"
+                  - name: ROLLSERVE_KEEP_EPISODE_SECONDS
+                    value: "3600"
                   - name: ROLLSERVE_KEEP_IDLE_SECONDS
                     value: "120"
                   - name: ROLLSERVE_KEEP_VERSIONS

@@ -97,6 +97,8 @@ store: null
 keepVersions: 8
 # How long an older version keeps its weights after its last use.
 keepIdleSeconds: 120
+# How long an episode's turns are kept once it is closed or has expired.
+keepEpisodeSeconds: 3600
 
 # The image that `make image` builds. Push it to a registry that your nodes can read.
 image:

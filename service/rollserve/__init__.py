@@ -6,11 +6,13 @@ The names exported here are the whole public Python interface. Every submodule i
 
 from rollserve.client.asynchronous import AsyncClient
 from rollserve.client.conversation import AsyncConversation, Conversation
+from rollserve.client.episode import AsyncEpisode, Episode
 from rollserve.client.packing import Packed, pack
 from rollserve.client.pool import RolloutPool
 from rollserve.client.rollout import Groups
 from rollserve.client.synchronous import Client
 from rollserve.client.trajectory import Trajectory
+from rollserve.core.episodes import EpisodeInfo, Turn
 from rollserve.core.holds import Pin, Reservation
 from rollserve.core.policies import PolicyInfo, UploadInfo, VersionInfo
 from rollserve.core.results import Group, Sample, Score, TopLogprobs, VersionSpan
@@ -33,11 +35,14 @@ __version__ = "0.3.0"
 __all__ = [
     "AsyncClient",
     "AsyncConversation",
+    "AsyncEpisode",
     "BadRequestError",
     "Client",
     "ConflictError",
     "ContextLengthError",
     "Conversation",
+    "Episode",
+    "EpisodeInfo",
     "ExpiredError",
     "ForbiddenError",
     "Group",
@@ -58,6 +63,7 @@ __all__ = [
     "TooLargeError",
     "TopLogprobs",
     "Trajectory",
+    "Turn",
     "UnauthorizedError",
     "UnavailableError",
     "UploadInfo",

@@ -131,6 +131,8 @@ class Settings(BaseSettings):
     """How many of a policy's newest versions always keep their weights."""
     keep_idle_seconds: _Seconds = 120
     """How long an older version keeps its weights after its last use."""
+    keep_episode_seconds: _Seconds = 3600
+    """How long an episode's turns are kept once it is closed or has expired."""
 
     @property
     def model_name(self) -> str:

@@ -93,7 +93,7 @@ def small(tmp_path_factory):
         yield started.wait_until_ready()
 
 
-@pytest.mark.parametrize("example", ["trl_grpo.py", "async_grpo.py"])
+@pytest.mark.parametrize("example", ["trl_grpo.py", "async_grpo.py", "train_agent.py"])
 def test_an_example_learns(small, example):
     variables = os.environ | {"ROLLSERVE_URL": small.url}
     command = [sys.executable, ROOT / "examples" / example]

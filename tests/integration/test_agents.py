@@ -130,8 +130,6 @@ def test_each_dialect_has_its_own_errors(api, claude):
         api.responses.create(model="m", input="a", previous_response_id="b")
     with pytest.raises(openai.NotFoundError, match="stored state"):
         api.responses.retrieve("b")
-    with pytest.raises(openai.BadRequestError, match="web_search"):
-        api.responses.create(model="m", input="a", tools=[{"type": "web_search"}])
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as refusal:
         claude.messages.create(
             model="m", max_tokens=1, messages=[{"role": "user", "content": "~" * 2000}]

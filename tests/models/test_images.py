@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from rollserve.api.rest import create_app
-from rollserve.client.images import as_url
+from rollserve.client.images import as_url, with_urls
+from tests.support.dialects import poster
 from tests.support.engine import real_cluster
 from tests.support.in_process import request, until
 from tests.support.models import with_adapter
@@ -40,6 +41,24 @@ async def check_dialects(door, wanted, images):
             body[chat] = [{"role": "user", "content": [*own, {"type": kind, "text": text}]}]
             reply = await http.post(route, json=body)
             assert json.loads(re.search(r'"prompt_token_ids": ?(\[.*?\])', reply.text)[1]) == wanted
+
+
+async def check_episode(door, model, processor, images):
+    """Each turn brings one more image."""
+    app, messages = httpx.ASGITransport(create_app(door.service)), []
+    http = httpx.AsyncClient(transport=app, base_url="http://here")
+    async with http, door.client().episode(**SHORT) as episode:
+        for image in images:
+            messages.append(with_urls(asking([image])))
+            reply = await poster(http, episode.key)("/v1/chat/completions", {"messages": messages})
+            messages.append(reply.json()["choices"][0]["message"])
+    (row,), seen = episode.trajectories, []
+    assert row.images == list(map(as_url, images))
+    for count, turn in enumerate(episode.turns, 1):
+        seen += turn.token_ids
+        assert seen_gap(model, processor, images[:count], seen, turn.sample) < 1
+        seen += turn.sample.token_ids
+    assert seen == row.token_ids
 
 
 @pytest.mark.parametrize(
@@ -107,6 +126,7 @@ async def test_images_are_exact(name, tmp_path):
         )
 
         await check_dialects(door, first.prompt_token_ids, [one, two])
+        await check_episode(door, base, processor, [one, small])
 
         tower = tuple(fleet.record.tower)
         layers = [

@@ -30,7 +30,7 @@ class BareEngine:
     async def push(self, source, config=None):
         """Returns what `sample` takes to run on it."""
         payload, version = open_adapter(source, config), VersionId(uuid.uuid4().hex, 1)
-        frozen.check(payload.config.get(frozen.CONFIG_KEY, {}), self.engine.record)
+        frozen.check(payload.config, record := self.engine.record, [record.card.identity.name])
         self._pushed[version] = payload.config, list(payload.parts(2**30))
         return await self.engine.load(version)
 

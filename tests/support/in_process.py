@@ -105,7 +105,7 @@ class Cluster:
         self.settings, self.registry = settings, Registry(settings)
         self.groups, self.jobs, self.marks = {}, [], {0: 0}
         self.record, self.delivered = record, 0
-        self.misroute, self.backend = {}, None
+        self.misroute, self.backend, self.make_backend = {}, None, ScriptedBackend
         self.served = defaultdict(set)
         """By version, the samples that it has given tokens."""
         self._tasks, self._names = tasks, itertools.count()
@@ -136,7 +136,7 @@ class Cluster:
         async def reader(version):
             return await (await opening).reader(version)
 
-        backend = self.backend or ScriptedBackend(fetch, record=record, **options)
+        backend = self.backend or self.make_backend(fetch, record=record, **options)
         groups = self.groups[name] = (
             FullWeightRunner(backend, name, reader, lambda: None)
             if self.settings.full_weights
@@ -195,6 +195,12 @@ class Cluster:
 
     def replicas(self):
         return list(self.groups)
+
+    async def parse(self, job):
+        return next(iter(self.groups.values())).backend.parse(job)
+
+    async def describe_format(self, *asked):
+        return next(iter(self.groups.values())).backend.describe_format(*asked)
 
     async def recall(self, replica, job_ids):
         if replica in self.groups:

@@ -127,6 +127,16 @@ def assert_exact_by_span(models, group):
             assert gaps[span.start : span.end].abs().max() < TOLERANCE
 
 
+def assert_row_exact(models, row):
+    """Each token of a trajectory matches the model of its version."""
+    for version in {*row.versions} - {None}:
+        wanted = pick(
+            logits_for(models[version], row.token_ids[:1], row.token_ids[1:]), row.token_ids[1:]
+        )
+        own = torch.tensor([each == version for each in row.versions[1:]])
+        assert (wanted - torch.tensor(row.logprobs[1:]))[own].abs().max() < TOLERANCE
+
+
 def assert_matches(model, prompt, tokens, logprobs):
     assert len(tokens) == len(logprobs) > 0
     reference = pick(logits_for(model, prompt, tokens), tokens)

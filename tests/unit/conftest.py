@@ -2,7 +2,15 @@ import pytest
 
 from rollserve import logs
 from rollserve.client import retry
-from rollserve.ingress import dispatcher, ingress, lease, registry_client, scheduler, tokenizer
+from rollserve.ingress import (
+    dispatcher,
+    episode_turn,
+    ingress,
+    lease,
+    registry_client,
+    scheduler,
+    tokenizer,
+)
 from rollserve.registry import members, registry
 from rollserve.replica import full_weight_runner, group_runner
 
@@ -11,6 +19,8 @@ from rollserve.replica import full_weight_runner, group_runner
 def short_waits(monkeypatch):
     for module, name, seconds in (
         (dispatcher, "_RETRY_SECONDS", 0.005),
+        (episode_turn, "_RETRY_SECONDS", 0.005),
+        (registry, "_EPISODE_SWEEP_SECONDS", 0.1),
         (dispatcher, "_MOVED_SECONDS", 0.005),
         (lease, "_RETRY_SECONDS", 0.005),
         (logs, "_RETRY_SECONDS", 0.005),

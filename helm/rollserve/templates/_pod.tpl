@@ -12,7 +12,7 @@
 {{/* The settings that change in place are not here, but in serveConfigV2. */}}
 {{- define "rollserve.env" -}}
 {{- $v := .Values }}
-{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "expertAdapters" "maxImages" "imageHosts" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "drafts" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "dataPort" "auth" "keysFile" "logFile" "engineLogFile" "keepVersions" "keepIdleSeconds" }}
+{{- $settings := pick $v "model" "servedModelName" "revision" "trustRemoteCode" "tensorParallelSize" "dtype" "maxModelLen" "maxLoraRank" "maxLoras" "expertAdapters" "maxImages" "imageHosts" "fullWeights" "speculativeConfig" "selfCheck" "asyncScheduling" "tuned" "drafts" "toolCallParser" "reasoningParser" "engineArgs" "longestRolloutSeconds" "hangTimeoutSeconds" "capacityTimeoutSeconds" "maxQueuedSamples" "host" "port" "grpcPort" "dataPort" "auth" "keysFile" "logFile" "engineLogFile" "keepVersions" "keepIdleSeconds" "keepEpisodeSeconds" }}
 {{- if ($v.namedKeys).existingSecret }}
 {{- $_ := set $settings "keysFile" "/keys/keys.yaml" }}
 {{- end }}

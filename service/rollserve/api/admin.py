@@ -31,7 +31,9 @@ async def _with_json(kind: type[calls.Call[Any]], call: Call) -> Response:
     body = await call.body() if call.method == "POST" else b""
     if body and "json" not in call.headers.get("content-type", _JSON):
         raise BadRequestError(f"send the body with 'Content-Type: {_JSON}'")
-    asked = await parse_body(kind, partial(_fields, call.path_params), body)
+    query = call.query_params if call.method == "GET" else {}
+    asked_for = {name: query[name] for name in kind.model_fields if name in query}
+    asked = await parse_body(kind, partial(_fields, asked_for | call.path_params), body)
     output = await call.answer(asked)
     return Response(status_code=204) if kind.reply is Output else reply(output)
 
@@ -108,12 +110,18 @@ def _add_route(kind: type[calls.Call[Any]]) -> None:
     async def with_json(call: Call) -> Response:
         return await _with_json(kind, call)
 
-    schema = kind.model_json_schema()
+    schema = kind.model_json_schema(ref_template="#/components/schemas/{model}")
+    schema.pop("$defs", None)
     in_path = [
         {"name": name, "in": "path", "required": True, "schema": schema["properties"].pop(name)}
         for name in kind.model_fields
         if f"{{{name}}}" in kind.path
     ]
+    if kind.method == "GET" and kind not in _CARRY_WEIGHTS:
+        in_query, schema["properties"] = schema["properties"], {}
+        in_path += [
+            {"name": name, "in": "query", "schema": each} for name, each in in_query.items()
+        ]
     schema["required"] = [*schema["properties"].keys() & schema.get("required", [])]
     body = {_JSON: {"schema": schema}} if schema["properties"] else {}
     endpoint, body = _CARRY_WEIGHTS.get(kind, (with_json, body))

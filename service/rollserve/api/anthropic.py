@@ -27,6 +27,8 @@ _ERRORS = {
     500: "api_error",
     503: "overloaded_error",
 }
+# Claude Code begins each request with another such block, which would defeat the prefix cache.
+_STAMP = "x-anthropic-billing-header"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -66,9 +68,9 @@ class CountRequest(TurnRequest):
     """Ignored, here and in blocks: every prefix is cached."""
 
     def chat_fields(self, reasons: bool) -> Json:
-        messages: list[Json] = (
-            [{"role": "system", "content": text_of(self.system)}] if self.system else []
-        )
+        blocks = self.system if isinstance(self.system, list) else [self.system]
+        system = text_of([e for e in blocks if e and not text_of([e]).startswith(_STAMP)])
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
         for message in self.messages:
             _add_message(messages, message)
         thinks = (
@@ -97,9 +99,9 @@ class MessagesRequest(CountRequest):
 
 def _tool(given: Json) -> Json:
     if "input_schema" not in given:
-        raise BadRequestError(
-            f"the tool {quote(given.get('type'))} has no input_schema; none is built in"
-        )
+        if given.get("type") in (None, "custom"):
+            raise BadRequestError(f"the tool {quote(given.get('name'))} has no input_schema")
+        return {"type": given["type"]}  # Only Anthropic knows it, so the chat leaves it out.
     named = {key: given[key] for key in ("name", "description") if key in given}
     return {"type": "function", "function": named | {"parameters": given["input_schema"]}}
 
@@ -116,6 +118,8 @@ def _add_message(messages: list[Json], message: Json) -> None:
                 add_to_turn(
                     messages, block, {"id": call_id, "name": name, "arguments": json.dumps(given)}
                 )
+            case "assistant", {"type": "redacted_thinking"}:
+                add_to_turn(messages, block)
             case "assistant", dict():
                 add_to_turn(messages, block, content=text_of([block]))
             case "user", {"type": "tool_result", "tool_use_id": call_id}:
@@ -158,6 +162,9 @@ class _Turn(Turn):
         yield ending | self.exact(self.blocks[-1])
         yield {"type": "message_stop"}
 
+    def waiting(self) -> Iterator[Json]:
+        yield {"type": "ping"}
+
     def failed(self, error: Exception) -> Json:
         return _describe(error)[0]
 
@@ -168,12 +175,16 @@ class _Turn(Turn):
             "role": "assistant",
             "model": self.model,
         }
-        return head | {
-            "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": self._usage(),
-        }
+        return (
+            head
+            | self.chat.ignored()
+            | {
+                "content": [],
+                "stop_reason": None,
+                "stop_sequence": None,
+                "usage": self._usage(),
+            }
+        )
 
     def _usage(self) -> Json:
         piece, cached = self.piece, self.piece.group.cached_tokens

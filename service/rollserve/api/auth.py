@@ -25,7 +25,7 @@ class Auth:
         self._file = KeysFile(settings.keys_file, self._built_in) if settings.keys_file else None
         if self.fault:
             raise StartError(self.fault)
-        self._callers = self._list_callers()
+        self._list_callers()
 
     @property
     def fault(self) -> str | None:
@@ -44,20 +44,28 @@ class Auth:
         caller.check_role(role)
         return caller
 
+    def named(self, name: str) -> Caller:
+        """An episode has the rights that the key which opened it has now."""
+        if not self._settings.auth:
+            return ANYONE
+        if name not in self._by_name:
+            raise UnauthorizedError("the key that opened this episode has been revoked")
+        return self._by_name[name]
+
     async def reload(self) -> set[str]:
         """Gives the names whose key has gone."""
         if self._file is None or not await asyncio.to_thread(self._file.follow):
             return set()
-        before, self._callers = self._callers, self._list_callers()
+        before = self._by_name
+        self._list_callers()
         if self.fault:
             logs.warn("keys file is damaged", error=self.fault, count=len(self._file.keys))
         else:
             logs.tell("keys read", count=len(self._file.keys))
-        return {each.name for each in before.values()} - {
-            each.name for each in self._callers.values()
-        }
+        return before.keys() - self._by_name.keys()
 
-    def _list_callers(self) -> dict[bytes, Caller]:
+    def _list_callers(self) -> None:
         named = self._file.keys if self._file else []
         callers = {each.key: Caller(**each.model_dump(exclude={"key"})) for each in named}
-        return {_digest(key): caller for key, caller in (callers | self._built_in).items()}
+        self._callers = {_digest(key): each for key, each in (callers | self._built_in).items()}
+        self._by_name = {each.name: each for each in self._callers.values()}

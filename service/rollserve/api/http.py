@@ -16,18 +16,19 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from rollserve.api.auth import Auth
 from rollserve.api.encoding import is_last, json_chunks
 from rollserve.api.parsing import parse_body
 from rollserve.api.service import Service
 from rollserve.core import calls, limits
 from rollserve.core.caller import Caller, Role
-from rollserve.core.requests import RolloutRequest
+from rollserve.core.episodes import KEY_PREFIX
+from rollserve.core.requests import RolloutRequest, Sampling
 from rollserve.core.results import ErrorInfo, ErrorReply
 from rollserve.core.schema import Output, parse_json
 from rollserve.errors import (
     DRAINING_HEADER,
     BadRequestError,
+    ForbiddenError,
     NotFoundError,
     QueueDrainingError,
     RollserveError,
@@ -36,10 +37,15 @@ from rollserve.errors import (
 )
 from rollserve.ingress.rollout import Rollout
 from rollserve.logs import for_caller
+from rollserve.store.episodes import Head
 
 HEARTBEAT = b": heartbeat\n\n"
 
-_SAMPLING_PATHS = ("/v1/", "/inference/v1/", "/tokenize", "/detokenize")
+# Agents are given a URL with /v1 or without, so these are served under both.
+_AGENTS_PATHS = ("/chat/completions", "/responses", "/messages", "/models")
+_SAMPLING_PATHS = ("/v1/", "/inference/v1/", "/tokenize", "/detokenize", *_AGENTS_PATHS)
+_AGENTS_OWN = {"max_tokens", "stop", "logprobs", "structured_outputs"}
+_EPISODES_OWN = Sampling.model_fields.keys() - _AGENTS_OWN | {"on_update", "request_id"}
 _RETRY_AFTER = {"Retry-After": "1"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
 
@@ -65,6 +71,25 @@ async def lazy_reply(data: Any) -> Response:
     """A long one is sent as it is encoded."""
     first = await anext(chunks := json_chunks(data))
     return json_reply(first) if is_last(first) else _Stream(first, chunks, "application/json")
+
+
+async def patient_reply(beats: AsyncGenerator[Any], whole: Callable[[], Any]) -> Response:
+    """`whole` once `beats` has ended. Each None among them sends a space, which keeps a client
+    from timing out. After the first of those, an error can only break the connection."""
+
+    async def chunks() -> AsyncGenerator[bytes]:
+        async with aclosing(beats):
+            async for beat in beats:
+                if beat is None:
+                    yield b" "
+        async for chunk in json_chunks(whole()):
+            yield chunk
+
+    first = await anext(rest := chunks())
+    if first != b" " and is_last(first):
+        await rest.aclose()
+        return json_reply(first)
+    return _Stream(first, rest, "application/json")
 
 
 def error_reply(error: BaseException) -> Response:
@@ -102,9 +127,11 @@ def _as_ours(error: BaseException) -> RollserveError:
 class Call(Request):
     """A request whose key has been checked, and whose body has a limit."""
 
-    def __init__(self, request: Request, caller: Caller, limit: int, body_model: Any) -> None:
+    def __init__(
+        self, request: Request, caller: Caller, episode: Head | None, limit: int, body_model: Any
+    ) -> None:
         self.service: Service = request.app.state.service
-        self.caller = caller
+        self.caller, self.episode = caller, episode
         self._received_at = time.monotonic()
         self._body_model = body_model
         received = 0
@@ -122,7 +149,9 @@ class Call(Request):
 
     async def json(self) -> Any:
         """Already as the route's model, which FastAPI would build on the event loop."""
-        decode = partial(parse_json, what="the body")
+        decode: Any = partial(parse_json, what="the body")
+        if self.episode is not None:
+            decode = partial(_read_known, self._body_model)
         return await parse_body(self._body_model, decode, await self.body())
 
     async def answer(self, call: calls.Call[calls.R]) -> calls.R:
@@ -131,6 +160,13 @@ class Call(Request):
 
     def rollout(self, request: RolloutRequest, live: bool = False) -> Rollout:
         return Rollout(self.service.ingress, request, self.caller, self._received_at, live)
+
+
+def _read_known(kind: Any, body: bytes) -> Any:
+    """An episode has its own sampling, so neither the agent's nor an unknown field counts."""
+    given = parse_json(body, "the body")
+    known = kind.model_fields.keys() - _EPISODES_OWN | {"previous_response_id", "conversation"}
+    return {k: v for k, v in given.items() if k in known} if isinstance(given, dict) else given
 
 
 def _check_size(size: int, limit: int) -> None:
@@ -152,9 +188,8 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             try:
-                auth: Auth = request.app.state.service.auth
-                caller = auth.check(self.authorization(request), self.role)
-                return await handle(Call(request, caller, limit, body_model))
+                caller, episode = await self._identify(request)
+                return await handle(Call(request, caller, episode, limit, body_model))
             except Exception as error:
                 refusal = self.refuse(error)
                 if isinstance(error, QueueDrainingError):
@@ -162,6 +197,19 @@ class GuardedRoute(APIRoute):
                 return refusal
 
         return guarded
+
+    async def _identify(self, request: Request) -> tuple[Caller, Head | None]:
+        service: Service = request.app.state.service
+        given = (request.headers.get(name, "") for name in ("authorization", "x-api-key"))
+        key = next(
+            (e for e in (e.rpartition(" ")[2] for e in given) if e.startswith(KEY_PREFIX)), None
+        )
+        if key is None:
+            return service.auth.check(self.authorization(request), self.role), None
+        episode = await service.episodes.authenticate(key)
+        if not self.path.removeprefix("/v1").startswith(_AGENTS_PATHS):
+            raise ForbiddenError("an episode's key opens only chats, responses and messages")
+        return service.auth.named(episode.caller), episode
 
     refuse = staticmethod(error_reply)
 

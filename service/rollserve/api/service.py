@@ -8,6 +8,8 @@ from rollserve.api.auth import Auth
 from rollserve.core import calls
 from rollserve.core.caller import Caller
 from rollserve.core.schema import Output
+from rollserve.core.tasks import uninterrupted
+from rollserve.ingress.episodes import Episodes
 from rollserve.ingress.ingress import Fleet, Ingress
 from rollserve.ingress.receiver import Receiver
 from rollserve.registry.registry import Registry
@@ -24,6 +26,7 @@ class Service:
         self.auth = Auth(settings)
         self.ingress = Ingress(settings, registry, fleet)
         self.registry = registry
+        self.episodes = Episodes(registry)
         self._receiver = Receiver(settings, registry, node)
 
     async def answer(self, call: calls.Call[Any], caller: Caller) -> Any:
@@ -31,6 +34,12 @@ class Service:
         match call:
             case calls.Abort():
                 return await self.ingress.abort(call.request_id, caller)
+            case calls.CloseEpisode():
+                return await uninterrupted(self.episodes.close(call, caller))
+            case calls.GetEpisode():
+                return await self.episodes.get(call, caller)
+            case calls.DeleteEpisode():
+                return await self.episodes.delete(call, caller)
             case calls.Push():
                 return await self._receiver.push(call, caller)
             case calls.BeginUpload():

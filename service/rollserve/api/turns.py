@@ -16,7 +16,7 @@ from pydantic_core import to_json
 
 from rollserve.api import encoding
 from rollserve.api.encoding import Json, json_chunks
-from rollserve.api.http import HEARTBEAT, Call, event_stream, lazy_reply
+from rollserve.api.http import Call, event_stream, lazy_reply, patient_reply
 from rollserve.api.openai.dialects import Chat, Piece
 from rollserve.api.openai.replies import Reply
 from rollserve.api.openai.requests import ChatRequest, Extensions
@@ -24,6 +24,7 @@ from rollserve.core.pacing import offload
 from rollserve.core.schema import parse
 from rollserve.errors import BadRequestError, quote
 from rollserve.ingress.chat_history import ID_FIELDS
+from rollserve.ingress.episode_tree import call_id_tail
 
 
 class TurnRequest(Extensions):
@@ -108,6 +109,8 @@ class Turn(ABC):
             return await event_stream(
                 turn._stream(), lambda error: _event(turn.numbered(turn.failed(error)))
             )
+        if call.episode is not None:
+            return await patient_reply(turn._events(), turn.whole)
         async for _ in turn._events():
             pass
         return await lazy_reply(turn.whole())
@@ -144,18 +147,20 @@ class Turn(ABC):
             "versions": sample.versions,
         }
 
+    @abstractmethod
+    def waiting(self) -> Iterator[Json]:
+        """Some agents time out on a stream that has only comments."""
+
     def numbered(self, event: Json) -> Json:
         return event
 
     async def _stream(self) -> AsyncGenerator[bytes]:
         async with aclosing(self._events()) as events:
-            async for event in events:
-                if event is None:
-                    yield HEARTBEAT
-                    continue
-                name = b"event: %b\ndata: " % event["type"].encode()
-                async for chunk in json_chunks(self.numbered(event), name, b"\n\n"):
-                    yield chunk
+            async for found in events:
+                for event in self.waiting() if found is None else [found]:
+                    name = b"event: %b\ndata: " % event["type"].encode()
+                    async for chunk in json_chunks(self.numbered(event), name, b"\n\n"):
+                        yield chunk
 
     async def _events(self) -> AsyncGenerator[Json | None]:
         async with aclosing(self.reply.pieces()) as pieces:
@@ -175,18 +180,21 @@ class Turn(ABC):
             return
         assert isinstance(self.reply.dialect, Chat)
         for call in self.reply.dialect.message(piece.sample)["tool_calls"]:
-            yield from self._add("call", call["function"]["arguments"], call["function"]["name"])
+            yield from self._add(
+                "call", call["function"]["arguments"], call["function"]["name"], call["id"]
+            )
         if not self.blocks:
             yield from self._add("text", "")
         self.blocks[-1].last = True
         yield from self.closed(self.blocks[-1])
         yield from self.ended()
 
-    def _add(self, kind: Any, text: str, name: str = "") -> Iterator[Json]:
+    def _add(self, kind: Any, text: str, name: str = "", call_id: str = "") -> Iterator[Json]:
         if not self.blocks or kind == "call" or self.blocks[-1].kind != kind:
             if self.blocks:
                 yield from self.closed(self.blocks[-1])
             self.blocks.append(Block(kind, len(self.blocks), name))
+            self.blocks[-1].id = self.blocks[-1].id[:16] + call_id_tail(call_id)  # For episodes.
             yield from self.opened(self.blocks[-1])
         self.blocks[-1].parts.append(text)
         yield self.added(self.blocks[-1], text)

@@ -244,6 +244,17 @@ def rollouts(*, common: Common = DEFAULTS) -> None:
     common.show({"rollouts": [each.wire() for each in found]}, tables.rollouts(found))
 
 
+def episodes(*, policy: str | None = None, common: Common = DEFAULTS) -> None:
+    """List the open episodes and those that were closed last, oldest first.
+
+    Args:
+        policy: Only those of this policy.
+    """
+    with common.client() as client:
+        found = client.episodes(policy)
+    common.show({"episodes": [each.wire() for each in found]}, tables.episodes(found))
+
+
 def abort(request_id: str, /, *, common: Common = DEFAULTS) -> None:
     """Abort a rollout. Its caller gets the partial samples."""
     with common.client() as client:

@@ -35,6 +35,7 @@ for command in (
     commands.rollback,
     commands.pin,
     commands.rollouts,
+    commands.episodes,
     commands.abort,
     commands.pause,
     commands.resume,

@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rollserve.core import limits
+from rollserve.core.episodes import EpisodeInfo
 from rollserve.core.holds import Pin
 from rollserve.core.policies import PolicyInfo
 from rollserve.core.results import Group
@@ -126,6 +127,16 @@ def rollouts(found: list[RolloutInfo]) -> RenderableType:
         for each in found
     ]
     return _table(["Rollout", "Key", "Policy", "Version", "Priority", "Samples", "Since"], rows)
+
+
+def episodes(found: list[EpisodeInfo]) -> RenderableType:
+    def row(each: EpisodeInfo) -> list[object]:
+        state = "aborted" if each.aborted else "closed" if each.closed_at else "open"
+        values = each.caller, each.policy, each.version, each.group, state, each.reward
+        return [each.episode_id, *("" if e is None else e for e in values), _time(each.opened_at)]
+
+    headers = ["Episode", "Key", "Policy", "Version", "Group", "State", "Reward", "Since"]
+    return _table(headers, map(row, found)) if found else "There is no episode."
 
 
 def release(found: ReleaseStatus) -> RenderableType:

@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack
 
 from rollserve.client.batch import BatchRun
 from rollserve.client.endpoint import Endpoint, find_endpoint
+from rollserve.client.episode import AsyncEpisode, EpisodeOptions, opening_fields
 from rollserve.client.pull import pull
 from rollserve.client.push import Pusher, PushOptions, StartedPush
 from rollserve.client.retry import RetryBudget
@@ -22,6 +23,7 @@ from rollserve.client.rollout import (
 )
 from rollserve.client.transport import Transport
 from rollserve.core import calls
+from rollserve.core.episodes import EpisodeInfo
 from rollserve.core.holds import PauseMode, Pin, Reservation
 from rollserve.core.policies import PolicyInfo, UploadInfo, VersionInfo
 from rollserve.core.requests import Batch
@@ -133,6 +135,23 @@ class AsyncClient:
         """Each token's logprob, for each sequence. One that fails has an `error`."""
         groups = await self._gather(build_scoring(sequences, options))
         return [read_score(group, groups._versions.get(group.index, 0)) for group in groups]
+
+    def episode(self, **options: Unpack[EpisodeOptions]) -> AsyncEpisode:
+        """A URL and a key under which any agent's calls are sampled exactly, and recorded."""
+        return AsyncEpisode(self._call, self._endpoint, opening_fields(self, options))
+
+    async def get_episode(self, episode_id: str) -> AsyncEpisode:
+        """With its turns so far. Its key cannot be had again."""
+        await (found := AsyncEpisode(self._call, self._endpoint, None))._find(episode_id)
+        return found
+
+    async def episodes(self, policy: str | None = None) -> list[EpisodeInfo]:
+        """The open ones and those that were closed last, oldest first."""
+        return (await self._call(calls.ListEpisodes, policy=policy)).episodes
+
+    async def delete_episode(self, episode_id: str) -> bool:
+        """False if there was no such episode."""
+        return await self._remove(calls.DeleteEpisode, episode_id=episode_id)
 
     async def abort(self, request_id: str) -> bool:
         """Ends a rollout, whose caller gets its partial samples. False if none was running."""

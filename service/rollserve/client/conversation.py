@@ -2,14 +2,13 @@
 
 import copy
 import uuid
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
-from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
 from rollserve.client.asynchronous import AsyncClient
+from rollserve.client.episode import count_use
 from rollserve.client.images import with_urls
 from rollserve.client.rollout import Groups, RolloutOptions, plain_fields
 from rollserve.client.synchronous import Client
@@ -26,9 +25,6 @@ Said = str | Mapping[str, Any]
 _Asked = tuple[dict[str, Any], RolloutOptions]
 
 _HOLD_SECONDS = 600.0
-
-_episodes: WeakKeyDictionary[Any, Counter[int]] = WeakKeyDictionary()
-"""By client and seed, how many conversations there have been."""
 
 
 class _State(Output):
@@ -65,8 +61,7 @@ class _Turns(Generic[C]):
         if not follow and options.get("on_update", "finish") != "finish":
             raise BadRequestError("a conversation that stays on one version needs on_update finish")
         if episode is None and (seed := options.get("seed")) is not None:
-            episode = (made := _episodes.setdefault(client, Counter()))[seed]
-            made[seed] += 1
+            episode = count_use(client, seed)
         self._client: C = client
         self._state: _State = _State(
             follow=follow,

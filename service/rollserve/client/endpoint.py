@@ -24,6 +24,12 @@ class Endpoint:
     api_key: str | None = field(repr=False)
     admin_key: str | None = field(repr=False)
 
+    def rest_url(self, port: int) -> str:
+        """Beside gRPC, REST has that port. Behind TLS, only the host can be known."""
+        host = self.address.rpartition(":")[0]
+        others = {"grpc": f"http://{host}:{port}", "grpcs": f"https://{host}"}
+        return others.get(self.scheme, self.url.rstrip("/"))
+
     def headers(self, admin: bool = False) -> dict[str, str]:
         """Sends the weaker key where it will do."""
         key = (self.admin_key or self.api_key) if admin else (self.api_key or self.admin_key)

@@ -43,7 +43,7 @@ class GrpcTransport:
             call.cancel()
 
     async def call(self, call: Call[R]) -> R:
-        name, fields = type(call).__name__, call.model_dump(exclude_none=True)
+        name, fields = type(call).__name__, call.model_dump(exclude_none=True, by_alias=True)
         with self._reaching():
             reply = await self._start(name, fields, CALL_SECONDS, call.wants_admin_key)
         return cast(R, call.reply(**from_message(reply)))

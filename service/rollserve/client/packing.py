@@ -1,15 +1,18 @@
 """Samples as a training batch."""
 
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from rollserve.client.episode import AsyncEpisode, Episode
 from rollserve.client.trajectory import Trajectory
 from rollserve.core.results import Group
 from rollserve.errors import BadRequestError
+
+Item = Group | Trajectory | Episode | AsyncEpisode | Sequence[Episode | AsyncEpisode]
 
 
 @dataclass
@@ -26,15 +29,27 @@ class Packed:
     versions: Any
     """-1 where it did not."""
     group_index: Any
-    """For each sequence, the place of its group or trajectory among those given."""
+    """For each sequence, its item's place. Episodes with one `group` have that of the first."""
     cu_seqlens: Any
     """Where each sequence would start in one row without padding, and where the last ends."""
     aborted: Any
     """For each sequence, whether it was cut off. Its reward would be for half an answer."""
+    episode_index: Any
+    """For each sequence, the number of its episode. One that has none is an episode by itself."""
+    rewards: Any
+    """For each sequence, its episode's reward, or NaN."""
+    untruncated_logprobs: Any = None
+    """This and the rest are there if they were asked for."""
+    sampling_mask_sizes: Any = None
+    """For each token, how many ids it was sampled from."""
+    sampling_mask: Any = None
+    """Those ids, in one row, for one token after the other."""
+    routed_experts: Any = None
+    """For each token, [layers, top-k]. -1 for a sequence's last token, and for padding."""
 
 
 def pack(
-    items: Iterable[Group | Trajectory],
+    items: Iterable[Item],
     *,
     layout: Literal["padded", "packed"] = "padded",
     pad_token_id: int = 0,
@@ -44,6 +59,8 @@ def pack(
     if layout not in ("padded", "packed") or return_tensors not in ("np", "pt"):
         raise BadRequestError("layout is 'padded' or 'packed', and return_tensors 'np' or 'pt'")
     found = [(place, each) for place, item in enumerate(items) for each in _sequences(item)]
+    first_places: dict[Any, int] = {}
+    episodes: dict[Any, int] = {}
     sequences = [each for _, each in found]
     lengths = np.array([len(each.token_ids) for each in sequences], np.int64)
     real = np.arange(lengths.max(initial=0)) < lengths[:, None]
@@ -51,8 +68,9 @@ def pack(
         real = np.ones((1, lengths.sum()), bool)
 
     def spread(rows: Iterable[Iterable[Any]], padding: float, kind: Any = np.int64) -> Any:
-        table = np.full(real.shape, padding, kind)
-        table[real] = [value for row in rows for value in row]
+        values = np.array([value for row in rows for value in row], kind)
+        table = np.full(real.shape + values.shape[1:], padding, kind)
+        table[real] = values
         return table
 
     versions = ([-1 if v is None else v for v in each.versions] for each in sequences)
@@ -63,18 +81,48 @@ def pack(
         spread((each.loss_mask for each in sequences), 0),
         spread((each.logprobs for each in sequences), 0, np.float32),
         spread(versions, -1),
-        np.array([place for place, _ in found], np.int64),
+        np.array(
+            [first_places.setdefault(e.group or place, place) for place, e in found], np.int64
+        ),
         np.cumsum([0, *lengths], dtype=np.int32),
         np.array([each.aborted for each in sequences], bool),
+        np.array(
+            [
+                episodes.setdefault(e.episode_id or place, len(episodes))
+                for place, e in enumerate(sequences)
+            ],
+            np.int64,
+        ),
+        np.array([each.reward for each in sequences], np.float32),
     ]
+    batch = Packed(*arrays)
+    if rows := _column(sequences, "untruncated_logprobs", 0.0):
+        batch.untruncated_logprobs = spread(rows, 0, np.float32)
+    if rows := _column(sequences, "sampling_mask", []):
+        batch.sampling_mask_sizes = spread((map(len, row) for row in rows), 0)
+        batch.sampling_mask = np.array([e for row in rows for mask in row for e in mask], np.int64)
+    if routed := next((each.routed_experts for each in sequences if each.routed_experts), None):
+        rows = _column(sequences, "routed_experts", np.full_like(routed[0], -1).tolist())
+        batch.routed_experts = spread(rows, -1, np.int16)
     if return_tensors == "pt":
-        return Packed(*map(importlib.import_module("torch").from_numpy, arrays))
-    return Packed(*arrays)
+        convert = importlib.import_module("torch").from_numpy
+        return Packed(*(each if each is None else convert(each) for each in vars(batch).values()))
+    return batch
 
 
-def _sequences(item: Group | Trajectory) -> Iterator[Trajectory]:
-    if isinstance(item, Trajectory):
-        yield item
+def _column(sequences: list[Trajectory], name: str, blank: Any) -> list[list[Any]]:
+    """With an entry for every token, or empty if no sequence has it."""
+    rows = [getattr(each, name) or [] for each in sequences]
+    gaps = (len(each.token_ids) - len(row) for each, row in zip(sequences, rows, strict=True))
+    return [row + [blank] * gap for row, gap in zip(rows, gaps, strict=True)] if any(rows) else []
+
+
+def _sequences(item: Item) -> Iterator[Trajectory]:
+    if isinstance(item, Trajectory | Episode | AsyncEpisode):
+        yield from [item] if isinstance(item, Trajectory) else item.trajectories
+        return
+    if not isinstance(item, Group):
+        yield from (each for episode in item for each in episode.trajectories)
         return
     if item.error is not None:  # Leaving it out would shift the rows against their rewards.
         raise item.error.exception()

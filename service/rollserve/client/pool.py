@@ -7,12 +7,14 @@ A prompt's rollout is running, or has ended and waits to be taken. Together ther
 import asyncio
 import inspect
 import itertools
+import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Self, Unpack
+from typing import Any, Self
 
 from rollserve.client.asynchronous import AsyncClient
-from rollserve.client.rollout import PromptLike, RolloutOptions
+from rollserve.client.episode import AsyncEpisode
+from rollserve.client.rollout import PromptLike
 from rollserve.core.results import Group
 from rollserve.core.seeds import derive_seed
 from rollserve.errors import BadRequestError
@@ -24,17 +26,21 @@ class RolloutPool:
     A group whose oldest token is over `max_staleness` versions old, or that was aborted, is sampled
     again, so long samples are not lost. One for which `keep` is false is dropped. `stale` and
     `dropped` count them. Leaving the pool cancels what still runs.
+
+    With `play`, a group is a list of `n` episodes. `play(episode, prompt)` runs the agent in one,
+    and may return its reward. The options are then those of an episode.
     """
 
     def __init__(
         self,
         client: AsyncClient,
-        prompts: Iterable[PromptLike],
+        prompts: Iterable[Any],
         *,
+        play: Callable[[AsyncEpisode, Any], Awaitable[float | None]] | None = None,
         in_flight: int = 64,
         max_staleness: int = 1,
-        keep: Callable[[Group], bool | Awaitable[bool]] | None = None,
-        **options: Unpack[RolloutOptions],
+        keep: Callable[[Any], bool | Awaitable[bool]] | None = None,
+        **options: Any,
     ) -> None:
         if in_flight < 1 or max_staleness < 0 or "request_id" in options:
             raise BadRequestError("a pool needs in_flight > 0, max_staleness >= 0, no request_id")
@@ -43,10 +49,10 @@ class RolloutPool:
         self._prompts = iter(prompts)
         self._in_flight = in_flight
         self._max_staleness = max_staleness
-        self._keep = keep
+        self._keep, self._play = keep, play
         self._options = options
         self._again: deque[PromptLike] = deque()
-        self._begun: dict[asyncio.Task[Group | None], tuple[PromptLike, int]] = {}
+        self._begun: dict[asyncio.Task[Any], tuple[PromptLike, int]] = {}
         """With the oldest version that it has, or may turn out to."""
         self._version = 0
         self._numbers = itertools.count()
@@ -63,12 +69,12 @@ class RolloutPool:
             task.cancel()
         await asyncio.gather(*begun, return_exceptions=True)
 
-    async def take(self, count: int, *, version: int) -> list[Group]:
+    async def take(self, count: int, *, version: int) -> list[Any]:
         """`version` is the one just pushed. There are fewer groups only once the prompts run out.
 
         A prompt's error is raised here, and the pool can go on after it.
         """
-        self._version, ready = version, list[asyncio.Task[Group | None]]()
+        self._version, ready = version, list[asyncio.Task[Any]]()
         while True:
             for task in [each for each in self._begun if each not in ready]:
                 if self._is_ready(task):
@@ -88,7 +94,7 @@ class RolloutPool:
                 self._start_again(task)
         return [group for task in ready[:count] if (group := task.result())]
 
-    def _is_ready(self, task: asyncio.Task[Group | None]) -> bool:
+    def _is_ready(self, task: asyncio.Task[Any]) -> bool:
         """Also clears away one that never will be."""
         oldest = promised = self._begun[task][1]
         if task.done():
@@ -96,8 +102,12 @@ class RolloutPool:
                 del self._begun[task]
                 self.dropped += task.result() is None
                 return False
-            samples = group.samples if (group := task.result()) else []
-            oldest = min((span.version for each in samples for span in each.versions), default=0)
+            group = task.result()
+            samples = [t.sample for e in group for t in e.turns] if self._play else group.samples
+            oldest = min(
+                (span.version for each in samples for span in each.versions),
+                default=self._version if self._play else 0,
+            )
         elif not self._options.get("policy"):
             return False
         if self._options.get("policy") and oldest < self._version - self._max_staleness:
@@ -110,7 +120,7 @@ class RolloutPool:
             return False
         return task.done()
 
-    def _start_again(self, task: asyncio.Task[Group | None]) -> None:
+    def _start_again(self, task: asyncio.Task[Any]) -> None:
         self.stale += 1
         self._again.append(self._begun.pop(task)[0])
         if not task.cancel():
@@ -123,7 +133,29 @@ class RolloutPool:
                 return
             self._begun[asyncio.create_task(self._sample(prompt))] = prompt, self._version
 
-    async def _sample(self, prompt: PromptLike) -> Group | None:
+    async def _sample(self, prompt: PromptLike) -> Any:
+        group = await (self._play_group(prompt) if self._play else self._roll_out(prompt))
+        kept = self._keep is None or self._keep(group)
+        return group if (await kept if inspect.isawaitable(kept) else kept) else None
+
+    async def _play_group(self, prompt: Any) -> list[AsyncEpisode]:
+        options: Any = self._options | {"group": uuid.uuid4().hex}
+
+        async def play_one() -> AsyncEpisode:
+            assert self._play is not None
+            async with self._client.episode(**options) as episode:
+                if (reward := await self._play(episode, prompt)) is not None:
+                    episode.reward = reward
+            return episode
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                playing = [tasks.create_task(play_one()) for _ in range(options.pop("n", 1))]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [each.result() for each in playing]
+
+    async def _roll_out(self, prompt: PromptLike) -> Group:
         options = self._options.copy()
         if (seed := options.get("seed")) is not None:
             options["seed"] = derive_seed(seed, next(self._numbers))
@@ -131,6 +163,4 @@ class RolloutPool:
             (group,) = await self._client.rollout([prompt], **options)
             causes = {each.stop_reason for each in group.samples if each.finish_reason == "abort"}
             if causes <= {"deadline"}:
-                break
-        kept = self._keep is None or self._keep(group)
-        return group if (await kept if inspect.isawaitable(kept) else kept) else None
+                return group

@@ -57,7 +57,7 @@ class RestTransport:
                         raise ErrorReply.model_validate_json(data).error.exception()
 
     async def call(self, call: Call[R]) -> R:
-        fields = call.model_dump(exclude_none=True)
+        fields = call.model_dump(exclude_none=True, by_alias=True)
         rest = {name: value for name, value in fields.items() if f"{{{name}}}" not in call.path}
         given: dict[str, Any] = {"params" if call.method == "GET" else "json": rest or None}
         with self._reaching():

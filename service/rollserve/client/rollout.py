@@ -13,18 +13,7 @@ PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, An
 """Text, token ids (a list, array or tensor), a chat's messages, or a prompt object as in REST."""
 
 
-class RolloutOptions(TypedDict, total=False):
-    """The request's fields and its sampling, side by side. docs/api.md explains each."""
-
-    policy: str | None
-    n: int
-    on_update: Literal["finish", "switch", "abort"]
-    request_id: str | None
-    timeout_seconds: float | None
-    cache_salt: str | None
-    priority: int
-    hold_seconds: float
-
+class SamplingOptions(TypedDict, total=False):
     max_tokens: int | None
     min_tokens: int
     temperature: float
@@ -50,6 +39,19 @@ class RolloutOptions(TypedDict, total=False):
     detokenize: bool | None
     skip_special_tokens: bool
     include_stop_str_in_output: bool
+
+
+class RolloutOptions(SamplingOptions, total=False):
+    """The request's fields and its sampling, side by side. docs/api.md explains each."""
+
+    policy: str | None
+    n: int
+    on_update: Literal["finish", "switch", "abort"]
+    request_id: str | None
+    timeout_seconds: float | None
+    cache_salt: str | None
+    priority: int
+    hold_seconds: float
 
 
 _REQUEST_OPTIONS = RolloutOptions.__annotations__.keys() & Batch.model_fields.keys()

@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from rollserve.client.asynchronous import RETRY_SECONDS, AsyncClient
+from rollserve.client.episode import Episode, EpisodeOptions, opening_fields
 from rollserve.client.push import PushOptions, StartedPush
 from rollserve.client.rollout import PromptLike, RolloutOptions
 from rollserve.core.results import Group
@@ -112,6 +113,8 @@ class Client:
     pull = _blocking(AsyncClient.pull)
     rollout = _blocking(AsyncClient.rollout)
     score = _blocking(AsyncClient.score)
+    episodes = _blocking(AsyncClient.episodes)
+    delete_episode = _blocking(AsyncClient.delete_episode)
     abort = _blocking(AsyncClient.abort)
     rollouts = _blocking(AsyncClient.rollouts)
     uploads = _blocking(AsyncClient.uploads)
@@ -134,6 +137,18 @@ class Client:
     ) -> Future[int | None]:
         """As in `AsyncClient`, with a future that any thread may wait for."""
         return _PushFuture(self._run(self._client.start_push(policy, weights, config, **options)))
+
+    def episode(self, **options: Unpack[EpisodeOptions]) -> Episode:
+        """A URL and a key under which any agent's calls are sampled exactly, and recorded."""
+        made = Episode(self._client._call, self._client._endpoint, self._run)
+        self._run(made._open(opening_fields(self, options)))
+        return made
+
+    def get_episode(self, episode_id: str) -> Episode:
+        """With its turns so far. Its key cannot be had again."""
+        found = Episode(self._client._call, self._client._endpoint, self._run)
+        self._run(found._find(episode_id))
+        return found
 
     def stream(
         self, prompts: Iterable[PromptLike], **options: Unpack[RolloutOptions]

@@ -47,6 +47,9 @@ class Caller(Input):
         matches = any(fnmatchcase(name, each) for each in patterns)
         return self.role == "admin" or (self.role == "trainer" and matches)
 
+    def may_see(self, owner: str) -> bool:
+        return self.role == "admin" or owner == self.name
+
     def check_uses(self, reference: str | None) -> None:
         if reference is not None and not self.may_use(reference):
             raise ForbiddenError(f"the key {self.name!r} may not use {quote(reference)}")

@@ -1,18 +1,19 @@
 """Every call but sampling, declared once: its class has the RPC's name, and its route and fields.
 
 REST, gRPC and the SDK are built from these. `registry/admin.py` answers them, except for those
-that carry weights or end a rollout, which `api/service.py` answers in the ingress.
+that carry weights or turns, or end a rollout, which `api/service.py` answers in the ingress.
 """
 
 import uuid
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, StrictInt
 
-from rollserve.core import holds, limits, policies
+from rollserve.core import episodes, holds, limits, policies
 from rollserve.core.caller import Role
+from rollserve.core.requests import Priority, Sampling, check_on_update
 from rollserve.core.results import Aborted
-from rollserve.core.schema import Input, Output
+from rollserve.core.schema import Input, Metadata, Output
 from rollserve.core.status import RolloutList, Status
 
 R = TypeVar("R", bound=Output)
@@ -52,6 +53,69 @@ class Abort(Call[Aborted], route="DELETE /v1/rollouts/{request_id}", role="sampl
     @property
     def wants_admin_key(self) -> bool:
         return "/" in self.request_id  # It names another key's rollout.
+
+
+class OpenEpisode(Call[episodes.OpenedEpisode], route="POST /v1/episodes", role="sampler"):
+    """Gives a key under which every call of an agent is sampled and recorded."""
+
+    policy: Annotated[str, AfterValidator(policies.check_reference)] | None = None
+    sampling: Sampling = Sampling()
+    """For every turn, whatever the agent asks for."""
+    on_update: Literal["finish", "switch"] = "finish"
+    """Whether it stays on the version that it opens with, or follows pushes."""
+    seconds: _Seconds = 3600
+    """Its key stops working after this long."""
+    group: Annotated[str, Field(max_length=256)] | None = None
+    """Your name for the episodes of one task."""
+    metadata: Metadata = {}
+    priority: Priority = 0
+    keep_reasoning: bool = True
+    """Whether earlier turns stay as they were sampled, or are written as the template wants."""
+    chat_template_kwargs: Metadata = {}
+
+    def model_post_init(self, _: Any) -> None:
+        check_on_update(self.on_update, self.policy, [self.sampling])
+        if self.sampling.only_scores or self.sampling.prompt_logprobs is not None:
+            raise ValueError("an episode needs max_tokens above 0, and takes no prompt_logprobs")
+
+
+class _OnEpisode(Call[R], Generic[R]):
+    episode_id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+    @property
+    def wants_admin_key(self) -> bool:
+        return True  # It may be another key's.
+
+
+class CloseEpisode(
+    _OnEpisode[episodes.EpisodeDetail], route="POST /v1/episodes/{episode_id}/close", role="sampler"
+):
+    """Ends an episode, and gives its turns. Closing it again can change its reward."""
+
+    reward: float | None = None
+    aborted: bool = False
+    """The agent did not get to its end."""
+
+
+class GetEpisode(
+    _OnEpisode[episodes.EpisodeDetail], route="GET /v1/episodes/{episode_id}", role="sampler"
+):
+    first_turn: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+
+class DeleteEpisode(
+    _OnEpisode[episodes.EpisodeInfo], route="DELETE /v1/episodes/{episode_id}", role="sampler"
+): ...
+
+
+class ListEpisodes(Call[episodes.EpisodeList], route="GET /v1/episodes", role="sampler"):
+    """The open episodes and those that were closed last, oldest first."""
+
+    policy: _Name | None = None
+
+    @property
+    def wants_admin_key(self) -> bool:
+        return True
 
 
 class ListRollouts(Call[RolloutList], route="GET /admin/rollouts", role="trainer"):

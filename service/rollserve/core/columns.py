@@ -59,6 +59,10 @@ class Columns:
     def pack(self) -> tuple[bytes, ...]:
         return tuple(each.tobytes() for each in self._arrays())
 
+    def named(self) -> dict[str, bytes]:
+        """For the store, so no column may change its name or its type."""
+        return {name: data for name, data in zip(_NAMES, self.pack(), strict=True) if data}
+
     @property
     def nbytes(self) -> int:
         return sum(len(each) * each.itemsize for each in self._arrays())
@@ -93,6 +97,10 @@ class Columns:
 
 
 _NAMES = [column.name for column in fields(Columns)]
+
+
+def from_named(named: dict[str, bytes]) -> Columns:
+    return unpack(*(named.get(name, b"") for name in _NAMES))
 
 
 def unpack(*packed: bytes) -> Columns:

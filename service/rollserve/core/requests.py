@@ -1,6 +1,6 @@
 """What a caller asks for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -25,6 +25,7 @@ _TokenKey = Annotated[int, Field(ge=0, lt=2**31)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARACTERS)]
+Priority = Annotated[StrictInt, Field(ge=-limits.PRIORITY, le=limits.PRIORITY)]
 _Objects = Annotated[list[dict[str, Any]], bounded_json()]
 
 
@@ -164,13 +165,30 @@ class Prompt(Input):
         return self
 
 
+class ExtendingPrompt(Prompt):
+    """The ingress's own, for a turn of an episode."""
+
+    prefix_place: int
+    """Of the assistant's message that `required_prefix_token_ids` end with."""
+
+
+def check_on_update(on_update: str, policy: str | None, samplings: Iterable[Sampling]) -> None:
+    if on_update != "finish" and "@" in (policy or ""):
+        raise ValueError(f"on_update {on_update} needs a policy without @version")
+    if on_update == "switch" and not all(each.can_continue for each in samplings):
+        raise ValueError(
+            "on_update switch cannot be exact with presence_penalty, frequency_penalty, "
+            "structured_outputs or thinking_token_budget"
+        )
+
+
 class _Asking(Input):
     policy: Annotated[str, AfterValidator(check_reference)] | None = None
     """`name` for the newest version, `name@7` for one version, or absent for the base model."""
     timeout_seconds: Annotated[float, Field(gt=0, le=limits.HOLD_SECONDS)] | None = None
     """After this long, waiting included, the rollout is aborted and returns what it has."""
     request_id: Annotated[str, AfterValidator(check_identifier)] | None = None
-    priority: Annotated[StrictInt, Field(ge=-limits.PRIORITY, le=limits.PRIORITY)] = 0
+    priority: Priority = 0
     """Lower goes first. Callers and policies with the same share the fleet."""
 
 
@@ -193,15 +211,7 @@ class Batch(_Asking):
 
     def model_post_init(self, _: Any) -> None:
         """A validator would run again whenever the parsed request is passed on."""
-        if self.on_update != "finish" and "@" in (self.policy or ""):
-            raise ValueError(f"on_update {self.on_update} needs a policy without @version")
-        if self.on_update == "switch" and not all(
-            self.sampling_for(prompt).can_continue for prompt in self.prompts
-        ):
-            raise ValueError(
-                "on_update switch cannot be exact with presence_penalty, frequency_penalty, "
-                "structured_outputs or thinking_token_budget"
-            )
+        check_on_update(self.on_update, self.policy, map(self.sampling_for, self.prompts))
 
     def sampling_for(self, prompt: Prompt) -> Sampling:
         if prompt.sampling is None:

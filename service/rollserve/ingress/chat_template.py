@@ -6,6 +6,7 @@ import uuid
 from contextlib import suppress
 from copy import copy
 from enum import Enum, auto
+from itertools import takewhile
 from typing import Any, Self
 
 from rollserve.core.requests import Prompt, image_url
@@ -15,6 +16,7 @@ Message = dict[str, Any]
 
 # The arguments of apply_chat_template that only reach the template.
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
+_SYSTEM_ROLES = ("system", "developer")
 _IMAGE = {"type": "image"}
 _FINISHED = {"add_generation_prompt": False, "continue_final_message": False}
 
@@ -28,7 +30,8 @@ class Form(Enum):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, prompt: Prompt, form: Form) -> None:
+    def __init__(self, tokenizer: Any, prompt: Prompt, form: Form, moves_system: bool) -> None:
+        """`moves_system` is for a template that takes only one system message, at the start."""
         if not tokenizer.chat_template:
             raise BadRequestError("the model has no chat template; send text or token_ids")
         self._apply, variables = tokenizer.apply_chat_template, prompt.chat_template_kwargs
@@ -37,10 +40,12 @@ class ChatTemplate:
             raise BadRequestError(f"chat_template_kwargs cannot set {name}")
         opens = not variables.get("continue_final_message")
         self._variables = {"add_generation_prompt": opens, "tools": prompt.tools} | variables
-        self._form = form
+        self._form, self._moves_system = form, moves_system
+        self._knows_developer = "developer" in str(tokenizer.chat_template)
 
     def render(self, messages: list[Message], **changes: Any) -> str:
         variables = self._variables | changes
+        messages = _with_one_system(messages) if self._moves_system else messages
         messages = list(map(self._for_template, messages))
         try:
             return str(self._apply(messages, tokenize=False, **variables))
@@ -77,6 +82,8 @@ class ChatTemplate:
             plain["content"] = [{"type": "text", "text": _text_of(parts)}]
         else:
             plain["content"] = _text_of(parts)
+        if plain["role"] == "developer" and not self._knows_developer:
+            plain["role"] = "system"
         if "reasoning" in plain:
             plain.setdefault("reasoning_content", plain["reasoning"])
         if (
@@ -85,6 +92,14 @@ class ChatTemplate:
         ):
             plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
         return plain
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    """Those at the start are joined, and a later one becomes the user's."""
+    first = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    joined = [{"role": "system", "content": "\n\n".join(map(text_of, first))}] if first else []
+    rest = messages[len(first) :]
+    return joined + [e | {"role": "user"} if e["role"] in _SYSTEM_ROLES else e for e in rest]
 
 
 def marked(messages: list[Message]) -> tuple[list[Message], dict[str, str]]:

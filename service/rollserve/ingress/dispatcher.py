@@ -48,6 +48,7 @@ class Dispatcher:
         lease: RolloutLease,
         received_at: float,
         on_chunk: Callable[[GroupProgress, Chunk], None] | None,
+        outlasts_pauses: bool,
     ) -> None:
         self.interruption: str | RollserveError | None = None
         self.tokens = 0
@@ -60,6 +61,7 @@ class Dispatcher:
         self._owner = (request.policy or "").partition("@")[0], caller.name
         self._received_at = received_at
         self._on_chunk = on_chunk
+        self._waits_out = ("keep", "abort") if outlasts_pauses else ("keep",)
         self._cleared_pause = 0
         self._backlog: deque[GroupProgress] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -218,6 +220,8 @@ class Dispatcher:
                         if any(chunk.columns for chunk in batch.chunks):
                             retries.note_progress()
                             await until_first_token.aclose()
+        if cause is HandBack.PAUSE_ABORT and "abort" in self._waits_out:
+            cause = HandBack.PAUSE_KEEP
         if cause is HandBack.DRAINED:
             ingress.scheduler.router.shun(ticket.replica)
         elif cause is HandBack.BALANCED:
@@ -272,7 +276,9 @@ class Dispatcher:
         self._paused_tasks += 1
         try:
             await self._ingress.registry.until(
-                lambda state: state.pause.number >= number and state.pause.mode != "keep"
+                lambda state: (
+                    state.pause.number >= number and state.pause.mode not in self._waits_out
+                )
             )
         finally:
             self._paused_tasks -= 1

@@ -7,7 +7,6 @@ overwritten, so what a commit has checked is what it publishes.
 import asyncio
 import hashlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from cachetools import TTLCache
@@ -25,7 +24,7 @@ from rollserve.errors import (
     NotFoundError,
     UnavailableError,
 )
-from rollserve.registry.objects import RemoteBucket, open_bucket
+from rollserve.registry.objects import StoreThreads
 from rollserve.registry.publisher import Note, Plan
 from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
@@ -36,17 +35,14 @@ from rollserve.weights.tensors import header_size
 
 T = TypeVar("T")
 
-_THREADS = 16
-
 
 class Receiver:
     def __init__(self, settings: Settings, registry: Registry, node: str) -> None:
         self._settings = settings
         self._registry = registry
         self._node = node
-        self._bucket: Bucket | RemoteBucket | None = None
         self._port: DataPort | None = None
-        self._threads = ThreadPoolExecutor(_THREADS, "receiver")
+        self._store = StoreThreads(registry, "receiver")
         self._plans: TTLCache[str, Plan] = TTLCache(limits.UPLOADS, limits.UPLOAD_IDLE_SECONDS)
         self._ask_for_plan = SharedCalls(self._fetch_plan)
         self._notes: dict[str, dict[int, Note]] = {}
@@ -100,7 +96,7 @@ class Receiver:
             return bytes(reader.part(call.part))
 
         try:
-            return WeightsPart(data=await self._with_bucket(read))
+            return WeightsPart(data=await self._store.run(read))
         except CorruptError:
             await self._registry.publisher.note_corrupt(manifest.id)
             raise
@@ -138,15 +134,10 @@ class Receiver:
     async def _refusing(self, upload_id: str, work: Callable[..., T], *given: Any) -> T:
         """If the work fails, so does the whole upload."""
         try:
-            return await self._with_bucket(work, upload_id, *given)
+            return await self._store.run(work, upload_id, *given)
         except (BadRequestError, UnavailableError) as error:
             await self._registry.uploads.refuse(upload_id, error)
             raise
-
-    async def _with_bucket(self, work: Callable[..., T], *given: Any) -> T:
-        self._bucket = self._bucket or await open_bucket(self._registry)
-        run = asyncio.get_running_loop().run_in_executor
-        return await run(self._threads, work, self._bucket, *given)
 
     def _open_port(self) -> DataPort | None:
         loop, first = asyncio.get_running_loop(), self._settings.data_port

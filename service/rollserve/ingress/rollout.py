@@ -28,7 +28,7 @@ from rollserve.ingress.lease import RolloutLease
 from rollserve.ingress.postprocess import postprocess
 from rollserve.ingress.progress import GroupProgress
 
-_HEARTBEAT_SECONDS = 10.0
+HEARTBEAT_SECONDS = 10.0
 # Past the deadline, prompts are tokenized for this long, so that their groups have their ids.
 _TOKENIZING_GRACE_SECONDS = 0.5
 _UNREAD_EVENTS = 64
@@ -59,8 +59,10 @@ class Rollout:
         caller: Caller,
         received_at: float,
         live: bool = False,
+        outlasts_pauses: bool = False,
     ) -> None:
-        """`received_at` is on the monotonic clock. With `live`, there are deltas."""
+        """`received_at` is on the monotonic clock. With `live`, there are deltas. With
+        `outlasts_pauses`, a pause that aborts only makes it wait."""
         caller.check_uses(request.policy)
         self.received_at = received_at
         priority = caller.priority(request.priority)
@@ -82,7 +84,13 @@ class Rollout:
         self._request = request
         self._events: asyncio.Queue[Event | asyncio.Task[None]] = asyncio.Queue()
         self._dispatcher = Dispatcher(
-            ingress, request, caller, self.lease, received_at, self._give_delta if live else None
+            ingress,
+            request,
+            caller,
+            self.lease,
+            received_at,
+            self._give_delta if live else None,
+            outlasts_pauses,
         )
         self._admitting: asyncio.Task[None] | None = None
         self._wait: asyncio.Timeout | None = None
@@ -250,7 +258,7 @@ class Rollout:
         if not self._events.empty():
             return self._events.get_nowait()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_HEARTBEAT_SECONDS):
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
                 return await self._events.get()
         return None
 

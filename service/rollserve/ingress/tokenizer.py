@@ -7,14 +7,14 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence, Sized
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 from rollserve.core import limits
 from rollserve.core.inputs import ModelInput
 from rollserve.core.model import ModelCard, ModelIdentity
 from rollserve.core.pacing import INLINE_SIZE, LARGE_SIZE, offload
-from rollserve.core.requests import Prompt, Sampling, image_urls
+from rollserve.core.requests import ExtendingPrompt, Prompt, Sampling, image_urls
 from rollserve.core.tasks import uninterrupted
 from rollserve.core.text import Decode
 from rollserve.errors import BadRequestError, ContextLengthError
@@ -154,6 +154,8 @@ class Tokenizer:
     ) -> list[int]:
         messages, required = prompt.messages or [], list(prompt.required_prefix_token_ids or ())
         turns, eos = assistant_places(messages), card.eos_token_ids
+        if isinstance(prompt, ExtendingPrompt):
+            turns = [prompt.prefix_place]
         plain, refusal = partial(encode, special=False), None
 
         def decode(ids: list[int], skip_special_tokens: bool = False) -> str:
@@ -164,8 +166,8 @@ class Tokenizer:
             return self.decoder(skip_special_tokens or has_images)(ids)
 
         has_images = bool(image_urls(messages))
-        for form in Form:
-            template = ChatTemplate(self._tokenizer, prompt, form)
+        for moves_system, form in product((False, True), Form):
+            template = ChatTemplate(self._tokenizer, prompt, form, moves_system)
             try:
                 template.require_tools_shown(messages)
                 history = History(messages, template, plain, decode, eos)

@@ -765,3 +765,167 @@ class EngineBuild(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     multi_step: bool
     def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., kernels: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., multi_step: _Optional[bool] = ...) -> None: ...
+
+class OpenEpisodeRequest(_message.Message):
+    __slots__ = ("policy", "sampling", "on_update", "seconds", "group", "metadata_json", "priority", "keep_reasoning", "chat_template_kwargs_json")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    ON_UPDATE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_REASONING_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    sampling: Sampling
+    on_update: str
+    seconds: float
+    group: str
+    metadata_json: str
+    priority: int
+    keep_reasoning: bool
+    chat_template_kwargs_json: str
+    def __init__(self, policy: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., on_update: _Optional[str] = ..., seconds: _Optional[float] = ..., group: _Optional[str] = ..., metadata_json: _Optional[str] = ..., priority: _Optional[int] = ..., keep_reasoning: _Optional[bool] = ..., chat_template_kwargs_json: _Optional[str] = ...) -> None: ...
+
+class EpisodeId(_message.Message):
+    __slots__ = ("episode_id",)
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    def __init__(self, episode_id: _Optional[str] = ...) -> None: ...
+
+class CloseEpisodeRequest(_message.Message):
+    __slots__ = ("episode_id", "reward", "aborted")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    ABORTED_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    reward: float
+    aborted: bool
+    def __init__(self, episode_id: _Optional[str] = ..., reward: _Optional[float] = ..., aborted: _Optional[bool] = ...) -> None: ...
+
+class GetEpisodeRequest(_message.Message):
+    __slots__ = ("episode_id", "first_turn")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TURN_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    first_turn: int
+    def __init__(self, episode_id: _Optional[str] = ..., first_turn: _Optional[int] = ...) -> None: ...
+
+class ListEpisodesRequest(_message.Message):
+    __slots__ = ("policy",)
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    def __init__(self, policy: _Optional[str] = ...) -> None: ...
+
+class EpisodeInfo(_message.Message):
+    __slots__ = ("episode_id", "caller", "policy", "version", "group", "metadata_json", "opened_at", "expires_at", "closed_at", "reward", "aborted")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    OPENED_AT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_AT_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    ABORTED_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    caller: str
+    policy: str
+    version: int
+    group: str
+    metadata_json: str
+    opened_at: float
+    expires_at: float
+    closed_at: float
+    reward: float
+    aborted: bool
+    def __init__(self, episode_id: _Optional[str] = ..., caller: _Optional[str] = ..., policy: _Optional[str] = ..., version: _Optional[int] = ..., group: _Optional[str] = ..., metadata_json: _Optional[str] = ..., opened_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., closed_at: _Optional[float] = ..., reward: _Optional[float] = ..., aborted: _Optional[bool] = ...) -> None: ...
+
+class OpenedEpisode(_message.Message):
+    __slots__ = ("episode_id", "caller", "policy", "version", "group", "metadata_json", "opened_at", "expires_at", "closed_at", "reward", "aborted", "key", "port")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    OPENED_AT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_AT_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    ABORTED_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    caller: str
+    policy: str
+    version: int
+    group: str
+    metadata_json: str
+    opened_at: float
+    expires_at: float
+    closed_at: float
+    reward: float
+    aborted: bool
+    key: str
+    port: int
+    def __init__(self, episode_id: _Optional[str] = ..., caller: _Optional[str] = ..., policy: _Optional[str] = ..., version: _Optional[int] = ..., group: _Optional[str] = ..., metadata_json: _Optional[str] = ..., opened_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., closed_at: _Optional[float] = ..., reward: _Optional[float] = ..., aborted: _Optional[bool] = ..., key: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+
+class EpisodeDetail(_message.Message):
+    __slots__ = ("episode_id", "caller", "policy", "version", "group", "metadata_json", "opened_at", "expires_at", "closed_at", "reward", "aborted", "turn_count", "turns")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    OPENED_AT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_AT_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    ABORTED_FIELD_NUMBER: _ClassVar[int]
+    TURN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    caller: str
+    policy: str
+    version: int
+    group: str
+    metadata_json: str
+    opened_at: float
+    expires_at: float
+    closed_at: float
+    reward: float
+    aborted: bool
+    turn_count: int
+    turns: _containers.RepeatedCompositeFieldContainer[Turn]
+    def __init__(self, episode_id: _Optional[str] = ..., caller: _Optional[str] = ..., policy: _Optional[str] = ..., version: _Optional[int] = ..., group: _Optional[str] = ..., metadata_json: _Optional[str] = ..., opened_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., closed_at: _Optional[float] = ..., reward: _Optional[float] = ..., aborted: _Optional[bool] = ..., turn_count: _Optional[int] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("number", "parent", "kept", "continues", "token_ids", "images", "sample", "trainable")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    TRAINABLE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    parent: int
+    kept: int
+    continues: bool
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    images: _containers.RepeatedScalarFieldContainer[str]
+    sample: Sample
+    trainable: bool
+    def __init__(self, number: _Optional[int] = ..., parent: _Optional[int] = ..., kept: _Optional[int] = ..., continues: _Optional[bool] = ..., token_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[str]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., trainable: _Optional[bool] = ...) -> None: ...
+
+class EpisodeList(_message.Message):
+    __slots__ = ("episodes",)
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    episodes: _containers.RepeatedCompositeFieldContainer[EpisodeInfo]
+    def __init__(self, episodes: _Optional[_Iterable[_Union[EpisodeInfo, _Mapping]]] = ...) -> None: ...

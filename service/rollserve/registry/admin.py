@@ -9,6 +9,7 @@ from pydantic.alias_generators import to_snake
 
 from rollserve.core import calls, holds, limits, policies
 from rollserve.core.caller import Caller
+from rollserve.core.episodes import EpisodeInfo, EpisodeList
 from rollserve.core.messages import as_given
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import split_reference
@@ -16,6 +17,7 @@ from rollserve.core.schema import Output
 from rollserve.core.status import RolloutList, Status
 from rollserve.core.tasks import uninterrupted
 from rollserve.errors import BadRequestError, ExpiredError, ForbiddenError
+from rollserve.registry.episodes import Episodes
 from rollserve.registry.leases import Leases
 from rollserve.registry.publisher import Publisher
 from rollserve.registry.retention import Retention
@@ -34,6 +36,7 @@ class Admin:
     retention: Retention
     publisher: Publisher
     uploads: Uploads
+    episodes: Episodes
     model: Callable[[], ModelRecord]
     status: Callable[[], Awaitable[Status]]
     set_pause: Callable[[calls.PauseFleet | None], Awaitable[Any]]
@@ -43,6 +46,21 @@ class Admin:
         handle = getattr(self, f"_{to_snake(type(call).__name__)}")
         reply: R = await uninterrupted(handle(call, caller))
         return reply
+
+    async def _open_episode(self, call: calls.OpenEpisode, caller: Caller) -> Output:
+        caller.check_uses(call.policy)
+        caller.priority(call.priority)
+        found = await self.retention.keep(*split_reference(call.policy)) if call.policy else None
+        if "@" in (call.policy or "") and self.model().card.full_weights:
+            raise BadRequestError(
+                "with full weights an episode follows pushes, so give no @version"
+            )
+        return await self.episodes.open(call, caller, found.id if found else None)
+
+    async def _list_episodes(self, call: calls.ListEpisodes, caller: Caller) -> Output:
+        own = (each for each in await self.episodes.heads() if caller.may_see(each.caller))
+        wanted = (each for each in own if call.policy in (None, each.policy))
+        return EpisodeList(episodes=[EpisodeInfo(**each.info()) for each in wanted])
 
     async def _list_policies(self, _: calls.ListPolicies, caller: Caller) -> Output:
         found = await self.catalog.describe_all()

@@ -1,13 +1,16 @@
 """The store, for ingresses and replicas. With the chart's volume, only the registry reaches it."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from rollserve.store.bucket import Bucket
 from rollserve.store.layout import Store, reach
 
 T = TypeVar("T")
+
+_THREADS = 16
 
 
 class Objects:
@@ -49,3 +52,16 @@ class RemoteBucket:
 async def open_bucket(registry: Any) -> Bucket | RemoteBucket:
     found = await asyncio.to_thread(reach, *await registry.objects.find())
     return found or RemoteBucket(registry)
+
+
+class StoreThreads:
+    """Runs blocking work that is given the store, beside an ingress's loop."""
+
+    def __init__(self, registry: Any, name: str) -> None:
+        self._registry = registry
+        self._bucket: Bucket | RemoteBucket | None = None
+        self._threads = ThreadPoolExecutor(_THREADS, name)
+
+    async def run(self, work: Callable[..., T], *given: Any) -> T:
+        self._bucket = self._bucket or await open_bucket(self._registry)
+        return await asyncio.wrap_future(self._threads.submit(work, self._bucket, *given))

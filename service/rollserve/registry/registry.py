@@ -36,6 +36,7 @@ from rollserve.errors import (
     UnavailableError,
 )
 from rollserve.registry.admin import Admin
+from rollserve.registry.episodes import Episodes
 from rollserve.registry.leases import Leases
 from rollserve.registry.members import Members
 from rollserve.registry.metrics import FleetMetrics
@@ -53,6 +54,7 @@ from rollserve.weights import adapters
 
 _POLL_SECONDS = 1.0
 _SWEEP_SECONDS = 2.0
+_EPISODE_SWEEP_SECONDS = 30.0
 _ORPHAN_SWEEP_SECONDS = 3600.0
 # Shorter than the idle timeout of common load balancers.
 _SETTLE_SECONDS = 50.0
@@ -77,11 +79,12 @@ class Registry:
         self._leases = Leases(time.monotonic, settings.max_queued_samples)
         self.catalog = catalog = Catalog(store, self._on_new_version)
         self.objects = Objects(store, location(settings))
-        self.retention = Retention(settings, catalog, self._holds, self._leases)
+        self.episodes = Episodes(settings, store.bucket)
+        self.retention = Retention(settings, catalog, self._holds, self._leases, self.episodes)
         self.publisher = Publisher(catalog, self.retention, store.bucket, self._model, settings)
         self.uploads = Uploads(store.bucket, self.publisher, time.monotonic)
         parts = catalog, self._holds, self._leases, self.retention, self.publisher, self.uploads
-        self.admin = Admin(*parts, self._model, self.status, self._set_pause)
+        self.admin = Admin(*parts, self.episodes, self._model, self.status, self._set_pause)
         self._members = Members(time.monotonic)
         self._metrics = FleetMetrics(time.monotonic)
         self._scaler = Scaler(time.monotonic)
@@ -279,6 +282,7 @@ class Registry:
             self._chores = [
                 spawn(logs.repeat(self._drop_stale, _SWEEP_SECONDS)),
                 spawn(logs.repeat(self.retention.sweep, _SWEEP_SECONDS)),
+                spawn(logs.repeat(self.episodes.sweep, _EPISODE_SWEEP_SECONDS)),
                 spawn(logs.repeat(self.catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
             ]
             if self._rolling_update is not None:

@@ -8,6 +8,7 @@ import asyncio
 
 from rollserve.core.policies import VersionId
 from rollserve.errors import ExpiredError
+from rollserve.registry.episodes import Episodes
 from rollserve.registry.leases import Leases
 from rollserve.settings import Settings
 from rollserve.store.catalog import Catalog
@@ -16,11 +17,14 @@ from rollserve.store.layout import Manifest
 
 
 class Retention:
-    def __init__(self, settings: Settings, catalog: Catalog, holds: Holds, leases: Leases) -> None:
+    def __init__(
+        self, settings: Settings, catalog: Catalog, holds: Holds, leases: Leases, episodes: Episodes
+    ) -> None:
         self._settings = settings
         self._catalog = catalog
         self._holds = holds
         self._leases = leases
+        self._episodes = episodes
         self._expiring: set[VersionId] = set()
         self._confirming: set[VersionId] = set()
         """Declared to be in use, but not yet known to be there."""
@@ -29,7 +33,7 @@ class Retention:
         """Also hears what other clusters did. A version goes in the second sweep that finds it."""
         used = await self._declare()
         await asyncio.gather(*map(self._catalog.catch_up, {each.policy for each in used}))
-        spared = self._holds.spared()
+        spared = self._holds.spared() | self._episodes.versions()
         due = self._catalog.expirable(
             self._settings.keep_versions,
             lambda version: 0 if version in spared else self._leases.idle_seconds(version),
@@ -65,7 +69,8 @@ class Retention:
 
     async def _declare(self, *also: VersionId) -> set[VersionId]:
         def used() -> set[VersionId]:
-            return {*also, *self._leases.used_within(self._settings.keep_idle_seconds)}
+            lately = self._leases.used_within(self._settings.keep_idle_seconds)
+            return {*also, *lately, *self._episodes.versions()}
 
         await self._holds.declare_use(lambda: (used(), self._expiring), self._leases.longest_hold())
         await self._holds.refresh()

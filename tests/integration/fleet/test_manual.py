@@ -1,6 +1,9 @@
 """Each example of the manual, run as it stands, but for its address, keys, policy and sizes."""
 
+import asyncio
+import os
 import re
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -13,6 +16,11 @@ from tests.support.manual import python_examples, run_example
 from tests.support.models import with_adapter
 
 EXAMPLES = python_examples(on_service=True)
+
+
+def ask(url, key):
+    with openai.OpenAI(base_url=url, api_key=key) as api:
+        api.responses.create(model="any", input="Hello")
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
@@ -42,6 +50,13 @@ def test_an_example_runs(example, service, client, base, name, tmp_path):
         "token_ids": [5, 6],
         "tools": [{"type": "function", "function": {"name": "times", "parameters": {}}}],
         "teaches": bool,
+        "os": os,
+        "subprocess": SimpleNamespace(
+            run=lambda _, env: ask(env["OPENAI_BASE_URL"], env["OPENAI_API_KEY"])
+        ),
+        "run_agent": lambda url, key, _: asyncio.to_thread(ask, url, key),
+        "task": "2+2=",
+        "run_tests": lambda: 1,
         "step": lambda groups: steps.append(groups) or model,
     }
     names |= dict.fromkeys(["chat", "messages"], chat)

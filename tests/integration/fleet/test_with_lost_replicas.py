@@ -1,12 +1,20 @@
 """This runs last, and leaves the service one replica short."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.support.models import assert_exact, with_adapter
-from tests.support.service import START_SECONDS, wait_for
+from tests.support.models import assert_exact, assert_row_exact, with_adapter
+from tests.support.service import START_SECONDS, openai_client, wait_for
 from tests.support.stops import first_stop, plain_tokens
+
+
+def say_more(episode, messages):
+    with openai_client(episode.url, episode.key) as api:
+        patient = api.with_options(max_retries=60, timeout=START_SECONDS)
+        said = patient.chat.completions.create(model="any", messages=messages).choices[0].message
+    messages += [said, messages[0]]
 
 
 def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
@@ -46,16 +54,29 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
 
     # Now the other one's engine dies, and leaves its samples to the first one's replacement.
     (core,) = [each for each in psutil.Process(survivor.pid).children() if "Core" in each.name()]
+    episode = client.episode(policy=name, max_tokens=150, ignore_eos=True)
     with ThreadPoolExecutor(1) as pool:
-        before = service.generated()
-        running = pool.submit(
-            client.rollout, [[5]] * 2, policy=name, max_tokens=150, ignore_eos=True
-        )
+        messages, before = [{"role": "user", "content": "The"}], service.generated()
+        running = pool.submit(say_more, episode, messages)
         wait_for(lambda: service.generated() > before)
         core.kill()
-        assert_exact(model, running.result(START_SECONDS), 1)
+        running.result(START_SECONDS)
     wait_for(lambda: not psutil.pid_exists(survivor.pid))
     wait_for(
         lambda: len({each.id for each in service.status().replicas} - {victim.id, survivor.id}) == 2
     )
     assert '"event": "engine died"' in service.log()
+
+    # The episode also outlives an ingress that dies in its next turn, and the registry.
+    logged = [json.loads(line) for line in service.log().splitlines()]
+    with ThreadPoolExecutor(1) as pool:
+        before = service.generated()
+        running = pool.submit(say_more, episode, messages)
+        wait_for(lambda: service.generated() > before)
+        for pid in {each["pid"] for each in logged if each["part"] in ("ingress", "registry")}:
+            psutil.Process(pid).kill()
+        running.result(START_SECONDS)
+    with service.client(retry_seconds=START_SECONDS) as patient:
+        (row,) = patient.get_episode(episode.id).trajectories
+    assert sum(row.loss_mask) == 300
+    assert_row_exact({1: model}, row)

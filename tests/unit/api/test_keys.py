@@ -46,6 +46,9 @@ RPCS = {
     "Score": (ANY, {"policy": "P", "sequences": [{"token_ids": [1]}]}),
     "GetVersion": (TRAINER, {"name": "P", "version": 1}),
     "GetWeights": (TRAINER, {"name": "P", "version": 1, "part": 0}),
+    "OpenEpisode": (ANY, {"policy": "P"}),
+    "ListEpisodes": (ANY, {}),
+    **dict.fromkeys(["CloseEpisode", "GetEpisode", "DeleteEpisode"], (ANY, {"episode_id": "P"})),
     "Abort": (ANY, {"request_id": "P"}),
     "Push": (TRAINER, {"policy": "P", "config": CONFIG}),
     "BeginUpload": (TRAINER, {"policy": "P", "config": CONFIG, "size": 9}),
@@ -154,12 +157,14 @@ async def test_a_call_opens_to_its_roles_and_shows_no_foreign_policy(
     for role in ROLES:
         (tmp_path / role).mkdir()
         async with shared(tmp_path / role) as (fleet, door):
-            uploads, caller = {}, door.service.auth.check(f"Bearer {role * 4}")
+            uploads, opened, caller = {}, {}, door.service.auth.check(f"Bearer {role * 4}")
             for policy, owner in (("own", caller), ("foreign", Caller(name="other"))):
                 await fleet.publish(1, policy)
                 await fleet.call("AddPin", policy=policy, pin_id=policy)
                 begun = await fleet.call("BeginUpload", policy=policy, config=CONFIG, size=9)
                 uploads[policy] = begun.upload_id
+                opening = calls.OpenEpisode(policy=policy)
+                opened[policy] = (await door.service.answer(opening, owner)).episode_id
                 events = door.open(
                     request(policy=policy, request_id=policy, max_tokens=9999), owner
                 ).events()
@@ -168,6 +173,7 @@ async def test_a_call_opens_to_its_roles_and_shows_no_foreign_policy(
             for policy in ("foreign", "own"):
                 asked = {name: policy if value == "P" else value for name, value in body.items()}
                 asked |= {"upload_id": uploads[policy]} if "upload_id" in body else {}
+                asked |= {"episode_id": opened[policy]} if "episode_id" in body else {}
                 if "pause" in route.lower():
                     await door.abort("own"), await door.abort("foreign")
                 status, text = await send(door.service, role * 4, route, asked)

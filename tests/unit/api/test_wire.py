@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import rollserve
 from rollserve.client.rest import _read_events
 from rollserve.client.rollout import RolloutOptions, build_batch
-from rollserve.core import calls, holds, policies, requests, results, status
+from rollserve.core import calls, episodes, holds, policies, requests, results, status
 from rollserve.core.schema import Input, Output
 from rollserve.proto import rollserve_pb2 as pb
 from rollserve.proto.convert import METHODS, from_message, to_message
@@ -23,7 +23,7 @@ from rollserve.proto.convert import METHODS, from_message, to_message
 SERVICE = Path(__file__).parents[3] / "service"
 MODELS = {
     name: kind
-    for module in (holds, policies, requests, results, status)
+    for module in (episodes, holds, policies, requests, results, status)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Input | Output) and hasattr(pb, name)
 }

@@ -152,7 +152,9 @@ class Chat(Dialect):
 
     def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
         stream, ids = self.request.stream, self.request.return_token_ids
-        head = self._head("chat.completion" + ".chunk" * stream, request_id)
+        head = (
+            self._head("chat.completion" + ".chunk" * stream, request_id) | self.request.ignored()
+        )
         if group is not None:
             head["prompt_token_ids"] = encoding.prompt_ids(group) if ids else None
             head["prompt_logprobs"] = logprobs.for_prompt(

@@ -1,13 +1,15 @@
 """Runs a dialect's rollout, and gives its reply whole or as a stream."""
 
 import secrets
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
+from fastapi import Response
+
 from rollserve.api.encoding import Json, json_chunks
-from rollserve.api.http import HEARTBEAT, Call
-from rollserve.api.openai.dialects import Dialect, Piece
+from rollserve.api.http import HEARTBEAT, Call, lazy_reply, patient_reply
+from rollserve.api.openai.dialects import Chat, Dialect, Piece
 from rollserve.api.openai.requests import ChatRequest, CompletionRequest, GenerateRequest
 from rollserve.core.policies import check_reference
 from rollserve.core.requests import RolloutRequest
@@ -15,11 +17,13 @@ from rollserve.core.results import RolloutStart
 from rollserve.core.schema import parse
 from rollserve.core.text import PROMPT_END_TOKENS, has_closed_reasoning
 from rollserve.errors import BadRequestError, NotFoundError, quote
+from rollserve.ingress.episode_turn import EpisodeTurn
 from rollserve.ingress.message_stream import MessageStream
 from rollserve.ingress.progress import GroupProgress
 from rollserve.ingress.rollout import Delta
 from rollserve.ingress.text_stream import TextStream
 from rollserve.settings import Settings
+from rollserve.store.episodes import Attempt
 
 Generating = CompletionRequest | ChatRequest | GenerateRequest
 
@@ -45,8 +49,10 @@ class Reply:
             )
         own = {"cache_salt", "on_update", "timeout_seconds", "priority"}
         fields = asked.model_dump(include=own) | {
-            "policy": _policy(settings, asked.model),
-            "request_id": asked.request_id or call.headers.get("x-request-id"),
+            "policy": None if call.episode else _policy(settings, asked.model),
+            "request_id": None
+            if call.episode
+            else asked.request_id or call.headers.get("x-request-id"),
             "part": secrets.randbits(31),  # Tracing gives parallel calls one id.
             "n": asked.n,
             "prompts": [prompt | {"session": session} for prompt in asked.prompts()],
@@ -59,20 +65,42 @@ class Reply:
         self._request = parse(RolloutRequest, fields)
         self._sent: dict[int, _Sent] = {}
         self._prompt_tokens = self._cached_tokens = self._tokens = 0
+        self._turn = None
+        if call.episode is not None:
+            assert isinstance(self.dialect, Chat)
+            parts = self._ingress, call.service.episodes, call.episode, call.caller
+            self._turn = EpisodeTurn(*parts, self._request, _attempt(call), self.dialect.message)
+            self.request_id = self._turn.request_id
 
-    async def whole(self) -> Json:
+    async def whole(self) -> Response:
+        if self._turn is not None:
+            ended: list[Piece] = []
+
+            async def beats() -> AsyncGenerator[Piece | None]:
+                async with aclosing(self.pieces()) as pieces:
+                    async for piece in pieces:
+                        ended.extend([piece] if piece else [])
+                        yield piece
+
+            return await patient_reply(beats(), lambda: self._whole(ended[0].group, ended))
         start, groups = await self._call.rollout(self._request).result(all_or_nothing=True)
         await self._load_tokenizer()
         for group in groups:
             self._count(group)
-        choices = (self.dialect.choice(piece) for group in groups for piece in self._end(group))
-        envelope = self.dialect.envelope(start.request_id, groups[0])
+        self.request_id = start.request_id
+        pieces = (piece for group in groups for piece in self._end(group))
+        return await lazy_reply(self._whole(groups[0], pieces))
+
+    def _whole(self, first: GroupProgress, pieces: Iterable[Piece]) -> Json:
+        choices = (self.dialect.choice(piece) for piece in pieces)
+        envelope = self.dialect.envelope(self.request_id, first)
         return envelope | {"choices": choices, "usage": self._total()}
 
     async def pieces(self) -> AsyncGenerator[Piece | None]:
         """None is a heartbeat."""
         live = self.dialect.live and self.dialect.request.stream
-        async with aclosing(self._call.rollout(self._request, live).events()) as events:
+        source = self._turn or self._call.rollout(self._request, live)
+        async with aclosing(source.events()) as events:
             async for event in events:
                 if isinstance(event, RolloutStart):
                     self.request_id = event.request_id
@@ -144,6 +172,13 @@ class Reply:
 
     def _total(self) -> Json:
         return _usage(self._prompt_tokens, self._cached_tokens, self._tokens)
+
+
+def _attempt(call: Call) -> Attempt:
+    """OpenAI's and Anthropic's clients count their retries in a header."""
+    key = call.headers.get("idempotency-key")
+    is_retry = call.headers.get("x-stainless-retry-count", "0") != "0"
+    return Attempt(is_retry=is_retry, idempotency_key=key and key[:256])
 
 
 def _policy(settings: Settings, model: str | None) -> str | None:

@@ -17,7 +17,8 @@ _Count = Annotated[StrictInt, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _IGNORED = {
     *("conversation_params", "length_penalty", "metadata", "output_kind"),
     *("prompt_cache_key", "routed_experts_prompt_start", "safety_identifier", "service_tier"),
-    *("store", "user"),
+    *("store", "user", "client_metadata", "context_management", "inference_geo", "prediction"),
+    *("prompt_cache_options", "prompt_cache_retention", "speed", "verbosity"),
 }
 # These are taken only with the value that asks for nothing.
 _NEUTRAL: dict[str, Any] = {
@@ -188,16 +189,29 @@ class ChatRequest(_Generation, _Chat):
     tool_choice: Literal["none", "auto", "required"] | Object = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    _ignored_tools: list[str] = []
 
-    @field_validator("tools")
+    @model_validator(mode="wrap")
     @classmethod
-    def _take_only_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        for tool in tools:
+    def _leave_out_hosted_tools(cls, given: Any, validate: Any) -> Self:
+        request: Self = validate(given)
+        kinds = [str(tool.get("type", "function")) for tool in request.tools or []]
+        functions = [
+            t for t, kind in zip(request.tools or [], kinds, strict=True) if kind == "function"
+        ]
+        for tool in functions:
             match tool:
                 case {"function": {"name": str()}}:
                     continue
-            raise ValueError("every tool needs a function with a name")
-        return tools
+            raise ValueError("every one of tools needs a function with a name")
+        if len(functions) < len(kinds):
+            request = request.model_copy(update={"tools": functions or None})
+            request._ignored_tools = [kind for kind in kinds if kind != "function"]
+        return request
+
+    def ignored(self) -> dict[str, Any]:
+        """For the reply, the tools that only their provider could run."""
+        return {"ignored_tools": self._ignored_tools} if self._ignored_tools else {}
 
     @property
     def forced(self) -> str | None:

@@ -1,7 +1,9 @@
 """OpenAI's Responses API, without stored state."""
 
+import json
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 from fastapi import Response
@@ -16,6 +18,7 @@ from rollserve.errors import BadRequestError, NotFoundError, quote
 
 _STATELESS = "needs stored state, which this service does not keep; send the whole input"
 _PARTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 router = guarded_router(OpenAIRoute)
 
@@ -29,8 +32,10 @@ class ResponsesRequest(TurnRequest):
     parallel_tool_calls: bool = True
     reasoning: Object = {}
     text: Object = {}
-    include: list[Literal["reasoning.encrypted_content"]] = []
-    truncation: Literal["disabled"] = "disabled"
+    include: list[str] = []
+    """Ignored, since it names further output of hosted tools and of stored state."""
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """Nothing is ever dropped from a prompt. One that is too long is an error."""
     top_logprobs: Literal[0] = 0
     background: Literal[False] = False
 
@@ -41,6 +46,13 @@ class ResponsesRequest(TurnRequest):
             if isinstance(given, dict) and given.get(name):
                 raise ValueError(f"{name} {_STATELESS}")
         return given
+
+    def all_tools(self) -> Iterator[tuple[Json, str | None]]:
+        """Codex sends some as an item of the input."""
+        items = [] if isinstance(self.input, str) else self.input
+        lists = (each.get("tools") for each in items if each.get("type") == "additional_tools")
+        more = (tool for tools in lists if isinstance(tools, list) for tool in tools)
+        return _tools([*self.tools, *more])
 
     def chat_fields(self, reasons: bool) -> Json:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -55,7 +67,7 @@ class ResponsesRequest(TurnRequest):
         return {
             "messages": messages,
             "max_tokens": self.max_output_tokens,
-            "tools": [_tool(each) for each in self.tools] or None,
+            "tools": [_function(*each) for each in self.all_tools()] or None,
             "tool_choice": choice if isinstance(choice, str) else {"function": choice},
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.get("effort"),
@@ -63,13 +75,37 @@ class ResponsesRequest(TurnRequest):
         }
 
 
-def _tool(given: Json) -> Json:
-    if given.get("type") != "function":
-        raise BadRequestError(
-            f"the tool {quote(given.get('type'))} is not supported, only functions"
-        )
-    fields = {key: given[key] for key in ("name", "description", "parameters") if given.get(key)}
+def _tools(given: list[Any], namespace: str | None = None) -> Iterator[tuple[Json, str | None]]:
+    """Each tool, also those within a namespace, with that one's name."""
+    for tool in given:
+        if not isinstance(tool, dict):
+            raise BadRequestError("every one of tools must be an object")
+        inner = tool.get("tools") if tool.get("type") == "namespace" and not namespace else None
+        if isinstance(inner, list):
+            yield from _tools(inner, str(tool.get("name")))
+        else:
+            yield tool, namespace
+
+
+def _full_name(name: Any, namespace: Any) -> Any:
+    return f"{namespace}__{name}" if name and namespace not in (None, "", "functions") else name
+
+
+def _function(tool: Json, namespace: str | None) -> Json:
+    """A custom tool takes free text, which a chat template can only show as one argument."""
+    if tool.get("type") not in ("function", "custom"):
+        return {"type": tool.get("type") or "(none)"}  # The chat leaves it out.
+    fields = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key)}
+    fields["name"] = _full_name(fields.get("name"), namespace)
+    if tool["type"] == "custom":
+        fields["parameters"] = _FREE_TEXT
     return {"type": "function", "function": fields}
+
+
+def _free_text(arguments: str) -> str:
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(arguments)["input"])
+    return arguments
 
 
 def _add_item(messages: list[Json], item: Json) -> None:
@@ -77,18 +113,27 @@ def _add_item(messages: list[Json], item: Json) -> None:
         case {"type": "message", "role": "assistant"}:
             add_to_turn(messages, item, content=text_of(item.get("content")))
         case {"type": "message", "role": "user" | "system" | "developer" as role}:
-            role = "user" if role == "user" else "system"
             messages.append({"role": role, "content": content_of(item.get("content"))})
         case {"type": "reasoning"}:
             add_to_turn(
                 messages, item, reasoning=text_of(item.get("content") or item.get("summary"))
             )
         case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
+            name = _full_name(name, item.get("namespace"))
             add_to_turn(messages, item, {"id": call_id, "name": name, "arguments": arguments})
-        case {"type": "function_call_output", "call_id": call_id, "output": output}:
+        case {"type": "custom_tool_call", "input": text}:
+            arguments = json.dumps({"input": text}, ensure_ascii=False)
+            _add_item(messages, item | {"type": "function_call", "arguments": arguments})
+        case {
+            "type": "function_call_output" | "custom_tool_call_output",
+            "call_id": call_id,
+            "output": output,
+        }:
             messages.append(
                 {"role": "tool", "tool_call_id": call_id, "content": content_of(output)}
             )
+        case {"type": "additional_tools"}:
+            pass
         case {"type": "item_reference"}:
             raise BadRequestError(f"item_reference {_STATELESS}")
         case other:
@@ -109,7 +154,10 @@ class _Turn(Turn):
         }
         self._head = request.model_dump(include=echoed | {"temperature", "top_p"})
         self._head |= {"object": "response", "created_at": int(time.time()), "model": self.model}
-        self._sent = -1
+        self._head |= self.chat.ignored()
+        self._sent, self._has_started = -1, False
+        named = request.all_tools()
+        self._tools = {str(_full_name(e.get("name"), space)): (e, space) for e, space in named}
 
     def whole(self) -> Json:
         sample, group = self.piece.sample, self.piece.group
@@ -132,7 +180,11 @@ class _Turn(Turn):
         }
 
     def started(self) -> Iterator[Json]:
-        for kind in ("created", "in_progress"):
+        return iter(()) if self._has_started else self.waiting()
+
+    def waiting(self) -> Iterator[Json]:
+        kinds, self._has_started = ("created", "in_progress")[self._has_started :], True
+        for kind in kinds:
             yield {"type": f"response.{kind}", "response": self._response("in_progress")}
 
     def opened(self, block: Block) -> Iterator[Json]:
@@ -141,11 +193,15 @@ class _Turn(Turn):
             yield _about(block, "content_part.added", part=_part(block))
 
     def added(self, block: Block, text: str) -> Json:
+        if self._is_custom(block):
+            return _about(block, "custom_tool_call_input.delta", delta=_free_text(text))
         return _about(block, f"{_PARTS[block.kind]}.delta", delta=text, logprobs=[])
 
     def closed(self, block: Block) -> Iterator[Json]:
         done = f"{_PARTS[block.kind]}.done"
-        if block.kind == "call":
+        if self._is_custom(block):
+            yield _about(block, "custom_tool_call_input.done", input=_free_text(block.text))
+        elif block.kind == "call":
             yield _about(block, done, name=block.name, arguments=block.text)
         else:
             yield _about(block, done, text=block.text, logprobs=[])
@@ -172,13 +228,20 @@ class _Turn(Turn):
             "output": [],
         }
 
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name][0].get("type") == "custom"
+
     def _item(self, block: Block, done: bool) -> Json:
         item = {"id": block.id, "status": "completed" if done else "in_progress"} | self.exact(
             block
         )
         if block.kind == "call":
-            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call"} | call
+            tool, namespace = self._tools.get(block.name, ({"name": block.name}, None))
+            item |= {"call_id": f"call_{block.id}", "name": tool["name"]}
+            item |= {"namespace": namespace} if namespace else {}
+            if self._is_custom(block):
+                return item | {"type": "custom_tool_call", "input": _free_text(block.text)}
+            return item | {"type": "function_call", "arguments": block.text}
         kind = (
             {"type": "message", "role": "assistant"}
             if block.kind == "text"
@@ -197,6 +260,7 @@ def _about(block: Block, kind: str, **fields: Any) -> Json:
     return {"type": f"response.{kind}"} | place | fields
 
 
+@router.post("/responses", include_in_schema=False)
 @router.post("/v1/responses")
 async def responses(request: ResponsesRequest, call: Call) -> Response:
     """OpenAI's Responses API. Nothing is stored."""

@@ -72,6 +72,7 @@ async def completions(request: CompletionRequest, call: Call) -> Response:
     return await _generate(call, Completion, request)
 
 
+@router.post("/chat/completions", include_in_schema=False)
 @router.post("/v1/chat/completions")
 async def chat_completions(request: ChatRequest, call: Call) -> Response:
     """OpenAI's chat completions, with vLLM's extensions."""
@@ -84,6 +85,7 @@ async def generate(request: GenerateRequest, call: Call) -> Response:
     return await _generate(call, Generate, request)
 
 
+@router.get("/models", include_in_schema=False)
 @router.get("/v1/models")
 async def list_models(call: Call) -> Response:
     """The base model first, and then each policy."""
@@ -93,7 +95,7 @@ async def list_models(call: Call) -> Response:
 @router.get("/v1/models/{model:anything}")
 async def get_model(model: str, call: Call) -> Response:
     for found in await _models(call):
-        if found["id"] == model:
+        if found["id"] == model or call.episode:  # Whatever it asks for, it gets that one.
             return json_reply(to_json(found))
     raise NotFoundError(f"there is no model {quote(model)}")
 
@@ -132,7 +134,7 @@ async def detokenize(request: DetokenizeRequest, call: Call) -> Response:
 async def _generate(call: Call, kind: Callable[..., Dialect], asked: Generating) -> Response:
     reply = await offload(len(await call.body()), Reply, call, kind, asked)
     if not asked.stream:
-        return await lazy_reply(await reply.whole())
+        return await reply.whole()
     return await event_stream(reply.stream(), lambda error: b"data: %b\n\n" % _describe(error)[0])
 
 
@@ -144,6 +146,8 @@ async def _models(call: Call) -> list[dict[str, Any]]:
         "root": base,
         "max_model_len": card.max_model_len,
     }
+    if call.episode is not None:
+        return [common | {"id": call.episode.policy or base, "parent": None, "created": 0}]
     return [common | {"id": base, "parent": None, "created": 0}] + [
         common
         | {"id": policy.name, "parent": base, "version": policy.version}
