@@ -43,7 +43,7 @@ class Receiver:
         self._node = node
         self._port: DataPort | None = None
         self._store = StoreThreads(registry, "receiver")
-        self._plans: TTLCache[str, Plan] = TTLCache(limits.UPLOADS, limits.UPLOAD_IDLE_SECONDS)
+        self._plans: TTLCache[str, Plan] = TTLCache(2 * limits.UPLOADS, limits.UPLOAD_IDLE_SECONDS)
         self._ask_for_plan = SharedCalls(self._fetch_plan)
         self._notes: dict[str, dict[int, Note]] = {}
         self._send_notes = SharedCalls(lambda key: registry.uploads.note(key, self._notes.pop(key)))
@@ -58,7 +58,7 @@ class Receiver:
 
     async def begin(self, call: calls.BeginUpload, caller: Caller) -> Upload:
         caller.check_pushes(call.policy)
-        upload = await uninterrupted(self._registry.uploads.begin(call, True))
+        upload = await uninterrupted(self._registry.uploads.begin(call, False))
         if call.header is not None and call.size > limits.PART_BYTES:
             self._port = self._port or self._open_port()
             if self._port is not None:
@@ -102,7 +102,7 @@ class Receiver:
             raise
 
     async def _upload(self, request: calls.BeginUpload, data: memoryview) -> Published:
-        upload_id = (await self._registry.uploads.begin(request, False)).upload_id
+        upload_id = (await self._registry.uploads.begin(request, True)).upload_id
         try:
             for index, start in enumerate(range(0, len(data), size := limits.PART_BYTES)):
                 await self.put_part(upload_id, index, data[start : start + size], ADMIN)

@@ -31,6 +31,8 @@ _REMEMBERED = 1024
 class _Upload:
     plan: Plan
     touched_at: float
+    brief: bool
+    """These are counted apart, so that long uploads keep no small push out."""
     base_is_intact: asyncio.Task[bool]
     """This is found out while the parts arrive."""
     notes: dict[int, Note] = field(default_factory=dict)
@@ -46,12 +48,14 @@ class Uploads:
         self._given_up: deque[str] = deque(maxlen=_REMEMBERED)
         """A part of one may still reach the store. Any other unknown upload may be published."""
 
-    async def begin(self, request: BeginUpload, may_be_left: bool) -> Upload:
-        """A retry takes the place of the try before it, if callers may have left that behind."""
+    async def begin(self, request: BeginUpload, has_arrived: bool) -> Upload:
+        """`has_arrived` is for a file that an ingress holds whole. Otherwise a caller may leave the
+        upload behind, so a retry takes the place of the try before it."""
         plan = await self._publisher.admit(request)
-        asked, others = _without_base(plan.request), self._arriving
+        brief = has_arrived or (request.header is not None and request.size <= limits.PART_BYTES)
+        others = {key: each for key, each in self._arriving.items() if each.brief == brief}
+        asked = None if has_arrived else _without_base(plan.request)
         spare = [key for key, each in others.items() if _without_base(each.plan.request) == asked]
-        spare = spare if may_be_left else []
         if not spare and len(others) >= limits.UPLOADS:
             spare = [min(others, key=lambda key: others[key].touched_at)]
             if self._idle(others[spare[0]]) < limits.UPLOAD_YIELD_SECONDS:
@@ -59,7 +63,9 @@ class Uploads:
                     f"{limits.UPLOADS} uploads are already in progress; see /admin/uploads"
                 )
         checking = spawn(self._publisher.base_is_intact(plan))
-        self._arriving[upload_id := uuid.uuid4().hex] = _Upload(plan, self._clock(), checking)
+        self._arriving[upload_id := uuid.uuid4().hex] = _Upload(
+            plan, self._clock(), brief, checking
+        )
         for earlier in spare:
             await self.cancel(earlier)
         return Upload(upload_id=upload_id, part_size=limits.PART_BYTES, turn=plan.turn)
