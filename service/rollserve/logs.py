@@ -5,12 +5,16 @@ import json
 import logging
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC, datetime
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
 
 from rollserve.errors import RollserveError
 from rollserve.settings import Settings
 
 _RETRY_SECONDS = 1.0
+_FILE_BYTES = 256 * 2**20
 
 _log = logging.getLogger("rollserve")
 
@@ -34,12 +38,23 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+class _BoundedFile(WatchedFileHandler):
+    """Several processes write it. The one that finds it full renames it, and the others notice."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            if (path := Path(self.baseFilename)).lstat().st_size > _FILE_BYTES:
+                path.replace(f"{path}.1")
+        with suppress(OSError):  # A log that cannot be opened again must fail no request.
+            super().emit(record)
+
+
 def start(settings: Settings, part: str) -> None:
     """Call once in each of the service's processes."""
     handler: logging.Handler = logging.StreamHandler()
     failure = None
     try:
-        handler = logging.FileHandler(settings.log_file) if settings.log_file else handler
+        handler = _BoundedFile(settings.log_file) if settings.log_file else handler
     except OSError as error:
         failure = error
     handler.setFormatter(_JsonFormatter(part))

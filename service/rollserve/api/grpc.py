@@ -26,6 +26,7 @@ from rollserve.core.pacing import offload
 from rollserve.core.requests import RolloutRequest, ScoreRequest
 from rollserve.core.results import RolloutStart
 from rollserve.core.schema import parse
+from rollserve.core.sharing import working_for
 from rollserve.errors import (
     DRAINING_HEADER,
     NotFoundError,
@@ -186,9 +187,9 @@ class GrpcMethods:
         return rollout.Rollout(self.service.ingress, request, caller, received_at)
 
     def _authorize(self, context: Any, role: Role = "sampler") -> Caller:
-        return self.service.auth.check(
-            dict(context.invocation_metadata()).get("authorization"), role
-        )
+        key = dict(context.invocation_metadata()).get("authorization")
+        working_for.set((caller := self.service.auth.check(key, role)).name)
+        return caller
 
 
 for _name, _kind in calls.BY_NAME.items():

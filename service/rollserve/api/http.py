@@ -25,6 +25,7 @@ from rollserve.core.episodes import KEY_PREFIX
 from rollserve.core.requests import RolloutRequest, Sampling
 from rollserve.core.results import ErrorInfo, ErrorReply
 from rollserve.core.schema import Output, parse_json
+from rollserve.core.sharing import working_for
 from rollserve.errors import (
     DRAINING_HEADER,
     BadRequestError,
@@ -189,6 +190,7 @@ class GuardedRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             try:
                 caller, episode = await self._identify(request)
+                working_for.set(caller.name)
                 return await handle(Call(request, caller, episode, limit, body_model))
             except Exception as error:
                 refusal = self.refuse(error)

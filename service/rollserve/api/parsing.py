@@ -6,19 +6,18 @@ ProcessPoolExecutor unpickles in one call: for 35 MiB of messages that held the 
 more, against 19 here.
 """
 
-import asyncio
 import pickle
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from rollserve.core import limits
 from rollserve.core.pacing import offload
 from rollserve.core.schema import M, parse
+from rollserve.core.sharing import FairThreads
 from rollserve.errors import RollserveError, TooLargeError, UnavailableError
 
 Decode = Callable[[bytes], Any]
@@ -26,7 +25,7 @@ Decode = Callable[[bytes], Any]
 _LARGE_BYTES = limits.MIB
 
 # Each thread keeps a helper, which ends when its input closes.
-_threads = ThreadPoolExecutor(2, "parsing")
+_threads = FairThreads(2, "parsing")
 _own = threading.local()
 
 
@@ -34,7 +33,7 @@ async def parse_body(kind: type[M], decode: Decode, body: bytes) -> M:
     """`decode` gives plain data, and must be a function that another process can import."""
     if len(body) <= _LARGE_BYTES:
         return await offload(len(body), lambda: parse(kind, decode(body), "body"))
-    return await asyncio.wrap_future(_threads.submit(_ask_helper, kind, decode, body))
+    return await _threads.run(_ask_helper, kind, decode, body)
 
 
 def _ask_helper(kind: type[M], decode: Decode, body: bytes) -> M:

@@ -1,6 +1,7 @@
 """An episode as its trainer holds it: a URL and a key for the agent, and then rows to train on."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from typing import Any, Literal, Self
@@ -111,6 +112,10 @@ class _Episode:
             )
             turns += more.turns
         self.info, self.reward, self.turns = EpisodeInfo(**dict(found)), found.reward, turns
+        if turns and not any(turn.trainable for turn in turns):
+            warnings.warn(
+                "the agent forced a format in every turn, so none has a loss", stacklevel=1
+            )
         self._trajectories = trajectories_of(self.info, turns)
 
 

@@ -17,6 +17,7 @@ from rollserve.client.episode import AsyncEpisode
 from rollserve.client.rollout import PromptLike
 from rollserve.core.results import Group
 from rollserve.core.seeds import derive_seed
+from rollserve.core.tasks import Signal
 from rollserve.errors import BadRequestError
 
 
@@ -54,6 +55,9 @@ class RolloutPool:
         self._again: deque[PromptLike] = deque()
         self._begun: dict[asyncio.Task[Any], tuple[PromptLike, int]] = {}
         """With the oldest version that it has, or may turn out to."""
+        self._unchecked: deque[asyncio.Task[Any]] = deque()
+        self._ready: dict[asyncio.Task[Any], None] = {}
+        self._one_ended = Signal()
         self._version = 0
         self._numbers = itertools.count()
 
@@ -64,7 +68,7 @@ class RolloutPool:
         await self.close()
 
     async def close(self) -> None:
-        begun, self._begun = self._begun, {}
+        begun, self._begun, self._ready = self._begun, {}, {}
         for task in begun:
             task.cancel()
         await asyncio.gather(*begun, return_exceptions=True)
@@ -74,25 +78,33 @@ class RolloutPool:
 
         A prompt's error is raised here, and the pool can go on after it.
         """
-        self._version, ready = version, list[asyncio.Task[Any]]()
+        if version != self._version:
+            self._version, self._ready = version, {}
+            self._unchecked.extend(self._begun)
         while True:
-            for task in [each for each in self._begun if each not in ready]:
-                if self._is_ready(task):
-                    ready.append(task)
-            if len(ready) >= count:
+            while self._unchecked:
+                if (task := self._unchecked.popleft()) in self._begun and self._is_ready(task):
+                    self._ready[task] = None
+            if len(self._ready) >= count:
                 break
-            self._fill(self._in_flight + len(ready))
-            if not (running := self._begun.keys() - ready):
+            self._fill(self._in_flight + len(self._ready))
+            if len(self._begun) == len(self._ready):
                 break
-            await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-        for task in ready[:count]:
-            del self._begun[task]
+            await self._one_ended.wait()
+        taken = list(itertools.islice(self._ready, count))
+        for task in taken:
+            del self._begun[task], self._ready[task]
         if self._max_staleness:
             self._fill(self._in_flight)
         else:
+            self._ready.clear()
             for task in list(self._begun):
                 self._start_again(task)
-        return [group for task in ready[:count] if (group := task.result())]
+        return [task.result() for task in taken]
+
+    def _note_end(self, task: asyncio.Task[Any]) -> None:
+        self._unchecked.append(task)
+        self._one_ended.send()
 
     def _is_ready(self, task: asyncio.Task[Any]) -> bool:
         """Also clears away one that never will be."""
@@ -131,7 +143,8 @@ class RolloutPool:
             prompt = self._again.popleft() if self._again else next(self._prompts, None)
             if prompt is None:
                 return
-            self._begun[asyncio.create_task(self._sample(prompt))] = prompt, self._version
+            self._begun[task := asyncio.create_task(self._sample(prompt))] = prompt, self._version
+            task.add_done_callback(self._note_end)
 
     async def _sample(self, prompt: PromptLike) -> Any:
         group = await (self._play_group(prompt) if self._play else self._roll_out(prompt))

@@ -11,13 +11,14 @@ import hmac
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
+from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
@@ -86,6 +87,8 @@ class DataPort(ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.handle, self.bodies = handle, threading.Semaphore(_BODIES)
         self._secret, self._room = secrets.token_hex(32), threading.Semaphore(_CONNECTIONS)
+        self._own_bodies: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+        self._choosing = threading.Lock()
         for port in ports:
             try:
                 super().__init__((host, port), _Call)
@@ -99,6 +102,19 @@ class DataPort(ThreadingTCPServer):
 
     def access(self, host: str, scope: str) -> Access:
         return Access(host, self.server_address[1], scope, _sign(self._secret, scope))
+
+    @contextmanager
+    def buffer(self, scope: str) -> Iterator[None]:
+        """Beside the shared ones each scope has its own, so a frozen sender stops no other."""
+        with self._choosing:
+            own = self._own_bodies.setdefault(scope, threading.Semaphore())
+        is_shared = self.bodies.acquire(blocking=False)
+        try:
+            with nullcontext() if is_shared else own:
+                yield
+        finally:
+            if is_shared:
+                self.bodies.release()
 
     def verify_request(self, *_: Any) -> bool:
         return self._room.acquire(blocking=False)
@@ -128,7 +144,7 @@ class _Call(BaseHTTPRequestHandler):
                 raise UnauthorizedError("the token is missing or wrong")
             if not (size.isdecimal() and len(size) < 10 and int(size) <= _BODY_BYTES):
                 raise TooLargeError("the body must declare its size, and be at most one part")
-            with self.server.bodies:
+            with self.server.buffer(access.scope):
                 if len(body := self.rfile.read(int(size))) == int(size):
                     self._reply(200, self.server.handle(access.scope, name, memoryview(body)))
         except RollserveError as error:

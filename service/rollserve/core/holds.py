@@ -20,6 +20,8 @@ class Pin(Output):
     policy: str
     version: int
     expires_at: float
+    caller: str = ""
+    """The name of the key that made it."""
 
 
 class PinList(Output):

@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, TypeVar
+
+from rollserve.core.sharing import FairThreads
 
 T = TypeVar("T")
 
@@ -17,8 +18,8 @@ INLINE_SIZE = 2_048
 LARGE_SIZE = 65_536
 
 # Small work never waits behind large.
-_small_work = ThreadPoolExecutor(1, "small-work")
-_large_work = ThreadPoolExecutor(1, "large-work")
+_small_work = FairThreads(1, "small-work")
+_large_work = FairThreads(1, "large-work")
 
 
 class _Slice:
@@ -71,4 +72,4 @@ async def offload(size: int, work: Callable[..., T], *arguments: Any) -> T:
         await breathe()
         return work(*arguments)
     threads = _large_work if size > LARGE_SIZE else _small_work
-    return await asyncio.wrap_future(threads.submit(work, *arguments))
+    return await threads.run(work, *arguments)

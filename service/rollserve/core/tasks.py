@@ -8,17 +8,20 @@ from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from rollserve.core.sharing import working_for
+
 T = TypeVar("T")
 
 _running: set[asyncio.Task[Any]] = set()
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Starts a task that belongs to no request.
+    """Starts a task that belongs to no request, though it works for the same caller.
 
     When Ray cancels a request, it also cancels the remote calls made in that request's context.
     """
-    task = asyncio.create_task(work, context=contextvars.Context())
+    (context := contextvars.Context()).run(working_for.set, working_for.get())
+    task = asyncio.create_task(work, context=context)
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task

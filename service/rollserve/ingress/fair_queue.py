@@ -5,6 +5,8 @@ have been served, and among siblings the least served goes first. A node lasts o
 work, and one that begins to wait is lifted to its siblings' level, so idle time earns no credit.
 """
 
+import heapq
+import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -32,6 +34,29 @@ class _Node:
     children: dict[Any, "_Node"] = field(default_factory=dict)
     waiting: dict[Any, Any] = field(default_factory=dict)
     """The children that have items, or in a leaf the items."""
+    arrival: int = 0
+    """When it began to wait, which decides among equals."""
+    heaps: dict[str, list[tuple[float, int, Any]]] = field(default_factory=dict)
+    """The waiting children by `order` and by `served`, among entries that have gone stale."""
+
+    def least(self, by: str) -> "_Node":
+        heap = self.heaps[by]
+        while True:
+            value, arrival, key = heap[0]
+            child: _Node | None = self.waiting.get(key)
+            if child is not None and (getattr(child, by), child.arrival) == (value, arrival):
+                return child
+            heapq.heappop(heap)
+
+    def note_change(self, key: Any) -> None:
+        """Of a waiting child."""
+        for by in ("order", "served"):
+            heap, keys = self.heaps.setdefault(by, []), [key]
+            if len(heap) > 2 * len(self.waiting):
+                heap[:], keys = [], list(self.waiting)
+            for each in keys:
+                child = self.waiting[each]
+                heapq.heappush(heap, (getattr(child, by), child.arrival, each))
 
     def add(self, tokens: float, samples: int) -> None:
         self.served += tokens / self.weight
@@ -39,19 +64,21 @@ class _Node:
         self.order = self.served + _TOKENS_TO_COME * self.samples / self.weight
 
 
-_order, _served = attrgetter("order"), attrgetter("served")
+_order = attrgetter("order")
 
 
 class FairQueue(Generic[T]):
     def __init__(self) -> None:
         self._root = _Node()
+        self._arrivals = itertools.count()
 
     def push(self, flow: Flow, item: T) -> None:
         for parent, key, node in self._path(flow):
             if key not in parent.waiting:
-                level = min(map(_served, parent.waiting.values()), default=parent.level)
+                level = parent.least("served").served if parent.waiting else parent.level
                 node.add(max(0, level - node.served) * node.weight, 0)
-                parent.waiting[key] = node
+                parent.waiting[key], node.arrival = node, next(self._arrivals)
+                parent.note_change(key)
         node.waiting[item] = None
 
     def remove(self, flow: Flow, item: T) -> None:
@@ -66,8 +93,10 @@ class FairQueue(Generic[T]):
     def charge(self, flow: Flow, tokens: int, samples: int) -> None:
         """The flow was served `tokens`, and has `samples` more on replicas, or fewer."""
         path = self._path(flow)
-        for _, _, node in path:
+        for parent, key, node in path:
             node.add(tokens, samples)
+            if key in parent.waiting:
+                parent.note_change(key)
         self._prune(path)
 
     def heads(self) -> Iterator[T]:
@@ -76,7 +105,7 @@ class FairQueue(Generic[T]):
             for caller in _in_order(self._root.waiting[priority]):
                 for policy in _in_order(caller):
                     for version in _in_order(policy):
-                        yield next(iter(min(version.waiting.values(), key=_order).waiting))
+                        yield next(iter(version.least("order").waiting))
 
     def within_share(self, flow: Flow, samples: int, capacity: int) -> bool:
         """Whether at some level the flow would hold no more than its share of `capacity`."""
@@ -84,8 +113,9 @@ class FairQueue(Generic[T]):
         if samples + sum(n.samples for key, n in priorities if key <= flow.priority) <= capacity:
             return True
         share = float(capacity)
-        for parent, _, node in self._path(flow)[1:]:
-            share *= node.weight / sum(each.weight for each in parent.children.values())
+        for depth, (parent, _, node) in enumerate(self._path(flow)[1:]):
+            siblings = parent.children.values()  # Only callers have weights.
+            share *= node.weight / (len(siblings) if depth else sum(e.weight for e in siblings))
             if len(parent.children) > 1 and node.samples + samples <= share:
                 return True
         return False

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from rollserve.core.messages import IngressReport, LeaseId, as_given
 from rollserve.core.model import ModelCard
 from rollserve.core.pacing import breathe
 from rollserve.core.results import Aborted
+from rollserve.core.sharing import count, has_room
 from rollserve.core.tasks import spawn
 from rollserve.errors import (
     ConflictError,
@@ -86,7 +88,7 @@ class Ingress:
         self.scheduler = Scheduler(fleet.replicas, lambda: self.registry.state, wait)
         self._actor = registry
         self._open: dict[str, dict[int, OpenRollout]] = {}
-        self._count = 0
+        self._counts: Counter[str] = Counter()
         self._formats: dict[str, Format] = {}
         self._served_at = self._unpaused_at = time.monotonic()
 
@@ -111,14 +113,15 @@ class Ingress:
         request_id, part = rollout.lease.id
         if part in self._open.get(request_id, ()):
             raise ConflictError(f"the rollout {as_given(request_id)!r} is still running")
-        if self._count >= limits.ROLLOUTS_PER_INGRESS:
-            raise OverloadedError(f"this ingress has {self._count} rollouts open")
+        if not has_room(
+            self._counts, caller := rollout.lease.origin.caller, 1, limits.ROLLOUTS_PER_INGRESS
+        ):
+            raise OverloadedError(f"this ingress has {self._counts.total()} rollouts open")
         self._open.setdefault(request_id, {})[part] = rollout
-        self._count += 1
+        count(self._counts, caller, 1)
 
     def remove(self, lease: LeaseId) -> None:
-        del self._open[lease.request_id][lease.part]
-        self._count -= 1
+        count(self._counts, self._open[lease.request_id].pop(lease.part).lease.origin.caller, -1)
         if not self._open[lease.request_id]:
             del self._open[lease.request_id]
 

@@ -6,16 +6,18 @@ overwritten, so what a commit has checked is what it publishes.
 
 import asyncio
 import hashlib
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cachetools import TTLCache
+from cachetools import TTLCache, cached
 
 from rollserve import logs
 from rollserve.core import addresses, calls, limits
 from rollserve.core.caller import ADMIN, Caller
 from rollserve.core.data_port import DataPort
 from rollserve.core.policies import Published, Upload, WeightsPart
+from rollserve.core.sharing import working_for
 from rollserve.core.tasks import SharedCalls, uninterrupted
 from rollserve.errors import (
     BadRequestError,
@@ -29,11 +31,15 @@ from rollserve.registry.publisher import Note, Plan
 from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
+from rollserve.store.layout import Manifest
 from rollserve.store.weights import Reader, part_key
 from rollserve.weights import parts
 from rollserve.weights.tensors import header_size
 
 T = TypeVar("T")
+
+# A pull asks for each part by itself, and the index grows with their number.
+_READER_SECONDS = 60
 
 
 class Receiver:
@@ -44,6 +50,8 @@ class Receiver:
         self._port: DataPort | None = None
         self._store = StoreThreads(registry, "receiver")
         self._plans: TTLCache[str, Plan] = TTLCache(2 * limits.UPLOADS, limits.UPLOAD_IDLE_SECONDS)
+        kept = TTLCache[str, Reader](limits.UPLOADS, _READER_SECONDS)
+        self._readers = cached(kept, lambda _, found: found.weights.key, threading.Lock())(_open)
         self._ask_for_plan = SharedCalls(self._fetch_plan)
         self._notes: dict[str, dict[int, Note]] = {}
         self._send_notes = SharedCalls(lambda key: registry.uploads.note(key, self._notes.pop(key)))
@@ -54,11 +62,13 @@ class Receiver:
         if not call.weights:
             raise BadRequestError("the weights are empty")
         fields, data = call.model_dump(exclude={"weights"}), memoryview(call.weights)
-        return await uninterrupted(self._upload(calls.BeginUpload(**fields, size=len(data)), data))
+        return await uninterrupted(
+            self._upload(calls.BeginUpload(**fields, size=len(data)), data, caller)
+        )
 
     async def begin(self, call: calls.BeginUpload, caller: Caller) -> Upload:
         caller.check_pushes(call.policy)
-        upload = await uninterrupted(self._registry.uploads.begin(call, False))
+        upload = await uninterrupted(self._registry.uploads.begin(call, caller.name, False))
         if call.header is not None and call.size > limits.PART_BYTES:
             self._port = self._port or self._open_port()
             if self._port is not None:
@@ -69,6 +79,7 @@ class Receiver:
 
     async def put_part(self, upload_id: str, index: int, data: Any, caller: Caller) -> None:
         plan = await self._plan(upload_id, caller)
+        working_for.set(plan.request.policy)  # The data port knows no key.
         if index not in range(count := limits.part_count(plan.request.size)):
             raise BadRequestError(f"the upload has parts 0 to {count - 1}")
         size = limits.part_size(plan.request.size, index)
@@ -89,8 +100,7 @@ class Receiver:
         manifest = await self._registry.retention.keep(call.name, call.version)
 
         def read(bucket: Bucket) -> bytes:
-            assert manifest.weights is not None
-            reader = Reader(bucket, manifest.id, manifest.weights)
+            reader = self._readers(bucket, manifest)
             if not 0 <= call.part < reader.count:
                 raise BadRequestError(f"{manifest.id} has parts 0 to {reader.count - 1}")
             return bytes(reader.part(call.part))
@@ -101,12 +111,14 @@ class Receiver:
             await self._registry.publisher.note_corrupt(manifest.id)
             raise
 
-    async def _upload(self, request: calls.BeginUpload, data: memoryview) -> Published:
-        upload_id = (await self._registry.uploads.begin(request, True)).upload_id
+    async def _upload(
+        self, request: calls.BeginUpload, data: memoryview, caller: Caller
+    ) -> Published:
+        upload_id = (await self._registry.uploads.begin(request, caller.name, True)).upload_id
         try:
             for index, start in enumerate(range(0, len(data), size := limits.PART_BYTES)):
-                await self.put_part(upload_id, index, data[start : start + size], ADMIN)
-            return await self.commit(upload_id, ADMIN)
+                await self.put_part(upload_id, index, data[start : start + size], caller)
+            return await self.commit(upload_id, caller)
         except Exception as error:
             await self._registry.uploads.cancel(upload_id)
             if isinstance(error, NotFoundError):
@@ -155,6 +167,11 @@ class Receiver:
         except OSError as error:
             logs.warn("no data port", error=error)
             return None
+
+
+def _open(bucket: Bucket, manifest: Manifest) -> Reader:
+    assert manifest.weights is not None
+    return Reader(bucket, manifest.id, manifest.weights)
 
 
 def _take(bucket: Bucket, upload_id: str, plan: Plan, index: int, data: memoryview) -> Note:

@@ -234,6 +234,7 @@ class Rollout:
 
     async def _admit_the_rest(self, prompts: Iterator[tuple[int, Prompt]]) -> None:
         for index, prompt in prompts:
+            await self._dispatcher.room_for_images()
             self._dispatcher.add(await self._admit(index, prompt))
 
     async def _give_results(self) -> None:

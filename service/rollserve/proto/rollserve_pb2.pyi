@@ -613,16 +613,18 @@ class PinId(_message.Message):
     def __init__(self, pin_id: _Optional[str] = ...) -> None: ...
 
 class Pin(_message.Message):
-    __slots__ = ("pin_id", "policy", "version", "expires_at")
+    __slots__ = ("pin_id", "policy", "version", "expires_at", "caller")
     PIN_ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     pin_id: str
     policy: str
     version: int
     expires_at: float
-    def __init__(self, pin_id: _Optional[str] = ..., policy: _Optional[str] = ..., version: _Optional[int] = ..., expires_at: _Optional[float] = ...) -> None: ...
+    caller: str
+    def __init__(self, pin_id: _Optional[str] = ..., policy: _Optional[str] = ..., version: _Optional[int] = ..., expires_at: _Optional[float] = ..., caller: _Optional[str] = ...) -> None: ...
 
 class PinList(_message.Message):
     __slots__ = ("pins",)

@@ -112,7 +112,9 @@ class Admin:
         await self._check_owns_pin(call.pin_id, caller)
         version = (await self.retention.keep(name, number)).id
         expires_at = time.time() + call.seconds
-        pin = holds.Pin(pin_id=call.pin_id, **version._asdict(), expires_at=expires_at)
+        pin = holds.Pin(
+            pin_id=call.pin_id, **version._asdict(), expires_at=expires_at, caller=caller.name
+        )
         await self.holds.put(pin.pin_id, pin)
         try:  # Retention may have come while the pin was being written.
             await self.retention.protect(version)

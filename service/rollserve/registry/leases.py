@@ -7,11 +7,11 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from rollserve.core import limits
 from rollserve.core.messages import Claim, LeaseId, as_given
 from rollserve.core.policies import VersionId
+from rollserve.core.sharing import count, has_room
 from rollserve.core.status import RolloutInfo, RolloutList
 from rollserve.errors import (
     ConflictError,
@@ -49,7 +49,7 @@ class Leases:
         self._open: Counter[str] = Counter()
         """Samples, by caller."""
         self._users: Counter[VersionId] = Counter()
-        self._needs: Counter[tuple[VersionId, bool]] = Counter()
+        self._needs: Counter[tuple[VersionId, bool, int]] = Counter()
         self._opened_at = clock()
         self._moved_at = -_DRAINING_SECONDS
         self._last_used: dict[VersionId, float] = {}
@@ -74,11 +74,7 @@ class Leases:
                 raise ConflictError(f"the rollout {as_given(lease.request_id)!r} is still running")
             claim = claim._replace(versions=held.versions | claim.versions)
         else:
-            self._check_room(claim, self.samples, self._max_samples, "service's max_queued_samples")
-            if (most := claim.origin.max_open_samples) is not None:
-                self._check_room(
-                    claim, self._open[claim.origin.caller], most, "key's max_open_samples"
-                )
+            self._check_room(claim)
         self._set(ingress, lease, claim)
 
     def end(self, ingress: str, lease: LeaseId) -> None:
@@ -129,9 +125,16 @@ class Leases:
     def needed(self, newest: VersionId) -> Counter[VersionId]:
         """The open samples of each version in use, less those that would give way to `newest`."""
         found = Counter[VersionId]()
-        for (version, yields), samples in self._needs.items():
+        for (version, yields, _), samples in self._needs.items():
             found[version] += 0 if yields and newest.supersedes(version) else samples
         return found
+
+    def is_most_urgent(self, version: VersionId) -> bool:
+        """Whether a rollout on it has a lower priority number than all on other versions."""
+        own = [priority for needs, _, priority in self._needs if needs == version]
+        return bool(own) and all(
+            min(own) < priority for needs, _, priority in self._needs if needs != version
+        )
 
     def touch(self, version: VersionId, hold_seconds: float = 0) -> None:
         until = self._clock() + hold_seconds
@@ -177,16 +180,23 @@ class Leases:
             )
         return RolloutList(rollouts=listed)
 
-    def _check_room(self, claim: Claim, used: int, most: int, name: str) -> None:
+    def _check_room(self, claim: Claim) -> None:
+        caller, own_most = claim.origin.caller, claim.origin.max_open_samples
+        own, most, name = self._open[caller], self._max_samples, "service's max_queued_samples"
+        if own_most is not None and own + claim.samples > own_most:
+            used, most, name = own, own_most, "key's max_open_samples"
+        elif has_room(self._open, caller, claim.samples, most):
+            return
+        else:
+            used = self.samples
         if claim.samples > most:
             raise TooLargeError(
                 f"the request has {claim.samples} samples, and this {name} is {most}"
             )
-        if used + claim.samples > most:
-            draining = self._clock() - self._moved_at < _DRAINING_SECONDS
-            raise (QueueDrainingError if draining else OverloadedError)(
-                f"{used} samples are running or waiting, and this {name} is {most}"
-            )
+        draining = self._clock() - self._moved_at < _DRAINING_SECONDS
+        raise (QueueDrainingError if draining else OverloadedError)(
+            f"{used} samples are running or waiting, and this {name} is {most}"
+        )
 
     def _find(self, lease: LeaseId) -> tuple[str, Claim] | None:
         return self._leases.get(lease.request_id, {}).get(lease.part)
@@ -213,15 +223,13 @@ class Leases:
 
     def _count(self, claim: Claim, sign: int) -> None:
         self.samples += sign * claim.samples
-        _add(self._open, claim.origin.caller, sign * claim.samples)
+        count(self._open, claim.origin.caller, sign * claim.samples)
         for version in claim.versions:
-            _add(self._users, version, sign)
+            count(self._users, version, sign)
             self.touch(version, claim.origin.hold_seconds)
         if claim.needs is not None and claim.samples:
-            _add(self._needs, (claim.needs, claim.yields), sign * claim.samples)
-
-
-def _add(counts: Counter[Any], key: Any, change: int) -> None:
-    counts[key] += change
-    if not counts[key]:
-        del counts[key]
+            count(
+                self._needs,
+                (claim.needs, claim.yields, claim.origin.priority),
+                sign * claim.samples,
+            )

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from rollserve.core.sharing import FairThreads
 from rollserve.store.bucket import Bucket
 from rollserve.store.layout import Store, reach
 
@@ -60,8 +60,8 @@ class StoreThreads:
     def __init__(self, registry: Any, name: str) -> None:
         self._registry = registry
         self._bucket: Bucket | RemoteBucket | None = None
-        self._threads = ThreadPoolExecutor(_THREADS, name)
+        self._threads = FairThreads(_THREADS, name)
 
     async def run(self, work: Callable[..., T], *given: Any) -> T:
         self._bucket = self._bucket or await open_bucket(self._registry)
-        return await asyncio.wrap_future(self._threads.submit(work, self._bucket, *given))
+        return await self._threads.run(work, self._bucket, *given)

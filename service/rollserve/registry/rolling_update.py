@@ -43,7 +43,15 @@ class RollingUpdate:
         if self._members.complete:
             loads = {key: each.running_samples for key, each in self._members.replicas.items()}
             needed = self._leases.needed(newest)
-            moves = next_moves(self.plan.moves, states, loads, newest, needed, self._seats())
+            moves = next_moves(
+                self.plan.moves,
+                states,
+                loads,
+                newest,
+                needed,
+                self._seats(),
+                self._leases.is_most_urgent(newest),
+            )
         placements = place(states, newest)
         plan = UpdatePlan(newest, newest in placements.serving, moves)
         if (plan, placements) != (self.plan, self.placements):
@@ -78,12 +86,13 @@ def next_moves(
     newest: VersionId,
     needed: Mapping[VersionId, int],
     seats: int,
+    newest_first: bool = False,
 ) -> dict[str, VersionId]:
     """By replica, the version to take. `needed` is as `Leases.needed` gives it."""
     moves = {key: to for key, to in last.items() if key in states and states[key].can_take(to)}
     moves |= {key: state.moving_to for key, state in states.items() if state.moving_to}
     holders = Counter(moves.get(key, state.version) for key, state in states.items())
-    quotas = _quotas(holders, newest, needed, seats)
+    quotas = _quotas(holders, newest, needed, seats, newest_first)
     busy = {key: bool(loads.get(key)) or state.version in needed for key, state in states.items()}
     turns = max(1, len(states) // _BUSY_SHARE) - len(moves)
     for version, quota in quotas.items():
@@ -98,16 +107,20 @@ def next_moves(
 
 
 def _quotas(
-    holders: Counter[VersionId], newest: VersionId, needed: Mapping[VersionId, int], seats: int
+    holders: Counter[VersionId],
+    newest: VersionId,
+    needed: Mapping[VersionId, int],
+    seats: int,
+    newest_first: bool,
 ) -> dict[VersionId, int]:
     """How many replicas each version should have.
 
     Older ones come first, with one each. No rollout can start on them any more, so they come to an
     end, while the newest may be needed for good. They keep further replicas that they can fill,
-    up to their share of all open samples.
+    up to their share of all open samples. With `newest_first`, one is left for the newest.
     """
     older = sorted(version for version, samples in needed.items() if samples and version != newest)
-    quotas = dict.fromkeys(older[: holders.total()], 1)
+    quotas = dict.fromkeys(older[: max(0, holders.total() - newest_first)], 1)
     left = holders.total() - len(quotas)
     for version in quotas:
         share = holders.total() * needed[version] // sum(needed.values())

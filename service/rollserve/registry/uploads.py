@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from rollserve.core import limits
 from rollserve.core.calls import BeginUpload
 from rollserve.core.policies import Published, Upload, UploadInfo
+from rollserve.core.sharing import has_room
 from rollserve.core.tasks import spawn
 from rollserve.errors import (
     BadRequestError,
@@ -30,6 +31,7 @@ _REMEMBERED = 1024
 @dataclass
 class _Upload:
     plan: Plan
+    caller: str
     touched_at: float
     brief: bool
     """These are counted apart, so that long uploads keep no small push out."""
@@ -48,7 +50,7 @@ class Uploads:
         self._given_up: deque[str] = deque(maxlen=_REMEMBERED)
         """A part of one may still reach the store. Any other unknown upload may be published."""
 
-    async def begin(self, request: BeginUpload, has_arrived: bool) -> Upload:
+    async def begin(self, request: BeginUpload, caller: str, has_arrived: bool) -> Upload:
         """`has_arrived` is for a file that an ingress holds whole. Otherwise a caller may leave the
         upload behind, so a retry takes the place of the try before it."""
         plan = await self._publisher.admit(request)
@@ -56,7 +58,8 @@ class Uploads:
         others = {key: each for key, each in self._arriving.items() if each.brief == brief}
         asked = None if has_arrived else _without_base(plan.request)
         spare = [key for key, each in others.items() if _without_base(each.plan.request) == asked]
-        if not spare and len(others) >= limits.UPLOADS:
+        used = Counter(each.caller for each in others.values())
+        if not spare and not has_room(used, caller, 1, limits.UPLOADS):
             spare = [min(others, key=lambda key: others[key].touched_at)]
             if self._idle(others[spare[0]]) < limits.UPLOAD_YIELD_SECONDS:
                 raise OverloadedError(
@@ -64,7 +67,7 @@ class Uploads:
                 )
         checking = spawn(self._publisher.base_is_intact(plan))
         self._arriving[upload_id := uuid.uuid4().hex] = _Upload(
-            plan, self._clock(), brief, checking
+            plan, caller, self._clock(), brief, checking
         )
         for earlier in spare:
             await self.cancel(earlier)

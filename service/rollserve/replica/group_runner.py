@@ -167,7 +167,7 @@ class GroupRunner:
 
     def _follow(self, desired: DesiredState) -> None:
         """Loads new versions ahead of need. Samples yield to one only once it is loaded."""
-        known, self._newest = self._newest, desired.newest
+        known, self._newest = set(self._newest), desired.newest
         for place, version in enumerate(reversed(desired.newest)):
             if version not in known:
                 fits = place < self.backend.record.card.max_loras
@@ -175,7 +175,11 @@ class GroupRunner:
 
     def _use(self, group: RunningGroup) -> AbstractAsyncContextManager[Any]:
         version = group.job.terms.version
-        return self.slots.use(version, group.tokens_left) if version else nullcontext()
+        return (
+            self.slots.use(version, group.tokens_left, group.job.terms.flow)
+            if version
+            else nullcontext()
+        )
 
     def _outdated(self, group: RunningGroup) -> HandBack | None:
         terms = group.job.terms

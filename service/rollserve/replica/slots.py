@@ -1,27 +1,33 @@
 """Decides which versions a replica holds. vLLM's own eviction ignores running requests.
 
 - A version is evicted only while nobody uses it.
-- Versions that have no slot get one in the order that they asked.
+- Versions that have no slot get one by priority, then to the caller with the fewest slots, and
+  then in the order that they asked.
 - For them, one slot at a time is emptied: the one whose groups have the fewest tokens left. It
   still takes a group that will end no later, and the other slots take any.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from rollserve.core.jobs import Flow
 from rollserve.core.policies import VersionId
 from rollserve.core.tasks import spawn
 
 A = TypeVar("A")
+
+_NO_FLOW = Flow()
 
 
 @dataclass(eq=False)
 class _User(Generic[A]):
     tokens_left: Callable[[], int]
     slot: "asyncio.Future[_Slot[A]]"
+    flow: Flow
 
 
 @dataclass(eq=False)
@@ -61,9 +67,11 @@ class Slots(Generic[A]):
         return sorted(version for version, slot in self._slots.items() if slot.loaded)
 
     @asynccontextmanager
-    async def use(self, version: VersionId, tokens_left: Callable[[], int]) -> AsyncIterator[A]:
+    async def use(
+        self, version: VersionId, tokens_left: Callable[[], int], flow: Flow = _NO_FLOW
+    ) -> AsyncIterator[A]:
         """`tokens_left` tells how many more its longest sample may need."""
-        user = _User[A](tokens_left, asyncio.get_running_loop().create_future())
+        user = _User[A](tokens_left, asyncio.get_running_loop().create_future(), flow)
         slot = self._slots.get(version)
         if slot and slot is self._emptying and tokens_left() <= _longest(self._last_users):
             _enter(slot, user)
@@ -93,9 +101,8 @@ class Slots(Generic[A]):
 
     def _assign(self) -> None:
         self._drop_failed()
-        for version in [each for each in self._waiting if each not in self._slots]:
-            if not self._admit(version):
-                break
+        while (version := self._next()) is not None and self._admit(version):
+            pass
         if self._waiting.keys() <= self._slots.keys():
             self._emptying = None
         elif self._emptying not in self._slots.values():
@@ -104,6 +111,16 @@ class Slots(Generic[A]):
         for version in self._waiting.keys() & self._slots.keys():
             if self._slots[version] is not self._emptying:
                 self._admit(version)
+
+    def _next(self) -> VersionId | None:
+        holders = ({user.flow.caller for user in slot.users} for slot in self._slots.values())
+        held = Counter(caller for callers in holders for caller in callers)
+
+        def place(version: VersionId) -> tuple[int, float]:
+            flows = (user.flow for user in self._waiting[version])
+            return min((flow.priority, held[flow.caller] / flow.share) for flow in flows)
+
+        return min((e for e in self._waiting if e not in self._slots), key=place, default=None)
 
     def _admit(self, version: VersionId) -> bool:
         if (slot := self._claim(version)) is not None:

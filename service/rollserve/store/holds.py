@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -14,6 +15,7 @@ from rollserve.core.holds import PauseMode, Pin, Reservation
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.policies import VersionId
 from rollserve.core.schema import Output
+from rollserve.core.sharing import has_room
 from rollserve.errors import NotFoundError, OverloadedError, RollserveError, UnavailableError
 from rollserve.store.layout import Store
 
@@ -106,11 +108,14 @@ class Holds:
             await self._write(_PAUSE_KEY, pause)
 
     async def put(self, name: str, hold: Pin | Reservation) -> None:
-        key = _key(type(hold), name)
+        key, kind = _key(type(hold), name), _FOLDERS[type(hold)]
         async with self._changing:
             held = self.current(Pin) if isinstance(hold, Pin) else self.current(Reservation)
-            if key not in self._held and len(held) >= limits.HOLDS:
-                raise OverloadedError(f"there are {limits.HOLDS} {_FOLDERS[type(hold)]} already")
+            owners = Counter(getattr(each, "caller", "") for each in held)
+            if key not in self._held and not has_room(
+                owners, getattr(hold, "caller", ""), 1, limits.HOLDS
+            ):
+                raise OverloadedError(f"there are {limits.HOLDS} {kind} already")
             await self._write(key, hold)
 
     async def remove(self, kind: type[H], name: str) -> H:

@@ -1,11 +1,13 @@
 """TRL's own GRPOTrainer, in this process, on the tiny model."""
 
+import copy
 from unittest import mock
 
 import pytest
 from datasets import Dataset
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
+from trl.chat_template_utils import qwen2_5_chat_template
 
 import rollserve
 from rollserve.integrations.trl import RolloutFunc
@@ -16,7 +18,7 @@ GAP = "sampling/sampling_logp_difference/max"
 
 @pytest.fixture
 def make_trainer(client, base, model_folder, tmp_path):
-    def make(steps, seen=None, sampler=client, **settings):
+    def make(steps, seen=None, sampler=client, own=None, **settings):
         def reward(completion_ids, **_):
             ([] if seen is None else seen).extend(completion_ids)
             return [sum(each) / 1000 for each in completion_ids]
@@ -28,9 +30,9 @@ def make_trainer(client, base, model_folder, tmp_path):
             str(model_folder),
             reward,
             GRPOConfig(str(tmp_path), max_steps=steps, **fixed | sizes | often | settings),
-            Dataset.from_dict({"prompt": ["The fox", "A dog"]}),
             peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
             rollout_func=RolloutFunc(sampler),
+            **own or {"train_dataset": Dataset.from_dict({"prompt": ["The fox", "A dog"]})},
         )
 
     return make
@@ -75,3 +77,27 @@ def test_an_aborted_group_is_sampled_again(make_trainer, client):
     sampler = mock.Mock(push=client.push, rollout=mock.Mock(side_effect=rollout))
     make_trainer(1, seen := [], sampler, generation_kwargs={"ignore_eos": True}).train()
     assert (sampler.rollout.call_count, list(map(len, seen))) == (2, [6] * 4)
+
+
+def test_the_turn_after_a_tool_call_comes_from_the_service(make_trainer, client, tokenizer):
+    def add(a: int) -> int:
+        """Adds one.
+
+        Args:
+            a: A number.
+        """
+        return a + 1
+
+    def rollout(prompts, **options):
+        call = '<tool_call>\n{"name": "add", "arguments": {"a": 41}}\n</tool_call>'
+        texts.append(tokenizer.decode(prompts[0]["token_ids"]))
+        first = {"structured_outputs": {"choice": [call]}} if len(texts) == 1 else {"max_tokens": 3}
+        return client.rollout(prompts, **options | first)
+
+    (own_tokenizer := copy.deepcopy(tokenizer)).chat_template = qwen2_5_chat_template
+    chats, texts = Dataset.from_dict({"prompt": [[{"role": "user", "content": "Add."}]]}), []
+    own = {"train_dataset": chats, "processing_class": own_tokenizer, "tools": [add]}
+    sampler = mock.Mock(push=client.push, rollout=rollout)
+    (trainer := make_trainer(1, None, sampler, own, max_completion_length=250)).train()
+    assert "<tool_response>\n42\n</tool_response>" in texts[1]
+    assert trainer.state.log_history[0]["tools/call_frequency"] == 1

@@ -2,7 +2,6 @@
 
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import psutil
@@ -12,6 +11,7 @@ from rollserve.api import parsing
 from rollserve.core import limits
 from rollserve.core.requests import RolloutRequest
 from rollserve.core.schema import parse_json
+from rollserve.core.sharing import FairThreads
 from rollserve.errors import BadRequestError, TooLargeError
 
 PADDINGS = [0, 10_000, 2 * limits.MIB]
@@ -38,9 +38,9 @@ async def test_a_request_has_a_limit_of_objects_and_lists():
 
 
 async def test_a_helper_that_has_died_is_replaced(monkeypatch):
-    monkeypatch.setattr(parsing, "_threads", ThreadPoolExecutor(1))
+    monkeypatch.setattr(parsing, "_threads", FairThreads(1, "one"))
     for _ in range(2):
         assert (await parse({"prompts": [{"text": "a"}]}, PADDINGS[-1])).samples == 1
-        helper = psutil.Process(parsing._threads.submit(lambda: parsing._own.helper.pid).result())
+        helper = psutil.Process(await parsing._threads.run(lambda: parsing._own.helper.pid))
         helper.kill()
         os.waitid(os.P_PID, helper.pid, os.WEXITED | os.WNOWAIT)  # For all of its threads.

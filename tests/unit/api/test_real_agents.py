@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.support.dialects import SCHEMA, TOOL, events, poster
+from tests.support.dialects import DIALECTS, SCHEMA, TOOL, events, poster
 from tests.support.talking import call_text, connect, talking
 
 pytestmark = pytest.mark.parametrize("in_episode", [False, True])
@@ -17,7 +17,7 @@ async def asking(tmp_path, in_episode, said="Done."):
 
     def say(prompt, _):
         prompts.append(prompt)
-        return f"Hm.\n</think>\n\n{said}"
+        return f"Hm.\n</think>\n\n{said}" if prompt.endswith("<think>\n") else said
 
     async with talking(tmp_path, say) as (_, door):
         client, http = connect(door)
@@ -101,3 +101,23 @@ async def test_openais_client(tmp_path, in_episode):
     async with asking(tmp_path, in_episode) as (post, prompts, _):
         await post("/v1/chat/completions", body | ({"of_next_year": 1} if in_episode else {}))
     assert prompts[0].startswith("<|im_start|>system\nRULES<|im_end|>")
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+async def test_a_template_that_has_closed_the_reasoning_streams_content(
+    tmp_path, in_episode, dialect
+):
+    async with asking(tmp_path, in_episode) as (post, _, _):
+        quick = {
+            "chat_template_kwargs": {"enable_thinking": False},
+            "temperature": 1,
+            "max_output_tokens": 99,
+        }
+
+        def without_thinking(path, body):
+            return post(
+                path, body | {name: quick[name] for name in quick if name in body or "chat" in name}
+            )
+
+        said = await dialect(without_thinking, [{"role": "user", "content": "a"}], True)
+    assert (said["reasoning"], said["content"]) == ("", "Done.")
