@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import difflib
 import logging
+import math
 import os
 import secrets
 from functools import partial
@@ -30,6 +31,7 @@ RELEASE = "0.32.0"
 WORKER = "rollserve.engine.runner.worker.Worker"
 SCHEDULER = "rollserve.engine.scheduler.scheduler.Scheduler"
 
+_ROPE = "rope_parameters"
 _CPU_KV_CACHE_BYTES = 2 * 2**30
 # A hybrid's KV blocks hold hundreds of tokens. With this, a group shares its prompt up to the last
 # multiple of it.
@@ -124,8 +126,9 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
 
     mends = patches.select(families.model_type(folder), on_cpu)
     given = engine_arguments(settings, folder, on_cpu)
-    if any(patches.PATCHES[name].place is patches.Place.CONFIG for name in mends):
-        given["hf_overrides"] = partial(_mend_config, given.get("hf_overrides") or {}, mends)
+    overrides, places = given.get("hf_overrides") or {}, {patches.PATCHES[e].place for e in mends}
+    if patches.Place.CONFIG in places or _ROPE in overrides:
+        given["hf_overrides"] = partial(_mend_config, overrides, mends)
     _fit_to_model(arguments := AsyncEngineArgs(**given), settings)
     kernels = settings.tuned and _has_kernels()
     options = Options(mends, kernels, settings.tuned and settings.drafts, settings.expert_adapters)
@@ -154,6 +157,13 @@ def _fit_to_model(arguments: Any, settings: Settings) -> None:
     model, given = arguments.create_model_config(), settings.engine_args
     if given.get("enable_return_routed_experts") and not model.is_moe:
         raise StartError("enable_return_routed_experts needs a mixture of experts")
+    if model.max_model_len > (exact := families.exact_length(model.hf_text_config) or math.inf):
+        if isinstance(settings.max_model_len, int):
+            raise StartError(
+                f"with this model's RoPE, a max_model_len above {exact} gives other logprobs than "
+                "transformers does. Lower it, or give both a RoPE that is the same at every length."
+            )
+        arguments.max_model_len = exact
     if model.is_hybrid:
         arguments.prefix_match_unit = given.get("prefix_match_unit", _HYBRID_PREFIX_TOKENS)
     if model.is_mm_prefix_lm and current_platform.is_cpu():  # See patches/cpu.py.
@@ -187,12 +197,13 @@ def _mend_config(overrides: dict[str, Any], mends: list[str], config: Any) -> An
 
 
 def _override(config: Any, values: dict[str, Any], inner: bool = False) -> None:
-    """As in vLLM, a dict is merged only within an inner config."""
+    """As in vLLM, a dict is merged only within an inner config. But RoPE's always is, or adding
+    YaRN would reset its theta."""
     for name, value in values.items():
         known = getattr(config, name, None)
         if isinstance(value, dict) and hasattr(known, "to_dict"):
             _override(known, value, inner=True)
-        elif inner and isinstance(value, dict) and isinstance(known, dict):
+        elif (inner or name == _ROPE) and isinstance(value, dict) and isinstance(known, dict):
             setattr(config, name, known | value)
         else:
             setattr(config, name, value)

@@ -31,7 +31,7 @@ def model_type(folder: Path) -> str:
 
 def warnings(model: Any, expert_adapters: bool) -> list[str]:
     """Why logprobs of this model, as vLLM has configured it, may differ from a trainer's."""
-    found, text = [], model.hf_text_config
+    found = []
     if (name := model.architectures[0]) not in _VERIFIED.read_text().split():
         found.append(
             f"{name} is unverified: it is not among the families that were held against "
@@ -44,18 +44,13 @@ def warnings(model: Any, expert_adapters: bool) -> list[str]:
         found.append(
             f"adapters on experts are unverified for {name}. Check yours with `rollserve verify`."
         )
-    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
-    kind, key = rope.get("rope_type"), "original_max_position_embeddings"
-    short = rope.get(key) or getattr(text, key, None)
-    if kind == "longrope" and short and model.max_model_len > short:
-        found.append(
-            f"with a max_model_len above {short}, vLLM uses LongRoPE's long factors at every "
-            f"length and transformers only past {short}, so logprobs of shorter sequences differ. "
-            "Leave max_model_len unset to be exact."
-        )
-    if kind == "dynamic":
-        found.append(
-            "vLLM scales dynamic RoPE once and transformers by each sequence's length, so logprobs "
-            "differ."
-        )
     return found
+
+
+def exact_length(config: Any) -> int | None:
+    """Past it, transformers changes RoPE by each sequence's length, and vLLM does not."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kind, original = rope.get("rope_type"), "original_max_position_embeddings"
+    if kind == "longrope" and rope.get("short_factor") != rope.get("long_factor"):
+        return rope.get(original) or getattr(config, original, None)
+    return config.max_position_embeddings if kind == "dynamic" and "alpha" not in rope else None

@@ -6,14 +6,21 @@ from unittest import mock
 import pytest
 
 from rollserve.engine.config import configure
+from rollserve.errors import StartError
 from rollserve.settings import Settings
 from tests.support.families import FAMILIES, save_family
 from tests.support.seeing import save_seeing
 
 
-def configured(name, folder, **engine_args):
+def configured(name, folder, length=None, **engine_args):
     save_family(FAMILIES[name], folder)
-    settings = Settings(model=str(folder), dtype="bfloat16", max_loras=0, engine_args=engine_args)
+    settings = Settings(
+        model=str(folder),
+        dtype="bfloat16",
+        max_loras=0,
+        max_model_len=length,
+        engine_args=engine_args,
+    )
     with mock.patch.dict(os.environ):
         return configure(settings, folder, 0)
 
@@ -45,3 +52,26 @@ def test_gemmas_text_layers_learn_that_an_images_tokens_see_each_other(tmp_path)
     with mock.patch.dict(os.environ):
         whole = configure(Settings(model=str(tmp_path)), tmp_path, 0)
     assert whole.with_hf_config(whole.model_config.hf_text_config).model_config.is_mm_prefix_lm
+
+
+def test_adding_yarn_keeps_theta(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    plain = configured("Mixtral", tmp_path).model_config.hf_config.rope_parameters
+    found = configured("Mixtral", tmp_path, hf_overrides={"rope_parameters": yarn})
+    assert (
+        found.model_config.hf_config.rope_parameters == yarn | {"rope_theta": 1e6} == plain | yarn
+    )
+
+
+@pytest.mark.parametrize("rope", [None, {"rope_type": "dynamic", "factor": 4.0}])
+def test_no_context_length_is_served_at_which_rope_differs(tmp_path, rope):
+    name, given = "Phi-3, 4", {}
+    if rope:
+        name, given = (
+            "Llama 2, 3",
+            {"hf_overrides": {"rope_parameters": rope, "max_position_embeddings": 128}},
+        )
+    for length in (None, "auto"):
+        assert configured(name, tmp_path, length, **given).model_config.max_model_len == 128
+    with pytest.raises(StartError, match="above 128"):
+        configured(name, tmp_path, 129, **given)
