@@ -6,8 +6,10 @@ import itertools
 import time
 from collections import defaultdict
 from contextlib import aclosing, asynccontextmanager
+from functools import cache
 
 import httpx
+from starlette.datastructures import State
 
 from rollserve.api.encoding import group_data, json_chunks, result_data
 from rollserve.api.rest import create_app
@@ -62,6 +64,16 @@ async def decoded(kind, data):
     return kind.model_validate_json(b"".join([chunk async for chunk in json_chunks(data)]))
 
 
+_first_app = cache(lambda: create_app(None))
+
+
+def app_of(service):
+    """Building the routes takes longer than most tests, so all share them."""
+    app = copy.copy(_first_app())
+    app.state = State({"service": service})
+    return app
+
+
 class Door:
     """An ingress, with its replies as a client reads them."""
 
@@ -78,7 +90,7 @@ class Door:
     def client(self, **options):
         """The SDK. Only a data port takes a socket."""
         made = AsyncClient("http://127.0.0.1:9", api_key="", **options)
-        app = httpx.ASGITransport(create_app(self.service))
+        app = httpx.ASGITransport(app_of(self.service))
         made._transport._http = httpx.AsyncClient(transport=app, base_url="http://here")
         return made
 

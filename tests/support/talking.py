@@ -12,12 +12,11 @@ from pathlib import Path
 
 import httpx
 
-from rollserve.api.rest import create_app
 from rollserve.core.columns import Columns
 from rollserve.core.jobs import Chunk, Finish
 from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.settings import Settings
-from tests.support.in_process import cluster, until
+from tests.support.in_process import app_of, cluster, until
 from tests.support.models import make_tokenizer
 from tests.support.scripted import SCRIPTED, ScriptedBackend
 
@@ -92,7 +91,7 @@ class TalkingBackend(ScriptedBackend):
 def connect(door):
     """The SDK and an agent's HTTP client, at one ingress."""
     door.service.ingress.tokenizer._tokenizer = qwen_tokenizer()
-    transport = httpx.ASGITransport(create_app(door.service))
+    transport = httpx.ASGITransport(app_of(door.service))
     return door.client(), httpx.AsyncClient(transport=transport, base_url="http://here")
 
 

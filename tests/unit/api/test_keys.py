@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 from contextlib import asynccontextmanager
-from functools import lru_cache
 from types import SimpleNamespace
 
 import httpx
@@ -25,7 +24,7 @@ from rollserve.errors import (
 )
 from rollserve.proto.convert import ERROR_CODE_KEY, METHODS, to_message
 from tests.support.adapters import CONFIG, weights
-from tests.support.in_process import cluster, request, samples, until
+from tests.support.in_process import app_of, cluster, request, samples, until
 
 ROLES = ["sampler", "trainer", "admin"]
 KEYS = [
@@ -97,9 +96,6 @@ async def shared(tmp_path, keys=KEYS):
             decode=lambda ids, **_: "a" * len(ids),
         )
         yield fleet, door
-
-
-app_of = lru_cache(1)(create_app)
 
 
 async def over_rest(service, key, route, body):

@@ -35,7 +35,7 @@ def hanging(monkeypatch, owner, name, when=lambda *_: True):
 
 
 async def test_a_look_up_that_hangs_holds_up_only_its_own_policy(tmp_path, monkeypatch):
-    monkeypatch.setattr(rollout, "_HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(rollout, "HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(registry, "_SETTLE_SECONDS", 0.05)
     async with cluster(tmp_path) as (fleet, ingress):
         for name in ("slow", "quick"):
