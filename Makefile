@@ -12,7 +12,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo metadata test test-cluster test-rest test-clients test-gpu test-long test-models test-next test-operator chaos lint bench image manifests lock proto
+.PHONY: install demo metadata test test-cluster test-rest test-kernels test-clients test-gpu test-long test-models test-next test-operator chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -37,7 +37,7 @@ metadata: install
 		--constraint requirements/cpu.txt --override requirements/cpu-overrides.txt > /dev/null
 
 test: metadata
-	$(MAKE) --no-print-directory --keep-going --jobs 2 test-cluster test-rest
+	$(MAKE) --no-print-directory --keep-going --jobs 2 test-cluster test-rest test-kernels
 
 test-cluster:
 	$(BIN)/pytest tests/integration tests/kubernetes
@@ -45,6 +45,8 @@ test-cluster:
 # These use the time in which a cluster waits.
 test-rest:
 	nice -n 5 $(BIN)/pytest -q tests/models tests/patches tests/seam tests/unit
+
+test-kernels:
 	nice -n 5 $(BIN)/pytest -q tests/kernels
 
 test-gpu: install
