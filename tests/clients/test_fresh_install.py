@@ -33,7 +33,7 @@ for run in ("first", "second"):
     exec({trl!r})
     model.save_pretrained(run)
 exec({sdk!r})
-assert len(batch["input_ids"]) == 8
+assert len(batch.input_ids) == 8
 """
 
 
