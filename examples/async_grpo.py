@@ -56,7 +56,7 @@ def learn(model: PeftModel, optimizer: torch.optim.Optimizer, groups: list[rolls
     (-torch.min(ratio * weights, ratio.clamp(0.8, 1.28) * weights).mean()).backward()
     optimizer.step()
     optimizer.zero_grad()
-    return f"reward {rewards.mean():.3f}  ratio {ratio.mean():.3f}"
+    return f"reward {rewards.mean():.3f}  {rollserve.drift(batch, trained)}"
 
 
 async def train(steps: int, policy: str) -> None:

@@ -3,7 +3,7 @@
     rollserve serve --model HuggingFaceTB/SmolLM2-135M-Instruct --max-model-len 256
     python examples/train_agent.py
 
-Each step prints the reward, and the largest gap between the trainer's and the sampler's logprobs.
+Each step prints the reward, and the gap between the trainer's and the sampler's logprobs.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -39,8 +39,8 @@ def play(client: rollserve.Client, start: int) -> rollserve.Episode:
     return episode
 
 
-def learn(model: torch.nn.Module, episodes: list[rollserve.Episode]) -> float:
-    """One group's gradient. Gives the gap."""
+def learn(model: torch.nn.Module, episodes: list[rollserve.Episode]) -> rollserve.Drift:
+    """One group's gradient."""
     batch = rollserve.pack(episodes, return_tensors="pt")
     rewards = torch.tensor([episode.reward for episode in episodes])
     advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[batch.episode_index]
@@ -50,7 +50,7 @@ def learn(model: torch.nn.Module, episodes: list[rollserve.Episode]) -> float:
     sampled = batch.logprobs[:, 1:][mask]
     weights = advantages[:, None].expand_as(mask)[mask]
     (-((trained - sampled).exp() * weights).mean()).backward()
-    return (trained - sampled).abs().max().item()
+    return rollserve.drift(batch, trained)
 
 
 def main() -> None:
@@ -67,11 +67,11 @@ def main() -> None:
             client.push(POLICY, model, metadata={"step": step})
             playing = [threads.submit(play, client, 7 * step) for _ in range(EPISODES_PER_TASK)]
             episodes = [each.result() for each in playing]
-            gap = learn(model, episodes)
+            drift = learn(model, episodes)
             optimizer.step()
             optimizer.zero_grad()
             reward = mean(episode.reward for episode in episodes)
-            print(f"step {step:2}  reward {reward:.3f}  logprob gap {gap:.1e}", flush=True)
+            print(f"step {step:2}  reward {reward:.3f}  {drift}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ The names exported here are the whole public Python interface. Every submodule i
 
 from rollserve.client.asynchronous import AsyncClient
 from rollserve.client.conversation import AsyncConversation, Conversation
+from rollserve.client.drift import Drift, drift
 from rollserve.client.episode import AsyncEpisode, Episode
 from rollserve.client.packing import Packed, pack
 from rollserve.client.pool import RolloutPool
@@ -15,7 +16,7 @@ from rollserve.client.trajectory import Trajectory
 from rollserve.core.episodes import EpisodeInfo, Turn
 from rollserve.core.holds import Pin, Reservation
 from rollserve.core.policies import PolicyInfo, UploadInfo, VersionInfo
-from rollserve.core.results import Group, Sample, Score, TopLogprobs, VersionSpan
+from rollserve.core.results import Group, Sample, Score, Timing, TopLogprobs, VersionSpan
 from rollserve.core.status import ReplicaStatus, RolloutInfo, Status
 from rollserve.errors import (
     BadRequestError,
@@ -41,6 +42,7 @@ __all__ = [
     "ConflictError",
     "ContextLengthError",
     "Conversation",
+    "Drift",
     "Episode",
     "EpisodeInfo",
     "ExpiredError",
@@ -60,6 +62,7 @@ __all__ = [
     "Sample",
     "Score",
     "Status",
+    "Timing",
     "TooLargeError",
     "TopLogprobs",
     "Trajectory",
@@ -69,5 +72,6 @@ __all__ = [
     "UploadInfo",
     "VersionInfo",
     "VersionSpan",
+    "drift",
     "pack",
 ]

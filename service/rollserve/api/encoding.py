@@ -81,6 +81,7 @@ def group_data(group: GroupProgress) -> Json:
         images=[image.place.wire() for image in group.prompt.images] or None,
         prompt_top_logprobs=_tops(scores) if scores and sampling.prompt_logprobs else None,
         continuation_start=group.continuation_start,
+        timing=group.timing(),
     )
 
 

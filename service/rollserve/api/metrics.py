@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -9,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from rollserve.core.policies import VersionId
-from rollserve.core.status import Status
+from rollserve.core.status import Status, WaitCause
 
 _TENANT_LABELS = ("policy", "caller")
 
@@ -59,12 +60,16 @@ def _gauges(status: Status, newest: list[VersionId]) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"rollserve_{name}", about, value)
     samples = {each.id: each.running_samples for each in replicas}
     lags = {each.id: each.version_lag for each in replicas}
+    waits = dict.fromkeys(get_args(WaitCause), 0.0)
+    if status.oldest_wait is not None:
+        waits[status.oldest_wait.cause] = status.oldest_wait.seconds
     for name, about, label, values in (
+        ("oldest_wait_seconds", "The longest wait for a first token.", "cause", waits),
         ("running_samples", "Samples on a replica.", "replica", samples),
         ("version_lag", "Versions that a replica is behind.", "replica", lags),
         ("policy_version", "A policy's newest version.", "policy", dict(newest)),
     ):
         family = GaugeMetricFamily(f"rollserve_{name}", about, labels=[label])
-        for key, value in values.items():
-            family.add_metric([key], value)
+        for key, figure in values.items():
+            family.add_metric([key], figure)
         yield family

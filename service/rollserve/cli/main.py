@@ -8,7 +8,7 @@ import warnings
 import cyclopts
 
 from rollserve import __version__
-from rollserve.cli import commands, kube
+from rollserve.cli import commands, kube, results
 from rollserve.cli.evaluate import run_eval
 from rollserve.cli.relay import relay
 from rollserve.cli.serve import serve
@@ -39,6 +39,8 @@ for command in (
     commands.abort,
     commands.pause,
     commands.resume,
+    results.compare,
+    results.report,
 ):
     app.command(command)
 

@@ -16,8 +16,18 @@ from rollserve.core.holds import Pin
 from rollserve.core.policies import PolicyInfo
 from rollserve.core.results import Group
 from rollserve.core.status import RolloutInfo, Status
+from rollserve.evaluation.summary import Comparison
 from rollserve.kube.doctor import Finding
 from rollserve.kube.status import ReleaseStatus
+
+_WAITS = {
+    "admission": "for the store or the tokenizer",
+    "pause": "for the pause to end",
+    "replica": "for a replica to start",
+    "room": "for room on a replica",
+    "version": "for its version to be loaded",
+    "prefill": "in an engine, for its prefill",
+}
 
 
 def samples(groups: Iterable[Group]) -> Table:
@@ -58,8 +68,11 @@ def status(found: Status) -> RenderableType:
         lines.append(f"Paused    {found.pause.mode}, until {_time(found.pause.expires_at or 0)}")
     lines.append(
         f"Rollouts  {found.running_rollouts} running, with {found.open_samples} samples; "
-        f"{found.waiting_samples} wait for a replica\n"
+        f"{found.waiting_samples} wait for a replica"
     )
+    if (wait := found.oldest_wait) is not None:
+        lines.append(f"Waiting   the oldest for {wait.seconds:.1f} s, {_WAITS[wait.cause]}")
+    lines.append(f"Speed     {sum(e.tokens_per_second for e in found.replicas):,.1f} tokens/s\n")
     rows = [
         [
             replica.id,
@@ -69,16 +82,16 @@ def status(found: Status) -> RenderableType:
             replica.node,
             replica.pid,
             replica.running_samples,
-            replica.generated_tokens,
+            f"{replica.tokens_per_second:,.1f}",
+            _percent(replica.cache_used),
+            _percent(replica.cache_hits),
             replica.version_lag,
             replica.error or " ".join(replica.loaded_versions),
         ]
         for replica in found.replicas
     ]
-    return Lines(
-        *lines,
-        _table(["Replica", "State", "Node", "PID", "Samples", "Tokens", "Lag", "Loaded"], rows),
-    )
+    headers = ["Replica", "State", "Node", "PID", "Samples", "Tok/s", "KV", "Hits", "Lag", "Loaded"]
+    return Lines(*lines, _table(headers, rows))
 
 
 def policies(found: list[PolicyInfo]) -> RenderableType:
@@ -139,6 +152,17 @@ def episodes(found: list[EpisodeInfo]) -> RenderableType:
     return _table(headers, map(row, found)) if found else "There is no episode."
 
 
+def comparison(found: Comparison) -> RenderableType:
+    lines = [
+        f"Rows        {found.rows} in both; {found.unpaired} lines failed or have no partner",
+        f"Mean        {found.first:.4g}, then {found.second:.4g}",
+        f"Difference  {found.difference}",
+        f"Changed     {found.better} better, {found.worse} worse",
+    ]
+    rows = [[each.row, f"{each.first:.4g}", f"{each.second:.4g}"] for each in found.changes]
+    return Lines(*lines, "", _table(["Row", "First", "Second"], rows) if rows else "")
+
+
 def release(found: ReleaseStatus) -> RenderableType:
     state = "ready" if found.ready else "not ready"
     headline = f"{found.namespace}/{found.release} is {state}" + f": {found.message}" * bool(
@@ -182,6 +206,10 @@ def _table(headers: list[str], rows: Iterable[Iterable[object]]) -> Table:
 def _printable(text: str) -> str:
     """A model can generate escape sequences, and they must not reach the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
 
 
 def _time(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollserve.core.results import Sample
+from rollserve.core.results import Sample, Timing
 from rollserve.core.schema import Output
 
 KEY_PREFIX = "rollserve-episode-"
@@ -48,6 +48,7 @@ class Turn(Output):
     """If it continues, `routed_experts` begin where its parent's end."""
     trainable: bool = True
     """False if the agent forced a format, so that the logprobs are not the policy's."""
+    timing: Timing
 
 
 class EpisodeDetail(EpisodeInfo):

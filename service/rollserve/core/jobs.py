@@ -144,6 +144,19 @@ class Chunk:
     """Of the prompt."""
     prompt_experts: "array[int] | None" = None
     """With a sample's first token, the experts of all of the prompt's positions but the last."""
+    scheduled_at: float | None = None
+    """When the engine began the sample's prefill, on the replica's monotonic clock."""
+    preemptions: int = 0
+    """Of the sample, so far."""
+
+
+class Spent(NamedTuple):
+    """A group's seconds on one replica so far, and its preemptions there."""
+
+    loading: float = 0.0
+    prefill: float = 0.0
+    decode: float = 0.0
+    preemptions: int = 0
 
 
 class ChunkBatch(NamedTuple):
@@ -154,6 +167,7 @@ class ChunkBatch(NamedTuple):
     chunks: list[Chunk]
     awaits_version: bool = False
     """The group waits for its version to be loaded, and takes no room in the engine."""
+    spent: Spent = Spent()
 
 
 GroupReply = ChunkBatch | Exception | None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.model import ModelCard
 from rollserve.core.policies import VersionId
+from rollserve.core.status import Wait
 from rollserve.core.updates import Placements, UpdatePlan
 from rollserve.errors import RollserveError
 
@@ -74,6 +75,7 @@ class IngressReport:
     waiting_samples: int
     metrics: list[Any]
     keys_fault: str | None = None
+    oldest_wait: Wait | None = None
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,26 @@ class ImagePlace(Output):
     """The processor's `image_grid_thw`, if it has one."""
 
 
+class Timing(Output):
+    """Where a group's seconds went. The four stages add up to its time in the service."""
+
+    started_at: float = 0.0
+    """When its request arrived, in seconds since the epoch."""
+    queued: float = 0.0
+    """In no other stage: tokenized, paused, on its way, or waiting for room."""
+    loading: float = 0.0
+    """On a replica that did not have its adapter ready."""
+    prefill: float = 0.0
+    decode: float = 0.0
+    """From its first token to the end of its last sample."""
+    cached_tokens: int = 0
+    """Of the prompt."""
+    preemptions: int = 0
+    """How often a sample had to give up its KV cache, and be computed again."""
+    replica: str | None = None
+    """The last that had it."""
+
+
 class Group(Output):
     """One prompt's samples, or its error."""
 
@@ -83,7 +103,15 @@ class Group(Output):
     continuation_start: int | None = None
     """Where the prompt's continuation starts among its ids."""
     images: list[ImagePlace] | None = None
+    timing: Timing | None = None
     error: ErrorInfo | None = None
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> bool:
+        """Two runs with one seed give equal groups, however long they took."""
+        untimed = {"timing": None}
+        return isinstance(other, Group) and vars(self) | untimed == vars(other) | untimed
 
 
 class Score(Output):

@@ -1,7 +1,11 @@
 """The fleet's state, as operators see it."""
 
+from typing import Literal
+
 from rollserve.core.holds import Pause
 from rollserve.core.schema import Output
+
+WaitCause = Literal["admission", "pause", "replica", "room", "version", "prefill"]
 
 
 class EngineBuild(Output):
@@ -26,6 +30,12 @@ class ReplicaStatus(Output):
     pid: int
     running_samples: int = 0
     generated_tokens: int = 0
+    tokens_per_second: float = 0.0
+    """This and `cache_hits` are over the last ten seconds."""
+    cache_hits: float | None = None
+    """The share of prompt tokens that were found in the prefix cache."""
+    cache_used: float | None = None
+    """The share of the KV cache that running samples hold."""
     loaded_versions: list[str] = []
     version_lag: int = 0
     """How far behind its newest version a policy that is loaded here is, at most."""
@@ -49,6 +59,11 @@ class Scale(Output):
     reserved_replicas: int
 
 
+class Wait(Output):
+    seconds: float
+    cause: WaitCause
+
+
 class Status(Output):
     model: str
     """As it was given: a name or a folder."""
@@ -67,6 +82,8 @@ class Status(Output):
     """Running or waiting."""
     waiting_samples: int = 0
     """Not yet sent to a replica."""
+    oldest_wait: Wait | None = None
+    """The longest wait for a first token that is going on."""
     ingresses: int = 0
     scale: Scale | None = None
     pause: Pause | None = None

@@ -47,6 +47,8 @@ def read_chunk(output: Any, inbox: list[Any], job: GroupJob, sample: SampleJob) 
     (completion,) = output.outputs
     _check_ending(reason := completion.finish_reason, job)
     chunk = Chunk(sample.index, columns := Columns(), cached_tokens=output.num_cached_tokens or 0)
+    if stats := output.metrics:
+        chunk.scheduled_at, chunk.preemptions = stats.scheduled_ts, stats.num_preemptions
     for packed, scores, prompt_experts in inbox:
         columns.extend(unpack(*packed))
         if scores is not None:

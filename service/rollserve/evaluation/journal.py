@@ -28,11 +28,22 @@ def fingerprint(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def read_plan(output: Path) -> Plan | None:
+    try:
+        return Plan.model_validate_json(_plan_path(output).read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def _plan_path(output: Path) -> Path:
+    return output.with_name(output.name + ".run")
+
+
 class Journal:
     def __init__(self, path: Path) -> None:
         self.rows = self.failed = 0
         self._path = path
-        self._plan_path = path.with_name(path.name + ".run")
+        self._plan_path = _plan_path(path)
         try:
             self._file = path.open("a+b")
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -48,13 +59,12 @@ class Journal:
         """Of the run whose results are here, if there are any."""
         if not os.fstat(self._file.fileno()).st_size:
             return None
-        try:
-            return Plan.model_validate_json(self._plan_path.read_bytes())
-        except (OSError, ValidationError):
+        if (plan := read_plan(self._path)) is None:
             raise ConflictError(
                 f"{self._path} exists, and without {self._plan_path.name} it cannot be resumed; "
                 "remove it or choose another"
-            ) from None
+            )
+        return plan
 
     def begin(self, plan: Plan) -> None:
         """Counts what is there, and drops a line that a kill cut short."""

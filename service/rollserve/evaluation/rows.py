@@ -22,6 +22,8 @@ class Row:
     problem: str | None = None
     others: dict[str, Any] = field(default_factory=dict)
     """Its other columns, for the result."""
+    record: dict[str, Any] = field(default_factory=dict, compare=False)
+    """All of its columns as they were read, for a grader."""
 
 
 def read_rows(path: Path, column: str | None = None) -> Iterator[Row]:
@@ -51,4 +53,4 @@ def _row(line: int, record: dict[str, Any], wanted: tuple[str, ...]) -> Row:
         chat = isinstance(value, list) and value and isinstance(value[0], dict)
         kind = "messages" if chat else "token_ids" if isinstance(value, list) else "text"
     more = {name: fields[name] for name in _OPTIONAL_FIELDS if name in fields}
-    return Row(line, row_id, {kind: value, **more}, others=others)
+    return Row(line, row_id, {kind: value, **more}, others=others, record=record)

@@ -25,6 +25,7 @@ from rollserve.errors import (
     RollserveError,
     UnavailableError,
 )
+from rollserve.evaluation.grader import Grader
 from rollserve.evaluation.journal import Journal, Plan, fingerprint
 from rollserve.evaluation.rows import Row, read_rows
 
@@ -60,6 +61,8 @@ class Task:
     concurrency: int
     """Samples at once."""
     column: str | None = None
+    chat: bool = False
+    grader: Grader | None = None
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,8 @@ async def evaluate(
 
 async def _plan(client: AsyncClient, task: Task, earlier: Plan | None) -> Plan:
     options = task.options | {"policy": task.policy, "score": task.score}
-    options |= {"column": task.column} if task.column else {}
+    given = {"column": task.column, "chat": task.chat, "grader": task.grader and task.grader.name}
+    options |= {name: value for name, value in given.items() if value}
     plan = Plan(input_sha256=fingerprint(task.source), options=options, policy=task.policy)
     if earlier is not None:
         for field, differs in (("input_sha256", "another input"), ("options", "other options")):
@@ -128,12 +132,14 @@ async def _newest(client: AsyncClient, policy: str) -> str:
 class _Batches:
     def __init__(self, client: AsyncClient, task: Task, policy: str | None) -> None:
         self._client = client
-        self._score = task.score
+        self._score, self._chat, self._grader = task.score, task.chat, task.grader
         self._policy = policy
         self._options: dict[str, Any] = task.options | {"policy": policy}
         if task.score:
             self._options |= {"n": 1, "max_tokens": 0, "prompt_logprobs": 1, "detokenize": False}
             self._options["temperature"] = 1
+        if task.grader is not None:
+            self._options["detokenize"] = True
         n = self._options.get("n", 1)
         self._size = max(1, min(_BATCH_SAMPLES, task.concurrency) // n)
         running = max(1, task.concurrency // (self._size * n))
@@ -157,7 +163,19 @@ class _Batches:
     async def _run(self, batch: list[tuple[int, Row]]) -> list[Result]:
         async with self._turns:
             groups = await self._draw(batch)
-        return [self._result(row, group) for (_, row), group in zip(batch, groups, strict=True)]
+        pairs = zip(batch, groups, strict=True)
+        return [await self._graded(row, self._result(row, group)) for (_, row), group in pairs]
+
+    async def _graded(self, row: Row, result: Result) -> Result:
+        """A row whose grader fails keeps its samples."""
+        if self._grader is None or "error" in result:
+            return result
+        grades = await self._grader.grade([each["text"] for each in result["samples"]], row.record)
+        if isinstance(grades, str):
+            return result | {"error": ErrorInfo(code="grader", message=grades).wire()}
+        for sample, reward in zip(result["samples"], grades, strict=True):
+            sample["reward"] = reward
+        return result
 
     async def _draw(self, batch: list[tuple[int, Row]]) -> list[Group]:
         options: Any = self._options
@@ -194,11 +212,12 @@ class _Batches:
             raise BadRequestError(row.problem)
         if self._score and not row.prompt.get("continuation"):
             raise BadRequestError("the row has no continuation to score")
-        return {
-            name: value
-            for name, value in row.prompt.items()
-            if self._score or name != "continuation"
-        }
+        prompt = dict(row.prompt)
+        if not self._score:
+            prompt.pop("continuation", None)
+        if self._chat and "text" in prompt:
+            prompt["messages"] = [{"role": "user", "content": prompt.pop("text")}]
+        return prompt
 
     def _result(self, row: Row, group: Group) -> Result:
         result: Result = {"line": row.line} | ({} if row.id is None else {"id": row.id})

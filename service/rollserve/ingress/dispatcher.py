@@ -149,6 +149,7 @@ class Dispatcher:
             group.abort(str(self.interruption))
         if group.error is None:
             self._ingress.metrics.note_group(self._owner, group)
+        group.stop_clock(self._received_at)
         self._ended.put_nowait(group)
 
     async def _run(self, group: GroupProgress) -> None:
@@ -253,6 +254,9 @@ class Dispatcher:
         if tokens and not self.tokens:
             self._ingress.metrics.note_first_token(time.monotonic() - self._received_at)
         self.tokens += tokens
+        group.note_spent(batch.replica, batch.spent)
+        if tokens:
+            ticket.waiting_since = None
         for chunk in batch.chunks:
             group.add(chunk, ticket.flow.version)
             if isinstance(chunk.ending, HandBack):
@@ -276,7 +280,8 @@ class Dispatcher:
         flow = Flow(
             origin.priority, origin.caller, *version, self._lease.id.request_id, self._share
         )
-        return Ticket(flow, route, group.max_tokens, self._lease.yields)
+        since = time.monotonic() if group.attempts else self._received_at
+        return Ticket(flow, route, group.max_tokens, self._lease.yields, waiting_since=since)
 
     @contextmanager
     def _waiting(self, samples: int) -> Iterator[None]:

@@ -17,7 +17,7 @@ from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Finish
 from rollserve.core.pacing import offload
 from rollserve.core.requests import ExtendingPrompt, Prompt, RolloutRequest, Sampling, image_urls
-from rollserve.core.results import RolloutStart
+from rollserve.core.results import RolloutStart, Timing
 from rollserve.core.schema import parse
 from rollserve.core.seeds import derive_seed
 from rollserve.core.tasks import spawn, uninterrupted
@@ -54,6 +54,7 @@ class EpisodeTurn:
         self._chat: Chat = read_chat(self._prompt)
         self._sampling = _sampling(head, asked.sampling)
         self._is_forced = asked.sampling.structured_outputs is not None
+        self._received_at = time.monotonic()
         self.request_id = uuid.uuid4().hex
 
     async def events(self) -> AsyncGenerator[rollout.Event]:
@@ -119,6 +120,7 @@ class EpisodeTurn:
                 if (finish := group.samples[0].finish) == Finish("abort", "aborted"):
                     raise ConflictError("the turn was aborted")
                 if finish is not None and finish.reason != "abort":
+                    group.stop_clock(self._received_at)  # Earlier tries count as queued.
                     return group
             await asyncio.sleep(_RETRY_SECONDS)
         raise UnavailableError("the episode expired before its turn could be sampled")
@@ -157,6 +159,7 @@ class EpisodeTurn:
             stop_reason=sample.finish.stop_reason,
             text=sample.text,
             message=sample.message,
+            timing=Timing(**group.timing()),
         )
 
     def _replayed(self, tree: Tree, number: int, turn: StoredTurn) -> GroupProgress:

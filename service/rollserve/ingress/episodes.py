@@ -174,7 +174,9 @@ def _read_page(bucket: Bucket, episode_id: str, numbers: range) -> list[Turn]:
         turn, size = _read_turn(bucket, episode_id, number)
         fields = turn.model_dump(include={"parent", "kept", "continues", "trainable", "images"})
         ids = np.frombuffer(turn.token_ids, np.int32).tolist()
-        turns.append(Turn(number=number, **fields, token_ids=ids, sample=_sample(turn)))
+        turns.append(
+            Turn(number=number, **fields, token_ids=ids, sample=_sample(turn), timing=turn.timing)
+        )
         if (total := total + size) > _PAGE_BYTES:
             break
     return turns

@@ -16,6 +16,7 @@ from rollserve.core.model import ModelCard
 from rollserve.core.pacing import breathe
 from rollserve.core.results import Aborted
 from rollserve.core.sharing import count, has_room
+from rollserve.core.status import Wait, WaitCause
 from rollserve.core.tasks import spawn
 from rollserve.errors import (
     ConflictError,
@@ -62,6 +63,7 @@ class Fleet(Protocol):
 class OpenRollout(Protocol):
     lease: RolloutLease
     received_at: float
+    started: bool
 
     @property
     def generating(self) -> bool:
@@ -183,7 +185,19 @@ class Ingress:
             waiting_samples=sum(each.waiting_samples for each in rollouts),
             metrics=list(self.metrics.registry.collect()),
             keys_fault=self.keys_fault,
+            oldest_wait=self._oldest_wait(rollouts),
         )
+
+    def _oldest_wait(self, rollouts: list[OpenRollout]) -> Wait | None:
+        cause: WaitCause
+        if self.registry.state.pause.mode:
+            cause, held = "pause", [each for each in rollouts if not each.generating]
+        else:
+            cause = "admission" if self.fleet.replicas() else "replica"
+            held = [each for each in rollouts if not each.started]
+        waits = [self.scheduler.oldest_wait(), *((each.received_at, cause) for each in held)]
+        oldest = min(filter(None, waits), default=None)
+        return Wait(seconds=time.monotonic() - oldest[0], cause=oldest[1]) if oldest else None
 
     async def _take_news(self) -> None:
         for request_id in await self.registry.next_aborts():

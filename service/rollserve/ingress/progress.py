@@ -1,12 +1,13 @@
 """A group's tokens so far, kept by the ingress so that any replica can go on from them."""
 
+import time
 from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollserve.core.columns import Columns
 from rollserve.core.inputs import ModelInput
-from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob, Terms
+from rollserve.core.jobs import Chunk, Finish, GroupJob, SampleJob, Spent, Terms
 from rollserve.core.requests import Sampling
 from rollserve.core.results import VersionSpan
 from rollserve.core.seeds import derive_seed
@@ -43,6 +44,12 @@ class GroupProgress:
     """Empty until it is first sent, so that a waiting group costs only its prompt."""
     prompt_scores: Columns | None = None
     error: RollserveError | None = None
+    replica: str | None = None
+    attempts: tuple[Spent, ...] = ()
+    """As the replica of each of its jobs has last reported."""
+    started_at: float = 0.0
+    seconds: float = 0.0
+    """These two are set as it ends."""
 
     @property
     def load(self) -> Load:
@@ -75,6 +82,7 @@ class GroupProgress:
             for index, sample in enumerate(self.samples)
             if sample.finish is None
         ]
+        self.attempts += (Spent(),)
         return GroupJob(
             terms, self.prompt, self.sampling, self.max_tokens, jobs, self.chat_template_kwargs
         )
@@ -96,6 +104,26 @@ class GroupProgress:
             sample.finish = chunk.ending
         if chunk.prompt_scores is not None:
             self.prompt_scores = chunk.prompt_scores
+
+    def note_spent(self, replica: str, spent: Spent) -> None:
+        self.replica, self.attempts = replica, (*self.attempts[:-1], spent)
+
+    def stop_clock(self, received_at: float) -> None:
+        self.seconds = time.monotonic() - received_at
+        self.started_at = time.time() - self.seconds
+
+    def timing(self) -> dict[str, Any]:
+        """In the shape of `Timing`."""
+        loading, prefill, decode, preemptions = map(sum, zip(Spent(), *self.attempts, strict=True))
+        return {
+            "started_at": self.started_at,
+            "queued": max(0.0, self.seconds - loading - prefill - decode),
+            "loading": loading,
+            "prefill": prefill,
+            "decode": decode,
+            "cached_tokens": self.cached_tokens,
+            "preemptions": preemptions,
+        } | ({"replica": self.replica} if self.replica else {})
 
     def abort(self, cause: str) -> None:
         """Ends the samples that have not finished."""

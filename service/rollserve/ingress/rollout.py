@@ -65,6 +65,7 @@ class Rollout:
         `outlasts_pauses`, a pause that aborts only makes it wait."""
         caller.check_uses(request.policy)
         self.received_at = received_at
+        self.started = False
         priority = caller.priority(request.priority)
         self.lease = RolloutLease(
             ingress.registry,
@@ -174,6 +175,7 @@ class Rollout:
         )
         self._events.put_nowait(start)
         self.lease.on_switch = lambda: self._events.put_nowait(Switched(self._metadata()))
+        self.started = True
         self._dispatcher.start(groups)
         if len(groups) < len(self._request.prompts):
             self._admitting = spawn(self._admit_the_rest(prompts))

@@ -12,10 +12,12 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 
 from rollserve.core.jobs import Flow
 from rollserve.core.messages import FleetState
 from rollserve.core.policies import VersionId
+from rollserve.core.status import WaitCause
 from rollserve.errors import UnavailableError
 from rollserve.ingress.balancer import Running, plan_moves
 from rollserve.ingress.fair_queue import FairQueue
@@ -46,6 +48,8 @@ class Ticket:
     job_id: str | None = None
     """Once it is sent, if it may be moved."""
     queued_at: float = field(default_factory=time.monotonic)
+    waiting_since: float | None = None
+    """None once it has a token."""
 
     @property
     def version(self) -> VersionId:
@@ -107,6 +111,19 @@ class Scheduler:
             if not self._awaiting_version[ticket.version]:
                 del self._awaiting_version[ticket.version]
         ticket.replica, ticket.load, ticket.awaits_version = replica, load, awaits_version
+
+    def oldest_wait(self) -> tuple[float, WaitCause] | None:
+        """Since when the group that has waited longest does so, and for what."""
+        tickets = [each for each in chain(self._waiting, self._placed) if each.waiting_since]
+        if not tickets:
+            return None
+        ticket = min(tickets, key=lambda each: each.waiting_since or 0)
+        since, loads = ticket.waiting_since or 0, self.router.loads()
+        if ticket.replica:
+            return since, "version" if ticket.awaits_version else "prefill"
+        if not loads:
+            return since, "replica"
+        return since, "room" if self._able(ticket, loads) else "version"
 
     def rebalance(self) -> dict[str, set[str]]:
         """By replica, the jobs to recall. While groups wait here, they fill any gap for free."""

@@ -268,7 +268,7 @@ class RolloutStart(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., policy: _Optional[str] = ..., metadata_json: _Optional[str] = ..., newest_only: _Optional[bool] = ...) -> None: ...
 
 class Group(_message.Message):
-    __slots__ = ("index", "prompt_token_ids", "samples", "prompt_logprobs", "prompt_top_logprobs", "error", "continuation_start", "id_json", "images")
+    __slots__ = ("index", "prompt_token_ids", "samples", "prompt_logprobs", "prompt_top_logprobs", "error", "continuation_start", "id_json", "images", "timing")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +278,7 @@ class Group(_message.Message):
     CONTINUATION_START_FIELD_NUMBER: _ClassVar[int]
     ID_JSON_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
     index: int
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     samples: _containers.RepeatedCompositeFieldContainer[Sample]
@@ -287,7 +288,28 @@ class Group(_message.Message):
     continuation_start: int
     id_json: str
     images: _containers.RepeatedCompositeFieldContainer[ImagePlace]
-    def __init__(self, index: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., continuation_start: _Optional[int] = ..., id_json: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImagePlace, _Mapping]]] = ...) -> None: ...
+    timing: Timing
+    def __init__(self, index: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., continuation_start: _Optional[int] = ..., id_json: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImagePlace, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("started_at", "queued", "loading", "prefill", "decode", "cached_tokens", "preemptions", "replica")
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    LOADING_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    started_at: float
+    queued: float
+    loading: float
+    prefill: float
+    decode: float
+    cached_tokens: int
+    preemptions: int
+    replica: str
+    def __init__(self, started_at: _Optional[float] = ..., queued: _Optional[float] = ..., loading: _Optional[float] = ..., prefill: _Optional[float] = ..., decode: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., replica: _Optional[str] = ...) -> None: ...
 
 class ImagePlace(_message.Message):
     __slots__ = ("start", "end", "width", "height", "grid_thw")
@@ -665,7 +687,7 @@ class ReservationList(_message.Message):
     def __init__(self, reservations: _Optional[_Iterable[_Union[Reservation, _Mapping]]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name", "full_weights", "tied_head", "keys_fault")
+    __slots__ = ("model", "revision", "dtype", "logprobs_mode", "tuned", "limits", "running_rollouts", "replicas", "open_samples", "waiting_samples", "ingresses", "scale", "pause", "served_model_name", "full_weights", "tied_head", "keys_fault", "oldest_wait")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -683,6 +705,7 @@ class Status(_message.Message):
     FULL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TIED_HEAD_FIELD_NUMBER: _ClassVar[int]
     KEYS_FAULT_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_WAIT_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     dtype: str
@@ -700,7 +723,16 @@ class Status(_message.Message):
     full_weights: bool
     tied_head: bool
     keys_fault: str
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ..., full_weights: _Optional[bool] = ..., tied_head: _Optional[bool] = ..., keys_fault: _Optional[str] = ...) -> None: ...
+    oldest_wait: Wait
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., dtype: _Optional[str] = ..., logprobs_mode: _Optional[str] = ..., tuned: _Optional[bool] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., running_rollouts: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., open_samples: _Optional[int] = ..., waiting_samples: _Optional[int] = ..., ingresses: _Optional[int] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., served_model_name: _Optional[str] = ..., full_weights: _Optional[bool] = ..., tied_head: _Optional[bool] = ..., keys_fault: _Optional[str] = ..., oldest_wait: _Optional[_Union[Wait, _Mapping]] = ...) -> None: ...
+
+class Wait(_message.Message):
+    __slots__ = ("seconds", "cause")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    cause: str
+    def __init__(self, seconds: _Optional[float] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class Scale(_message.Message):
     __slots__ = ("min_replicas", "max_replicas", "wanted_replicas", "reserved_replicas")
@@ -727,7 +759,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_adapter_bytes: _Optional[int] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag", "updating_to", "engine", "phase")
+    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag", "updating_to", "engine", "phase", "tokens_per_second", "cache_hits", "cache_used")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -740,6 +772,9 @@ class ReplicaStatus(_message.Message):
     UPDATING_TO_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_USED_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     node: str
@@ -752,7 +787,10 @@ class ReplicaStatus(_message.Message):
     updating_to: str
     engine: EngineBuild
     phase: str
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ..., phase: _Optional[str] = ...) -> None: ...
+    tokens_per_second: float
+    cache_hits: float
+    cache_used: float
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ..., phase: _Optional[str] = ..., tokens_per_second: _Optional[float] = ..., cache_hits: _Optional[float] = ..., cache_used: _Optional[float] = ...) -> None: ...
 
 class EngineBuild(_message.Message):
     __slots__ = ("vllm", "tuned", "kernels", "warnings", "multi_step")
@@ -907,7 +945,7 @@ class EpisodeDetail(_message.Message):
     def __init__(self, episode_id: _Optional[str] = ..., caller: _Optional[str] = ..., policy: _Optional[str] = ..., version: _Optional[int] = ..., group: _Optional[str] = ..., metadata_json: _Optional[str] = ..., opened_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., closed_at: _Optional[float] = ..., reward: _Optional[float] = ..., aborted: _Optional[bool] = ..., turn_count: _Optional[int] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("number", "parent", "kept", "continues", "token_ids", "images", "sample", "trainable")
+    __slots__ = ("number", "parent", "kept", "continues", "token_ids", "images", "sample", "trainable", "timing")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
@@ -916,6 +954,7 @@ class Turn(_message.Message):
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     TRAINABLE_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
     number: int
     parent: int
     kept: int
@@ -924,7 +963,8 @@ class Turn(_message.Message):
     images: _containers.RepeatedScalarFieldContainer[str]
     sample: Sample
     trainable: bool
-    def __init__(self, number: _Optional[int] = ..., parent: _Optional[int] = ..., kept: _Optional[int] = ..., continues: _Optional[bool] = ..., token_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[str]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., trainable: _Optional[bool] = ...) -> None: ...
+    timing: Timing
+    def __init__(self, number: _Optional[int] = ..., parent: _Optional[int] = ..., kept: _Optional[int] = ..., continues: _Optional[bool] = ..., token_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[str]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., trainable: _Optional[bool] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
 
 class EpisodeList(_message.Message):
     __slots__ = ("episodes",)

@@ -101,6 +101,7 @@ class Registry:
     async def status(self) -> Status:
         ingresses, pause = self._members.ingresses.values(), self._pause()
         replicas = self._members.statuses(self.catalog.newest_versions())
+        waits = [report.oldest_wait for report in ingresses if report.oldest_wait]
         status = Status(
             model=self._settings.model,
             served_model_name=self._settings.model_name,
@@ -109,6 +110,7 @@ class Registry:
             running_rollouts=len(self._leases),
             open_samples=self._leases.samples,
             waiting_samples=sum(report.waiting_samples for report in ingresses),
+            oldest_wait=max(waits, key=lambda each: each.seconds, default=None),
             ingresses=len(ingresses),
             scale=self._scale,
             pause=pause if pause.mode else None,

@@ -31,9 +31,11 @@ from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import spawn
 from rollserve.core.updates import WeightState
 from rollserve.errors import EngineDiedError, ReplicaLostError
+from rollserve.replica.activity import Activity
 from rollserve.replica.backend import Backend
 from rollserve.replica.queue_order import QueueOrder
 from rollserve.replica.slots import Slots
+from rollserve.replica.stopwatch import Stopwatch
 
 # A message to the ingress costs about as much as a hundred tokens do.
 _SEND_SECONDS = 0.25
@@ -46,6 +48,7 @@ class RunningGroup:
         self.job = job
         self.outbox: dict[int, Chunk] = {}
         self.hand_back: HandBack | None = None
+        self.stopwatch = Stopwatch()
         self.unfinished = {each.index: job.max_tokens - len(each.generated) for each in job.samples}
         """By sample, the most tokens that it may yet get."""
         self.unstarted: dict[int, asyncio.Task[None]] = {}
@@ -57,6 +60,7 @@ class RunningGroup:
 
     def put(self, chunk: Chunk) -> None:
         self.unstarted.pop(chunk.index, None)
+        self.stopwatch.note_chunk(chunk)
         self.unfinished[chunk.index] -= len(chunk.columns)
         if chunk.ending is not None:
             del self.unfinished[chunk.index]
@@ -84,6 +88,7 @@ class GroupRunner:
         self.generated_tokens = 0
         self._groups: set[RunningGroup] = set()
         self._order = QueueOrder()
+        self._activity = Activity()
         self._newest: list[VersionId] = []
         self._pause = PauseNotice()
         self._leaving = False
@@ -105,12 +110,14 @@ class GroupRunner:
         return sum(len(group.unfinished) for group in self._groups)
 
     def metrics(self) -> list[Metric]:
-        return [*self._meters.collect(), *self.backend.metrics()]
+        self._activity.note_engine(of_engine := self.backend.metrics())
+        return [*self._meters.collect(), *of_engine]
 
     def describe(self, status: ReplicaStatus) -> None:
         status.running_samples = self.running_samples
         status.generated_tokens = self.generated_tokens
         status.loaded_versions = [str(version) for version in self.slots.loaded()]
+        self._activity.describe(status)
 
     def obey(self, desired: DesiredState) -> None:
         if desired.pause.supersedes(self._pause):
@@ -141,20 +148,22 @@ class GroupRunner:
         if self._leaving:
             group.stop(HandBack.DRAINED)
         self._check(group)
-        awaits_version, began = False, time.monotonic()
+        awaits_version, began = False, group.stopwatch.received_at
         self._live_groups += job.terms.live
         try:
             while not (await asyncio.wait([running], timeout=self._send_seconds(job)))[0]:
                 waits = bool(group.waiting) and time.monotonic() - began >= _SEND_SECONDS
                 if group.outbox or awaits_version != waits:
                     awaits_version = waits
-                    yield ChunkBatch(self.replica, group.take(), awaits_version)
+                    yield ChunkBatch(
+                        self.replica, group.take(), awaits_version, group.stopwatch.read()
+                    )
             failure = None if running.cancelled() else running.exception()
             last = group.take()
             if failure is None and group.hand_back is not None:
                 last += [Chunk(index, Columns(), group.hand_back) for index in group.unfinished]
             if last:
-                yield ChunkBatch(self.replica, last)
+                yield ChunkBatch(self.replica, last, spent=group.stopwatch.read())
             if failure is not None:
                 raise failure
         finally:
@@ -223,6 +232,7 @@ class GroupRunner:
         try:
             async with self._use(group) as loaded:
                 group.waiting = None
+                group.stopwatch.note_loaded()
                 ranks = self._order.open(group.job)
                 try:
                     async with asyncio.TaskGroup() as tasks:

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, ValidationError
 
 from rollserve.core import limits
 from rollserve.core.episodes import EpisodeInfo
-from rollserve.core.results import FinishReason, VersionSpan
+from rollserve.core.results import FinishReason, Timing, VersionSpan
 from rollserve.core.schema import M, Output
 from rollserve.errors import CorruptError
 from rollserve.store.weights import Objects
@@ -70,6 +70,7 @@ class StoredTurn(Output):
     stop_reason: int | str | None
     text: str | None
     message: dict[str, Any] | None
+    timing: Timing
 
 
 class Entry(Output):

@@ -46,7 +46,8 @@ def test_a_killed_run_resumes_on_its_version_and_reports_bad_rows(
     wait_for(lambda: [info.version for info in client.policy(name).versions] == [1, 3, 4, 5])
 
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout) == {
+    assert json.loads(done.stdout) | {"cut_by_length": None} == {
+        "cut_by_length": None,
         "rows": 60,
         "failed": 3,
         "resumed": len(early),
@@ -103,3 +104,35 @@ def test_failed_rows_can_fail_the_run(command, tmp_path, rows, flags):
     write(tmp_path, rows)
     assert subprocess.run([*command, "--max-tokens", "1", *flags]).returncode == 1
     assert len(results(tmp_path)) == len(rows)
+
+
+GRADER = """
+import signal
+
+def check(text, row):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # As math_verify does.
+    print("grading", text)
+    return 1 / row["answer"]
+"""
+
+
+def test_a_run_is_graded_compared_and_reported(service, tokenizer, command, tmp_path):
+    def run(*words):
+        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+
+    (tmp_path / "rewards.py").write_text(GRADER)
+    write(tmp_path, [{"prompt": "Hi", "answer": each} for each in (1, 0, 2)])
+    flags = ["--chat", "--grader", "rewards:check", "-n", "2", "--pass-at", "2", "--json"]
+    done = run(*command, *flags, "--max-tokens", "3", "--sampling", '{"ignore_eos": true}')
+    assert "in.jsonl:2: the grader failed with ZeroDivisionError" in done.stderr
+    ended = json.loads(done.stdout)
+    assert (ended["mean"]["value"], ended["pass_at"]["2"]["value"]) == (0.75, 0.5)
+    assert (done.returncode, ended["failed"], ended["cut_by_length"]) == (1, 1, 1)
+    first, failed, _ = results(tmp_path)
+    chat = [{"role": "user", "content": "Hi"}]
+    asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    assert (first["prompt_token_ids"], len(failed["samples"])) == (asked, 2)
+    assert min(first["timing"][stage] for stage in ("queued", "prefill", "decode")) > 0
+    assert "Difference  0 " in run(COMMAND, "compare", "out.jsonl", "out.jsonl").stdout
+    shown = run(COMMAND, "report", "out.jsonl", "--output", "out.html", "--url", service.url)
+    assert (shown.stdout, shown.stderr) == ("out.html has 6 samples\n", "")
