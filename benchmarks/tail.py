@@ -2,25 +2,29 @@
 
     python -m benchmarks.tail
 
-Seeded groups are never moved, which gives the peer. Costs are about a 7B model's on an H200.
+All eight are there from the start, or seven join five seconds later, as after scaling up. One
+process has the ingress, the registry and the replicas. Seeded groups are never moved, which gives
+the peer. Costs are about a 7B model's on an H200.
 """
 
 import asyncio
 import random
+import tempfile
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
 import cyclopts
 
-import rollserve
 from benchmarks.figures import OURS, Figures, alternating
-from benchmarks.scripted import HARDWARE, Pretence, chunk, serving
+from benchmarks.scripted import HARDWARE, Pretence, chunk
 from rollserve.core.jobs import Chunk, GroupJob, SampleJob
+from tests.support.in_process import cluster, request
 
 _STEP_SECONDS, _SEQUENCE_SECONDS = 4.7e-3, 12e-6
 _CONTEXT_SECONDS, _PREFILL_SECONDS = 12e-9, 25e-6
 _STEPS_AT_ONCE = 32
+_REPLICAS, _JOIN_SECONDS = 8, 5.0
 _PROMPTS, _PROMPT_TOKENS, _SAMPLES, _MOST_TOKENS = 128, 512, 16, 8192
 
 
@@ -80,15 +84,26 @@ class Simulated(Pretence):
                 each.steps.put_nowait(count)
 
 
+async def batch_seconds(first_prompt: int, seed: int | None, joining: int) -> float:
+    prompts = [[first_prompt + index] * _PROMPT_TOKENS for index in range(_PROMPTS)]
+    asked = request(prompts, n=_SAMPLES, max_tokens=_MOST_TOKENS, seed=seed)
+    with tempfile.TemporaryDirectory() as store:
+        async with cluster(store, 0, record=Pretence.record) as (fleet, door):
+            fleet.make_backend = lambda *_, **__: Simulated()
+            for delay in [0] * (_REPLICAS - joining) + [_JOIN_SECONDS] * joining:
+                asyncio.get_running_loop().call_later(delay, fleet.add_replica)
+            began = time.monotonic()
+            await door.open(asked).result()
+            return time.monotonic() - began
+
+
 def main(*, rounds: int = 3) -> None:
     figures = Figures(HARDWARE, None)
-    with serving(Simulated, replicas=8) as (url, _), rollserve.Client(url) as client:
+    for joining in (_REPLICAS - 1, 0):
         for number, (arm, seed) in enumerate(alternating([(OURS, None), ("no moves", 1)], rounds)):
             first = number // 2 * _PROMPTS  # Each round has other lengths.
-            prompts = [[first + index] * _PROMPT_TOKENS for index in range(_PROMPTS)]
-            began = time.monotonic()
-            client.rollout(prompts, n=_SAMPLES, max_tokens=_MOST_TOKENS, seed=seed)
-            figures.note("batch time, s", arm, time.monotonic() - began)
+            seconds = asyncio.run(batch_seconds(first, seed, joining))
+            figures.note(f"batch time with {joining} joining, s", arm, seconds)
     figures.summarize()
 
 

@@ -12,7 +12,7 @@ from rollserve.api import encoding
 from rollserve.api.openai import logprobs
 from rollserve.core.columns import Columns
 from rollserve.core.inputs import ModelInput
-from rollserve.core.jobs import Chunk, Finish, Terms
+from rollserve.core.jobs import Chunk, Finish, Spent, Terms
 from rollserve.core.requests import Sampling
 from rollserve.core.results import Group, RolloutResult, RolloutStart, Sample
 from rollserve.errors import BadRequestError
@@ -50,6 +50,7 @@ def test_a_result_reads_the_same_over_both_protocols(prompt, lengths, top):
     sampling = Sampling(logprobs=top, prompt_logprobs=top)
     group = GroupProgress(0, len(lengths), sampling, 0, prompt=ModelInput.of(range(prompt)))
     group.next_job(Terms())
+    group.note_spent("a", Spent(prefill=0.5))
     (scores := columns(prompt, top)).logprobs[0] = math.nan
     for index, length in enumerate(lengths):
         group.add(Chunk(index, columns(length, top), Finish("stop", 0), scores), version=7)
@@ -60,6 +61,7 @@ def test_a_result_reads_the_same_over_both_protocols(prompt, lengths, top):
         prompt_token_ids=range(prompt),
         prompt_logprobs=[None, *(-token / 4 for token in range(1, prompt))],
         prompt_top_logprobs=tops(prompt, top),
+        timing={"prefill": 0.5, "replica": "a"},
         samples=[
             Sample(
                 token_ids=range(length),
@@ -81,7 +83,8 @@ def test_a_result_reads_the_same_over_both_protocols(prompt, lengths, top):
     )
     for sample in expected.samples:  # The wire cannot tell an empty list from none.
         sample.top_logprobs = sample.top_logprobs or None
-    assert RolloutResult(**from_message(message)).groups == [expected, error]
+    found = RolloutResult(**from_message(message)).groups
+    assert (found, found[0].timing) == ([expected, error], expected.timing)
 
 
 async def test_offsets_run_on_across_pieces():
