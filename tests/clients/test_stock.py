@@ -66,6 +66,8 @@ def differences(theirs, ours, path=""):
             yield from differences(*pair, f"{path}[{index}]")
     elif path.endswith((".text", ".content")) and ours.rstrip("\ufffd") == theirs.rstrip("\ufffd"):
         return  # vLLM drops a character that the sample's end cuts short.
+    elif path.endswith(".version") and theirs == "default" and ours.isdigit():
+        return  # That is vLLM's label for weights that were given none.
     elif path.endswith(".prompt_tokens_details") and theirs is None:
         return  # vLLM counts cached tokens only with a flag, and never says 0.
     elif ours != (pytest.approx(theirs, abs=TOLERANCE) if isinstance(theirs, float) else theirs):

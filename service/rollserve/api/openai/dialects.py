@@ -70,17 +70,22 @@ class Dialect(ABC):
         return Said(content=sample.text or "")
 
     def _head(self, kind: str, request_id: str) -> Json:
+        head = {"id": request_id, "object": kind, "created": self._created}
+        return head | self._common("service_tier", "system_fingerprint")
+
+    def _common(self, *unused: str) -> Json:
         model = self.request.model or self._settings.model_name
-        head = {"id": request_id, "object": kind, "created": self._created, "model": model}
-        unused = (
-            ()
-            if self.request.stream
-            else ("service_tier", "system_fingerprint", "kv_transfer_params")
-        )
-        return head | dict.fromkeys(unused)
+        return self._nulls("metrics", "kv_transfer_params", "ec_transfer_params", *unused) | {
+            "model": model
+        }
+
+    def _nulls(self, *names: str) -> Json:
+        """Fields that a whole reply of vLLM's always has, so a client may index them."""
+        return {} if self.request.stream else dict.fromkeys(names)
 
     def _ending(self, piece: Piece) -> Json:
-        always = {"index": piece.index} | encoding.extras(piece.group, piece.run, piece.sample)
+        always = {"index": piece.index} | self._nulls("routed_experts")
+        always |= encoding.extras(piece.group, piece.run, piece.sample)
         if (sample := piece.sample) is None or sample.finish is None:
             return always | {"finish_reason": None, "stop_reason": None}
         # OpenAI has no `abort`, and clients such as LiteLLM would report it as a whole reply.
@@ -152,9 +157,8 @@ class Chat(Dialect):
 
     def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
         stream, ids = self.request.stream, self.request.return_token_ids
-        head = (
-            self._head("chat.completion" + ".chunk" * stream, request_id) | self.request.ignored()
-        )
+        head = self._head("chat.completion" + ".chunk" * stream, request_id)
+        head |= self._nulls("prompt_text") | self.request.ignored()
         if group is not None:
             head["prompt_token_ids"] = encoding.prompt_ids(group) if ids else None
             head["prompt_logprobs"] = logprobs.for_prompt(
@@ -217,15 +221,16 @@ class Generate(Dialect):
 
     def envelope(self, request_id: str, group: GroupProgress | None) -> Json:
         scores = group and logprobs.for_prompt(group.prompt_scores, None)
-        return {"request_id": request_id, "prompt_logprobs": scores, "kv_transfer_params": None}
+        head = self._common("mm_placeholders", "prompt_token_ids", "prompt_token_id_logprobs")
+        return head | {"request_id": request_id, "output_mode": "tokens", "prompt_logprobs": scores}
 
     def choice(self, piece: Piece) -> Json:
         wanted = "logprobs" in self.request.sampling_params.model_fields_set
         scores = logprobs.for_chat(piece.run, as_id, None) if wanted else None
-        return self._ending(piece) | {
-            "token_ids": encoding.token_ids(piece.run),
-            "logprobs": scores,
-        }
+        choice = self._nulls("sampling_mask") | self._ending(piece)
+        if spans := choice.get("versions"):
+            choice["weight_versions"] = [dict(e) | {"version": str(e.version)} for e in spans]
+        return choice | {"token_ids": encoding.token_ids(piece.run), "logprobs": scores}
 
 
 def _call(name: str, arguments: str) -> Json:

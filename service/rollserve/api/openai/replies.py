@@ -94,7 +94,8 @@ class Reply:
     def _whole(self, first: GroupProgress, pieces: Iterable[Piece]) -> Json:
         choices = (self.dialect.choice(piece) for piece in pieces)
         envelope = self.dialect.envelope(self.request_id, first)
-        return envelope | {"choices": choices, "usage": self._total()}
+        usage = {"completion_tokens_details": None} | self._total()
+        return envelope | {"choices": choices, "usage": usage}
 
     async def pieces(self) -> AsyncGenerator[Piece | None]:
         """None is a heartbeat."""
