@@ -98,6 +98,7 @@ bench: install
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.registry
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.episodes
 ifeq ($(DEVICE),gpu)
 	$(BIN)/python -m benchmarks.throughput --output docs/throughput.json
