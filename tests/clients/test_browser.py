@@ -22,13 +22,15 @@ FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-back
 def test_a_large_report_opens_and_a_models_script_stays_text(tmp_path):
     chance = random.Random(0)
 
-    def group(line):
+    def sample():
         ids = list(HOSTILE.encode()) + chance.choices(range(32, 127), k=500)
         spans = [{"version": 3, "start": 0, "end": len(ids)}]
         logprobs = [-chance.expovariate(1) for _ in ids]
-        sample = {"token_ids": ids, "logprobs": logprobs, "versions": spans, "reward": line % 2}
+        return {"token_ids": ids, "logprobs": logprobs, "versions": spans}
+
+    def group(line):
         timing = {"started_at": line / 10, "queued": 1, "decode": 3, "replica": HOSTILE}
-        samples = [sample | {"finish_reason": "length"}] * 8
+        samples = [sample() | {"finish_reason": "length", "reward": line % 2} for _ in range(8)]
         return SavedGroup(line=line, id=HOSTILE, samples=samples, timing=timing)
 
     with (path := tmp_path / "report.html").open("w") as file:

@@ -49,11 +49,16 @@ class Trajectory:
             self.routed_experts[start:] = sample.routed_experts
 
 
-def trajectories_of(episode: EpisodeInfo, turns: list[Turn]) -> list[Trajectory]:
-    """A row for each turn that no other continues. A shared turn has its loss in the first."""
+def last_turns(turns: list[Turn]) -> list[Turn]:
+    """Those that no other continues."""
     continued = {turn.parent for turn in turns if turn.continues}
+    return [turn for turn in turns if turn.number not in continued]
+
+
+def trajectories_of(episode: EpisodeInfo, turns: list[Turn]) -> list[Trajectory]:
+    """A row for each of the last turns. A shared turn has its loss in the first."""
     rows, trained = [], set()
-    for last in (turn for turn in turns if turn.number not in continued):
+    for last in last_turns(turns):
         path = [last]
         while path[-1].continues and path[-1].parent is not None:
             path.append(turns[path[-1].parent])

@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import Any, TextIO
 
 from rollserve.client.episode import Episode
-from rollserve.client.trajectory import Trajectory
+from rollserve.client.trajectory import Trajectory, last_turns
 from rollserve.core.results import Timing
 from rollserve.core.text import CONTEXT_TOKENS, INCOMPLETE, Decode
 from rollserve.evaluation.results import SavedGroup
@@ -52,9 +52,13 @@ class Item:
         for turn in turns:
             free_at = info.opened_at if turn.parent is None else _end(turns[turn.parent].timing)
             timings.append((turn.timing, max(0.0, turn.timing.started_at - free_at)))
-        state = "aborted" if info.aborted else "closed" if info.closed_at else "open"
+        endings: list[str] = [
+            "abort" if info.aborted else e.sample.finish_reason for e in last_turns(turns)
+        ]
         name = f"{info.group} {episode.id}" if info.group else episode.id
-        return cls(name, [], [(row, state) for row in episode.trajectories], timings, "branch")
+        return cls(
+            name, [], list(zip(episode.trajectories, endings, strict=True)), timings, "branch"
+        )
 
 
 def write_report(file: TextIO, title: str, items: Iterable[Item], decode: Decode) -> int:

@@ -63,7 +63,7 @@ async def test_an_episode_shows_its_branches_and_the_time_between_turns(tmp_path
             episode.reward = 0.5
     _, table, (body,) = written([Item.of_episode(episode)])
     (item,) = table["items"]
-    assert [each["reward"] for each in item["samples"]] == [0.5, 0.5]
+    assert [(each["reward"], each["finish"]) for each in item["samples"]] == [(0.5, "stop")] * 2
     left, right = ("".join(each["texts"]) for each in body["samples"])
     assert re.search("Number 0.*Left.*Number 1", left, re.DOTALL)
     assert re.search("Number 0.*Right.*Number 2", right, re.DOTALL)
