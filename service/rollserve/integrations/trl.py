@@ -84,7 +84,9 @@ class _Run(TrainerCallback):
         trainer._generate_single_turn = self.generate
         trainer.add_callback(self)
 
-    def generate(self, prompt_ids: list[Any], images: Any, _repeats: int = 1) -> tuple[Any, ...]:
+    def generate(
+        self, prompt_ids: list[Any], images: Any, num_generations: int = 1
+    ) -> tuple[Any, ...]:
         """Each sample's ids, logprobs and masks, as `_generate_single_turn` gives them."""
         state, options = self._trainer.state, self._sampling()
         if not (self._pushed and self._pushed[0] is state and self._pushed[1] == state.global_step):
