@@ -4,7 +4,8 @@
 
 One process has an ingress, the registry and an engine that takes no time, with Qwen3.5's template
 and a folder as the store. Episodes have 33 turns, and grow from 12,000 to 80,000 tokens. They take
-their turns in rotation, one at a time, so all stay open.
+their turns in rotation, one at a time, so all stay open. Their rounds alternate with those of a
+second service, which has a tenth as many.
 """
 
 import asyncio
@@ -57,7 +58,8 @@ def time_store_calls(spent: list[float]) -> None:
         setattr(Episodes, name, timed(getattr(Episodes, name)))
 
 
-async def run(count: int, recording: list[float]) -> float:
+async def play(count: int, recording: list[float]) -> AsyncGenerator[float]:
+    """Yields the seconds that each round of turns took."""
     first, more = text_of(FIRST_TOKENS), text_of((LAST_TOKENS - FIRST_TOKENS) // (TURNS - 1))
     seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as store:
@@ -87,16 +89,19 @@ async def run(count: int, recording: list[float]) -> float:
                         f"of which recording {added:.1f}",
                         flush=True,
                     )
+                yield sum(seconds["turn", turn])
             await episodes[-1].close()
             assert len(episodes[-1].trajectories) == 1
-    return sum(sum(each) for (kind, _), each in seconds.items() if kind == "turn")
 
 
-def main(count: int) -> None:
+async def main(count: int) -> None:
     time_store_calls(recording := [0.0])
-    few, many = (asyncio.run(run(each, recording)) for each in (count // 10, count))
+    small, few, many = play(count // 10, recording), 0.0, 0.0
+    async for seconds in play(count, recording):
+        few, many = few + await anext(small), many + seconds
+    await anext(small, None)
     print(f"{count // 10} take {few:.0f} s and {count} take {many:.0f}: {many / few:.1f} times")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 1000)
+    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 1000))
