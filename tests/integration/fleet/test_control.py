@@ -124,11 +124,12 @@ def test_a_pin_keeps_a_version_past_retention(each_client, base, name):
     assert each_client.unreserve(made.reservation_id)
 
 
-def test_overload_is_a_429_and_a_deadline_ends_the_wait(service, client, http, pool):
+def test_overload_is_a_429_and_a_deadline_ends_the_wait(service, client, pool):
     client.pause()
     held = pool.submit(client.rollout, [[5]] * 4, n=1024, request_id="held")
     wait_for(lambda: service.status().open_samples == 4096)
-    refused = http.post("/v1/rollouts", json={"prompts": [{"token_ids": [5]}]})
+    with service.http("api_key") as http:  # Another key would still have room.
+        refused = http.post("/v1/rollouts", json={"prompts": [{"token_ids": [5]}]})
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     assert client.abort("held")
     held.result()
