@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import rollserve
-from tests.support.models import assert_exact, with_adapter
+from tests.support.models import TOLERANCE, assert_exact, with_adapter
 from tests.support.service import push_sharded, wait_for
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -43,7 +43,7 @@ def test_the_asynchronous_loop_resumes_after_a_kill(example, client, name):
     done = client.policy(name).versions[-1].metadata["step"]
     output = finished(example("async_grpo.py", done + 2, name))
     assert list(map(int, re.findall(r"step +(\d+)", output))) == [done + 1, done + 2]
-    assert re.search(r"ratio (\S+)", output)[1] == "1.000"
+    assert float(re.search(r"logprob gap (\S+)", output)[1]) < TOLERANCE
 
 
 def test_distillation_sees_how_far_the_teacher_is(example, client, base, name):
