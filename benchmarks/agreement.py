@@ -1,6 +1,6 @@
 """How closely logprobs agree with PEFT, for rollserve and for stock `vllm serve`.
 
-    python -m benchmarks.agreement
+    python -m benchmarks.agreement [--shape small-hybrid | --shape small-windows]
 
 Only a GPU schedules asynchronously and runs every kernel, so this covers what the tests on a CPU
 cannot. It fails if rollserve strays further from PEFT than stock vLLM does in any case, or if a
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import cyclopts
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
-from transformers import Qwen2ForCausalLM
+from transformers import AutoModelForCausalLM
 
 from benchmarks import models
 from benchmarks.figures import OURS
@@ -40,8 +40,8 @@ PUSHES = 3
 NARROW, NARROW_IDS = "eight allowed tokens", 8
 # Each arm generates other samples, so equal engines differ by sampling noise.
 NOISE, NOISE_OF_LARGEST = 1.1, 2
-# Room for 32,000 tokens, which the last case overfills.
-KV_CACHE_GIB = 1 / 16
+# By shape, so little that the last case overfills it.
+KV_CACHE_GIB = {"small": 1 / 16, "small-hybrid": 1 / 16, "small-windows": 1 / 4}
 # One sample at a time, since in bfloat16 the batch changes the last bits.
 REPEATABLE = [
     {"max_tokens": 100, "logprobs": 5, "prompt_logprobs": 2},
@@ -98,6 +98,11 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
         samples.setdefault(("right and wrong drafts", PUSHES), []).extend(drawn)
     narrow = {"allowed_token_ids": list(range(NARROW_IDS)), "n": 8, "max_tokens": 100}
     samples[NARROW, PUSHES] = await draw(asked(prompts, 50, 12), policy, **narrow)
+    turns = asked(prompts, 600, 13)
+    for _ in range(3):
+        drawn = await draw(turns, policy, max_tokens=90)
+        samples.setdefault(("later turns", PUSHES), []).extend(drawn)
+        turns = [(prompt + tokens + prompt[:150], {}) for prompt, tokens, _ in drawn]
     before = server.metric("num_preemptions")
     too_many = asked(prompts, 700, 11)
     samples["preemption", PUSHES] = await draw(too_many, policy, n=6, max_tokens=400)
@@ -133,6 +138,7 @@ def gaps(model: Any, samples: list[Drawn], allowed: int | None = None) -> torch.
 
 def main(
     *,
+    shape: str = "small",
     jobs: int = 1,
     prompts: int = 16,
     dtype: str = "bfloat16",
@@ -143,12 +149,12 @@ def main(
     """`jobs` is how many servers run at once, and `prompts` how many each version gets."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        config = models.save_config(folder / "model", "small", tokenizer)
         torch.manual_seed(0)
-        Qwen2ForCausalLM(config).bfloat16().save_pretrained(folder / "model")
+        config = models.save_model(folder / "model", shape, tokenizer).config
         settings = {"model": folder / "model", "dtype": dtype, "max_model_len": 4096}
         settings |= {"max_lora_rank": models.RANK, "max_loras": 8}
-        engine = models.shared_engine_arguments(KV_CACHE_GIB, quantization)
+        engine = models.shared_engine_arguments(KV_CACHE_GIB[shape], quantization)
+        arms = list(ARMS if shape == "small" else (PEER, OURS))
 
         def run(name: str) -> Outcome:
             kind, own = ARMS[name]
@@ -157,8 +163,8 @@ def main(
                 return asyncio.run(generate(server, config, prompts))
 
         with ThreadPoolExecutor(jobs) as pool:
-            outcomes = dict(zip(ARMS, pool.map(run, ARMS), strict=True))
-        base = Qwen2ForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
+            outcomes = dict(zip(arms, pool.map(run, arms), strict=True))
+        base = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
 
     base.to("cuda" if torch.cuda.is_available() else "cpu")
     reference = get_peft_model(base, LoraConfig(**models.random_adapter(config, 0)[1])).eval()
@@ -188,7 +194,7 @@ def main(
         seeds = "" if repeats else "; a seed differs"
         print(f"{arm}: {preemptions:.0f} preemptions, {accepted:.0f} drafts accepted{seeds}")
         passed &= preemptions > 0 and repeats
-        passed &= (accepted > 0) == (arm not in (PEER, UNDRAFTED))
+        passed &= (accepted > 0) == (arm not in (PEER, UNDRAFTED) and shape != "small-hybrid")
     if not passed:
         sys.exit("FAILED")
 

@@ -24,12 +24,12 @@ _LOAD_FIGURES = ("output_throughput", "median_ttft_ms", "median_itl_ms", "median
 
 async def beside_batch(server: Any, workload: Workload, policy: str, figures: Figures) -> None:
     """Short chats follow each other for as long as the batch runs, its prefill included."""
-    rate = await workload.run(server.draw, policy)
+    rate = await workload.run(server, policy)
     figures.note("chat, the batch alone, tokens/s", server.name, rate)
     for kind, tokens in {"short chats": 64, "one long chat": workload.new_tokens}.items():
         headers, chats = {"Authorization": f"Bearer {server.key}"}, []
         async with httpx.AsyncClient(base_url=server.url, headers=headers, trust_env=False) as http:
-            batch = asyncio.create_task(workload.run(server.draw, policy))
+            batch = asyncio.create_task(workload.run(server, policy))
             before = len(server.steps())
             while len(server.steps()) == before:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)

@@ -1,11 +1,14 @@
 """Random models and adapters, so that a benchmark downloads nothing but a tokenizer."""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 32
@@ -17,46 +20,74 @@ NGRAM = {
 }
 _TOKENIZER_SIZE = 49_152
 
-# Hidden size, MLP size, layers, heads, key-value heads and vocabulary.
+_SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+
+
+def _shape(kind: str, sizes: tuple[int, ...], vocab: int, tied: bool, **own: Any) -> dict[str, Any]:
+    own |= dict(zip(_SIZES.split(), sizes, strict=True))
+    if "num_experts" in own:
+        own |= {"moe_intermediate_size": sizes[1], "norm_topk_prob": True}
+    return own | {"model_type": kind, "vocab_size": vocab, "tie_word_embeddings": tied}
+
+
+def _hybrid(key_heads: int, value_heads: int) -> dict[str, Any]:
+    heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
+    return heads | {"head_dim": 256, "mamba_ssm_dtype": "float32"}
+
+
+def _experts(count: int, chosen: int) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": chosen}
+
+
+def _gemma(window: int, shared: int) -> dict[str, Any]:
+    own = {
+        "sliding_window": window,
+        "num_kv_shared_layers": shared,
+        "final_logit_softcapping": 30.0,
+    }
+    return own | {"head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 256}
+
+
 SHAPES = {
-    "7b": (3584, 18944, 28, 28, 4, 152_064),  # Qwen2.5's
-    "3b": (3072, 8192, 28, 24, 8, 128_256),  # Llama 3.2's
-    "1.5b": (1536, 8960, 28, 12, 2, 151_936),  # Qwen2.5's
-    "small": (512, 1536, 4, 8, 2, _TOKENIZER_SIZE),
-    "30b-a3b": (2048, 768, 24, 32, 4, 151_936),  # Qwen3's, with half of its layers
-    "qwen3.5-4b": (2560, 9216, 32, 16, 4, 248_320),
-    "small-hybrid": (512, 1536, 4, 2, 1, _TOKENIZER_SIZE),
-    "small-moe": (512, 128, 2, 8, 2, _TOKENIZER_SIZE),
+    "7b": _shape("qwen2", (3584, 18944, 28, 28, 4), 152_064, False),  # Qwen2.5's
+    "3b": _shape("qwen2", (3072, 8192, 28, 24, 8), 128_256, True),  # Llama 3.2's
+    "1.5b": _shape("qwen2", (1536, 8960, 28, 12, 2), 151_936, True),  # Qwen2.5's
+    "qwen3-4b": _shape("qwen3", (2560, 9728, 36, 32, 8), 151_936, True, head_dim=128),
+    "qwen3.5-4b": _shape("qwen3_5_text", (2560, 9216, 32, 16, 4), 248_320, True, **_hybrid(16, 32)),
+    "gemma4-e4b": _shape("gemma4_text", (2560, 10240, 42, 8, 2), 262_144, True, **_gemma(512, 18)),
+    # Qwen3's with half of its layers, and Qwen3.5's with 12 of 40.
+    "30b-a3b": _shape(
+        "qwen3_moe", (2048, 768, 24, 32, 4), 151_936, False, head_dim=128, **_experts(128, 8)
+    ),
+    "35b-a3b": _shape(
+        "qwen3_5_moe_text",
+        (2048, 512, 12, 16, 2),
+        248_320,
+        False,
+        **_hybrid(16, 32) | _experts(256, 8),
+    ),
+    "small": _shape("qwen2", (512, 1536, 4, 8, 2), _TOKENIZER_SIZE, True),
+    "small-hybrid": _shape(
+        "qwen3_5_text", (512, 1536, 4, 2, 1), _TOKENIZER_SIZE, True, **_hybrid(2, 4)
+    ),
+    "small-windows": _shape(
+        "gemma4_text", (512, 1536, 8, 8, 2), _TOKENIZER_SIZE, True, **_gemma(128, 2)
+    ),
+    "small-moe": _shape(
+        "qwen3_moe", (512, 128, 2, 8, 2), _TOKENIZER_SIZE, False, head_dim=128, **_experts(8, 2)
+    ),
 }
-_EXPERTS = {"30b-a3b": (128, 8), "small-moe": (8, 2)}
-# The key and value heads of linear attention, which three layers in four have.
-_LINEAR_HEADS = {"qwen3.5-4b": (16, 32), "small-hybrid": (2, 4)}
 
 
 def save_config(folder: Path, shape: str, tokenizer: str) -> Any:
-    hidden, mlp, layers, heads, kv_heads, vocab = SHAPES[shape]
-    own: dict[str, Any] = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
-    if shape in _EXPERTS:
-        own = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 128}
-        own |= dict(zip(("num_experts", "num_experts_per_tok"), _EXPERTS[shape], strict=True))
-        own |= {"moe_intermediate_size": mlp, "norm_topk_prob": True}
-    if shape in _LINEAR_HEADS:
-        own = {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"]}
-        own["linear_num_key_heads"], own["linear_num_value_heads"] = _LINEAR_HEADS[shape]
-        own |= {"head_dim": 256, "mamba_ssm_dtype": "float32"}
+    own, vocab = SHAPES[shape], SHAPES[shape]["vocab_size"]
     config = AutoConfig.for_model(
-        vocab_size=vocab,
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        max_position_embeddings=32_768,
+        **own | ({"vocab_size_per_layer_input": vocab} if "sliding_window" in own else {}),
+        architectures=[MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[own["model_type"]]],
+        max_position_embeddings=65_536,
         initializer_range=0.05,
         eos_token_id=2,
-        tie_word_embeddings=shape in ("3b", "1.5b", "small", *_LINEAR_HEADS),
         dtype="bfloat16",
-        **own,
     )
     config.save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
@@ -81,12 +112,11 @@ def random_adapter(
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """On every linear layer, in bfloat16."""
     generator, tensors, kinds = torch.Generator().manual_seed(seed), {}, set()
-    for layer in range(config.num_hidden_layers):
-        for module, (inputs, outputs) in _linear_layers(config, layer, on_experts).items():
-            kinds.add(module.rpartition(".")[2])
-            for matrix, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-                key = f"base_model.model.model.layers.{layer}.{module}.lora_{matrix}.weight"
-                tensors[key] = (torch.randn(shape, generator=generator) * 0.03).bfloat16()
+    for module, inputs, outputs in _linear_layers(config, on_experts):
+        kinds.add(module.rpartition(".")[2])
+        for matrix, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+            key = f"base_model.model.{module}.lora_{matrix}.weight"
+            tensors[key] = (torch.randn(shape, generator=generator) * 0.03).bfloat16()
     return tensors, {
         "peft_type": "LORA",
         "r": rank,
@@ -95,34 +125,18 @@ def random_adapter(
     }
 
 
-def _linear_layers(config: Any, layer: int, on_experts: bool) -> dict[str, tuple[int, int]]:
-    """With their inputs and outputs."""
-    hidden, mlp = config.hidden_size, config.intermediate_size
-    head = getattr(config, "head_dim", hidden // config.num_attention_heads)
-    queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
-    is_hybrid = hasattr(config, "linear_num_key_heads")
-    modules = {
-        "self_attn.q_proj": (hidden, 2 * queries if is_hybrid else queries),  # With a gate.
-        "self_attn.k_proj": (hidden, keys),
-        "self_attn.v_proj": (hidden, keys),
-        "self_attn.o_proj": (queries, hidden),
-    }
-    if is_hybrid and config.layer_types[layer] == "linear_attention":
-        heads = config.linear_num_value_heads
-        keys = config.linear_num_key_heads * config.linear_key_head_dim
-        values = heads * config.linear_value_head_dim
-        modules = {
-            "linear_attn.in_proj_qkv": (hidden, 2 * keys + values),
-            "linear_attn.in_proj_z": (hidden, values),
-            "linear_attn.in_proj_b": (hidden, heads),
-            "linear_attn.in_proj_a": (hidden, heads),
-            "linear_attn.out_proj": (values, hidden),
-        }
-    experts = [f"mlp.experts.{each}" for each in range(getattr(config, "num_experts", 0))]
-    for owner in experts * on_experts if experts else ["mlp"]:
-        modules[f"{owner}.gate_proj"] = modules[f"{owner}.up_proj"] = hidden, mlp
-        modules[f"{owner}.down_proj"] = mlp, hidden
-    return modules
+def _linear_layers(config: Any, on_experts: bool) -> Iterator[tuple[str, int, int]]:
+    """Those of attention and the MLPs, with their inputs and outputs."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and re.search(r"(attn|mlp)\.\w*proj", name):
+            yield name, module.in_features, module.out_features
+        elif on_experts and name.endswith(".experts"):
+            count, hidden, inner = module.down_proj.shape
+            for expert in range(count):
+                yield from ((f"{name}.{expert}.{e}_proj", hidden, inner) for e in ("gate", "up"))
+                yield f"{name}.{expert}.down_proj", inner, hidden
 
 
 def random_prompts(count: int, length: int, seed: int) -> list[list[int]]:
@@ -139,6 +153,7 @@ def device_name() -> str:
 def shared_engine_arguments(kv_cache_gib: float, quantization: str | None = None) -> dict[str, Any]:
     """Fixed sizes let several engines share one device."""
     arguments: dict[str, Any] = {"kv_cache_memory_bytes": int(kv_cache_gib * 2**30)}
+    arguments["gdn_prefill_backend"] = "triton"  # FlashInfer's would need nvcc.
     arguments |= {"quantization": quantization} if quantization else {}
     if torch.cuda.is_available():
         return arguments | {"gpu_memory_utilization": 0.1}

@@ -23,11 +23,16 @@ import torch
 from benchmarks import chat, models
 from benchmarks.figures import BEST, OURS, Figures, alternating
 from benchmarks.servers import Ours, Stock, save_adapter
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Episodes, Workload
 
 _BATCH = Workload(32, 512, 8, 512)
 _AGENT = Workload(32, 4096, 8, 256)
-ROWS = {
+ROWS: dict[str, Any] = {
+    "episodes": Episodes(),
+    "episodes-32": Episodes(at_once=32),
+    "long-episodes": Episodes(4, 4, 8192, 12, tool_seconds=5, tool_tokens=2048),
+    "steady": Workload(96, 512, 8, 190, longest=768, in_flight=256),
+    "reason": Workload(8, 256, 8, 3400),
     "batch": _BATCH,
     "nucleus": _BATCH.but(new_tokens=256, sampling={"temperature": 0.7, "top_p": 0.95}),
     "agent": _AGENT,
@@ -85,17 +90,15 @@ class Comparison:
         self._rounds = rounds
         self._newest: dict[str, str] = {}
 
-    async def rates(self, row: str, workload: Workload, arms: list[str], servers: Any) -> None:
-        async def run(name: str, workload: Workload) -> float:
+    async def rates(self, row: str, workload: Any, arms: list[str], servers: Any) -> None:
+        async def run(name: str, workload: Any) -> float:
             server, arm = servers[ARMS[name].server], ARMS[name]
-            draw = server.complete if workload.as_trl else server.draw
             workload = workload.but(sampling=workload.sampling | arm.sampling)
             with server.beside_a_busy_loop() if arm.busy else nullcontext():
-                return await workload.run(draw, _POLICY if self._adapters else None)
+                return await workload.run(server, _POLICY if self._adapters else None)
 
-        # With every prompt, so that kernels for the prefill's sizes compile before a timed round.
         for name in arms:
-            await run(name, workload.but(new_tokens=16, longest=workload.longest and 64))
+            await run(name, workload.warm_up())
         for name in alternating(arms, self._rounds):
             before = len((server := servers[ARMS[name].server]).steps())
             label = f"{OURS}, {name}" if server.name == OURS != name else server.name
@@ -105,7 +108,7 @@ class Comparison:
     async def with_plain_peer(self, row: str, workload: Workload, servers: list[Any]) -> None:
         for server in servers:
             self._newest[server.name] = await server.push(*self._adapters[0])
-            await workload.but(new_tokens=16).run(server.draw, self._newest[server.name])
+            await workload.but(new_tokens=16).run(server, self._newest[server.name])
         for server in alternating(servers, self._rounds):
             if row == "pushes":
                 await self._with_pushes(server, workload)
@@ -117,7 +120,7 @@ class Comparison:
     async def _with_pushes(self, server: Ours | Stock, workload: Workload) -> None:
         """Pushes from mid-decode on, and watches the engine until each has given a token."""
         before, windows = len(server.steps()), []
-        load = asyncio.create_task(workload.run(server.draw, self._newest[server.name]))
+        load = asyncio.create_task(workload.run(server, self._newest[server.name]))
         while len(server.steps()) < before + 32 and not load.done():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         for adapter in itertools.cycle(self._adapters):
@@ -166,24 +169,18 @@ def main(
         for each in own
     }
     if not (on_gpu := torch.cuda.is_available()):
-        tiny = {"prompts": 2, "prompt_tokens": 32, "n": 2, "new_tokens": 40}
-        workloads = {
-            row: each.but(**tiny, longest=each.longest and 80)
-            for row, each in workloads.items()
-            if row != "load"
-        }
+        workloads = {row: each.tiny() for row, each in workloads.items() if row != "load"}
         small = "small-moe" if ARMS["routes"].server in wanted else "small"
         shape, kv_cache_gib = shape if shape.startswith("small") else small, 1
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         config = models.save_config(model := (logs := logs or folder) / "model", shape, tokenizer)
         settings = {"model": model, "dtype": "bfloat16"}
-        settings["max_model_len"] = 9216 if on_gpu else 512
+        settings["max_model_len"] = (36_864 if "long-episodes" in arms else 9216) if on_gpu else 512
         engine = models.shared_engine_arguments(kv_cache_gib, quantization) | {
             "load_format": "dummy",
             "worker_cls": "benchmarks.step_clock.ClockedWorker",
         }
-        engine["gdn_prefill_backend"] = "triton"  # As ours. FlashInfer's would need nvcc.
         seeds = range(rank and 1 + ("pushes" in workloads))
         adapters = [models.random_adapter(config, seed, rank, expert_adapters) for seed in seeds]
         for tensors, _ in adapters * on_gpu:

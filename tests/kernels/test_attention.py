@@ -90,12 +90,12 @@ def test_shuffled_groups_behind_one_system_prompt_read_their_prompts_once():
     cases(
         [(7, 1, 32, 16), (2, 2, 64, 48), (20, 1, 32, 16)],
         [(*heads, 128, 16) for heads in [(28, 4), (14, 2), (32, 8), (8, 1), (32, 32)]]
-        + [(14, 2, 64, 16), (16, 2, 256, 528)],
+        + [(14, 2, 64, 16), (16, 2, 256, 528), (8, 2, 512, 16)],
     ),
 )
 def test_rows_attend_to_their_own_pages(device, heads, kv_heads, size, page):
     most_rows, most_tokens = (150, 3000) if ON_GPU else (7, 400)
-    attend = attention.DecodeAttention(heads, kv_heads, page, most_rows + 2, 20, device)
+    attend = attention.DecodeAttention(heads, kv_heads, size, page, most_rows + 2, 20, device)
     for rows in (most_rows, 1):
         table, lengths = batch(rows, rows, most_tokens // page, page)
         attend.plan(table, lengths)

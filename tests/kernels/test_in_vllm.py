@@ -9,6 +9,7 @@ from rollserve.engine import config
 from rollserve.engine.kernels.truncation import reference
 from tests.support import models
 from tests.support.engine import bare_engine, real_cluster
+from tests.support.families import FAMILIES, changed, save_family
 from tests.support.in_process import request, until
 from tests.support.kernels import ON_GPU
 from tests.support.parity import train_all
@@ -24,7 +25,8 @@ def device(monkeypatch):
 
 
 def options(**engine):
-    engine |= {"kv_cache_memory_bytes": 2**26, "max_num_seqs": 24, "max_num_batched_tokens": 64}
+    engine = {"kv_cache_memory_bytes": 2**26, "max_num_batched_tokens": 64} | engine
+    engine |= {"max_num_seqs": 24}
     engine |= {"gpu_memory_utilization": 0.05} if ON_GPU else {}
     own = {"dtype": "float32", "max_model_len": 64, "max_lora_rank": 8, "self_check": False}
     return own | {"engine_args": engine, "slow": True}
@@ -107,7 +109,7 @@ async def test_drafts_change_no_sample_across_stops_limits_a_switch_and_a_lost_r
             assert (ours.token_ids, ours.stop_reason) == (plain.token_ids, plain.stop_reason)
             assert ours.top_logprobs[-1].token_ids == plain.top_logprobs[-1].token_ids
 
-        # A sample with masks takes single steps, and the others take bursts after each.
+        # Samples with masks, with edited logits and with neither share their bursts.
         async def draw(**own):
             asked = request([PROMPT], policy="p", seed=3, ignore_eos=True, **own)
             return (await door.run(asked)).groups[0].samples[0].token_ids
@@ -151,3 +153,21 @@ async def test_drafts_that_were_learned_before_a_push_of_full_weights_change_no_
     for sample in samples:
         assert sample.token_ids == one_by_one.token_ids != old.token_ids
         models.assert_matches(trained, PROMPT, sample.token_ids.tolist(), sample.logprobs)
+
+
+async def test_a_hybrids_state_stays_right_through_hits_bursts_and_block_boundaries(tmp_path):
+    """In float32, which vLLM's own kernels for it do not take."""
+    narrow = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 4}
+    base = save_family(changed(FAMILIES["Qwen3.5, text"], **narrow), tmp_path)
+    settings = options(mamba_ssm_cache_dtype="float32", max_num_batched_tokens=256)
+    async with bare_engine(tmp_path, **settings | {"max_model_len": 400, "max_loras": 0}) as bare:
+        assert "delta_rule" in bare.engine.build.kernels
+        block = bare.config.cache_config.block_size
+        prompt = [10 + at % 200 for at in range(block - 5)]
+        asked = [(prompt, 11), (prompt, 11), ([7], 3)]
+        samples = await asyncio.gather(*(bare.sample(ids, max_tokens=n) for ids, n in asked))
+        asked.append(([*prompt, *samples[0].token_ids, 5, 6], 2))
+        samples.append(await bare.sample(asked[-1][0], max_tokens=2))
+    assert [each.cached_tokens for each in samples] == [0, block - 16, 0, block - 16]
+    for (ids, _), sample in zip(asked, samples, strict=True):
+        models.assert_matches(base, ids, sample.token_ids.tolist(), sample.logprobs)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F  # noqa: N812
 
 from rollserve.engine.kernels import lora
 from tests.support.kernels import HALF, assert_near, cases
@@ -41,4 +42,5 @@ def test_each_token_gets_its_own_adapter(device, tokens, rank, inputs, sizes):
         assert torch.equal(y[slots < 0], base[slots < 0])
         if len(sizes) == 2:
             gate, up = wanted.chunk(2, 1)
-            assert_near(lora.expand_gated(base, low, b, slots), gate * gate.sigmoid() * up)
+            for gelu, opened in enumerate([F.silu(gate), F.gelu(gate, approximate="tanh")]):
+                assert_near(lora.expand_gated(base, low, b, slots, bool(gelu)), opened * up)

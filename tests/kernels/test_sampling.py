@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rollserve.engine.kernels import sampling
-from rollserve.engine.kernels.truncation import find_cuts, reference
+from rollserve.engine.kernels.truncation import find_cuts, list_kept, reference
 from tests.support.kernels import ON_GPU, cases
 
 VOCAB = 152_064 if ON_GPU else 9000
@@ -25,6 +25,8 @@ def run(logits, settings, first_seed=0, position=5, likeliest=0, sample=sampling
     settings = torch.tensor(settings, dtype=torch.float32).expand(len(logits), 4).contiguous()
     truncates = bool((settings[:, 1:] != torch.tensor([0, 0, 1])).any())
     positions = torch.full((len(logits),), position, dtype=torch.int32)
+    if sample is sampling.sample:
+        truncates = find_cuts(logits, settings) if truncates else None
     ids, logprobs = sample(logits, settings, seeds, positions, truncates, likeliest)
     return ids.long(), logprobs
 
@@ -129,9 +131,11 @@ def test_the_kernel_keeps_what_vllm_keeps(dtype):
 
     settings = torch.tensor([(1, 0, k, p) for k in (1, 7, 500, VOCAB) for p in (0.1, 0.9)])
     logits = (4 * torch.randn(len(settings), VOCAB)).to(dtype)
-    cut, last = find_cuts(logits, settings).T[..., None]
-    kept = (logits > cut) | ((logits == cut) & (torch.arange(VOCAB) <= last))
-    assert torch.equal(kept, reference(logits, settings).isfinite())
+    cuts, kept = find_cuts(logits, settings), reference(logits, settings).isfinite()
+    rows = torch.arange(len(settings)).flip(0)
+    for row, ids, size in zip(rows, *list_kept(logits, cuts, rows, 100), strict=True):
+        assert size == kept[row].sum()
+        assert ids[:size].tolist() == kept[row].nonzero()[:100, 0].tolist()
     top_k, top_p = settings.T[2:]
     theirs = apply_top_k_top_p_pytorch(logits.double(), top_k.int(), top_p.double())
-    assert (logits == cut)[kept != theirs.isfinite()].all()
+    assert (logits == cuts[:, :1])[kept != theirs.isfinite()].all()

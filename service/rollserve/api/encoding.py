@@ -14,6 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 from pydantic_core import to_json
 
 from rollserve.core.columns import Columns
+from rollserve.core.experts import RoutedExperts
 from rollserve.core.pacing import breathe
 from rollserve.core.results import ErrorInfo, RolloutStart, unscored
 from rollserve.ingress.progress import GroupProgress, SampleProgress
@@ -123,7 +124,7 @@ def _sample_data(sample: SampleProgress, group: GroupProgress) -> Json:
 
 def extras(group: GroupProgress, run: Columns, ended: SampleProgress | None) -> Json:
     """Of a run of a sample's tokens. The experts come whole, once the sample has ended."""
-    sampling, found = group.sampling, {}
+    sampling, found = group.sampling, Json()
     if sampling.return_untruncated_logprobs:
         found["untruncated_logprobs"] = logprobs(Columns(run.token_ids, run.untruncated))
     if sampling.return_sampling_mask:
@@ -133,8 +134,11 @@ def extras(group: GroupProgress, run: Columns, ended: SampleProgress | None) -> 
             [ended.prompt_experts or [], ended.columns.experts], dtype=np.int16, casting="unsafe"
         )
         rows = ids.reshape(-1, *group.routing_shape)
-        parts = np.array_split(rows, 1 + rows.nbytes // _RUN_BYTES)
-        found["routed_experts"] = Runs(part.tolist() for part in parts)
+        if sampling.pack_routed_experts:
+            found["packed_experts"] = RoutedExperts(rows).packed()
+        else:
+            parts = np.array_split(rows, 1 + rows.nbytes // _RUN_BYTES)
+            found["routed_experts"] = Runs(part.tolist() for part in parts)
     return found
 
 

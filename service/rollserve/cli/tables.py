@@ -26,6 +26,7 @@ _WAITS = {
     "replica": "for a replica to start",
     "room": "for room on a replica",
     "version": "for its version to be loaded",
+    "cache": "between an episode's turns, for room in the KV cache",
     "prefill": "in an engine, for its prefill",
 }
 

@@ -102,8 +102,12 @@ def pack(
         batch.sampling_mask_sizes = spread((map(len, row) for row in rows), 0)
         batch.sampling_mask = np.array([e for row in rows for mask in row for e in mask], np.int64)
     if routed := next((each.routed_experts for each in sequences if each.routed_experts), None):
-        rows = _column(sequences, "routed_experts", np.full_like(routed[0], -1).tolist())
-        batch.routed_experts = spread(rows, -1, np.int16)
+        batch.routed_experts = np.full(real.shape + np.shape(routed)[1:], -1, np.int16)
+        for each, (row, start) in zip(
+            sequences, np.argwhere(real)[batch.cu_seqlens[:-1]], strict=True
+        ):
+            if own := each.routed_experts:
+                batch.routed_experts[row, start : start + len(own)] = own
     if return_tensors == "pt":
         convert = importlib.import_module("torch").from_numpy
         return Packed(*(each if each is None else convert(each) for each in vars(batch).values()))

@@ -79,6 +79,8 @@ class ScoreOptions(TypedDict, total=False):
 def build_batch(prompts: Iterable[PromptLike], options: Mapping[str, Any]) -> Batch:
     fields = plain_fields(options)
     own = {name: fields.pop(name) for name in _REQUEST_OPTIONS & fields.keys()}
+    if fields.get("return_routed_experts"):
+        fields["pack_routed_experts"] = True
     return parse(Batch, own | {"prompts": _prompts(prompts), "sampling": fields})
 
 

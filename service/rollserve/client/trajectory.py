@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from rollserve.core.episodes import EpisodeInfo, Turn
+from rollserve.core.experts import RoutedExperts
 from rollserve.core.results import Sample
 
 
@@ -22,7 +25,7 @@ class Trajectory:
     untruncated_logprobs: list[float] | None = None
     sampling_mask: list[list[int]] | None = None
     """Empty where the model did not generate the token."""
-    routed_experts: list[list[list[int]]] | None = None
+    routed_experts: RoutedExperts | None = None
     """For each token but the last."""
     images: list[str] = field(default_factory=list)
     """In an episode, the URL of each image, in order."""
@@ -44,9 +47,9 @@ class Trajectory:
                 own += [blank() for _ in range(gap)] + more
                 setattr(self, name, own)
         if sample.routed_experts:  # They may cover earlier turns again.
-            self.routed_experts = self.routed_experts or []
-            start = len(self.token_ids) - 1 - len(sample.routed_experts)
-            self.routed_experts[start:] = sample.routed_experts
+            start = len(self.token_ids) - 1 - len(new := np.asarray(sample.routed_experts))
+            earlier = np.asarray(self.routed_experts or new[:0])[:start]
+            self.routed_experts = RoutedExperts(np.concatenate([earlier, new]))
 
 
 def last_turns(turns: list[Turn]) -> list[Turn]:

@@ -35,6 +35,8 @@ class HandBack(Enum):
 
 
 Ending = Finish | HandBack
+Awaited = Literal["cache", "version"]
+"""What a group waits for on a replica: room for its episode, or its version to be loaded."""
 
 
 class PauseNotice(NamedTuple):
@@ -165,8 +167,8 @@ class ChunkBatch(NamedTuple):
     replica: str
     """Serve may deliver a job to another one than was chosen."""
     chunks: list[Chunk]
-    awaits_version: bool = False
-    """The group waits for its version to be loaded, and takes no room in the engine."""
+    awaits: Awaited | None = None
+    """Then the group takes no room in the engine."""
     spent: Spent = Spent()
 
 

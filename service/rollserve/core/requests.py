@@ -86,6 +86,8 @@ class Sampling(Input):
     """Report each token's logprob before top_k, top_p and min_p."""
     return_routed_experts: bool = False
     """Report the experts that each position went to."""
+    pack_routed_experts: bool = False
+    """Report them as `packed_experts`, which is far smaller and quicker. The SDK asks for that."""
     detokenize: bool | None = None
     """Return text. Defaults to true for text and chat prompts."""
     skip_special_tokens: bool = True

@@ -2,6 +2,9 @@
 
 from typing import Any, Literal
 
+from pydantic import AliasChoices, Field
+
+from rollserve.core.experts import RoutedExperts
 from rollserve.core.schema import Output
 from rollserve.errors import RollserveError, UnavailableError, from_wire
 
@@ -36,7 +39,9 @@ class Sample(Output):
     untruncated_logprobs: list[float] | None = None
     sampling_mask: list[list[int]] | None = None
     """For each token, the ids that it was sampled from."""
-    routed_experts: list[list[list[int]]] | None = None
+    routed_experts: RoutedExperts | None = Field(
+        None, validation_alias=AliasChoices("routed_experts", "packed_experts")
+    )
     """By position in the prompt and the sample, all but the last, and then by layer."""
     message: dict[str, Any] | None = None
     """The sample as an assistant's message in OpenAI's form, if the prompt asked for it."""
@@ -105,8 +110,6 @@ class Group(Output):
     images: list[ImagePlace] | None = None
     timing: Timing | None = None
     error: ErrorInfo | None = None
-
-    __hash__ = None  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
         """Two runs with one seed give equal groups, however long they took."""

@@ -5,7 +5,7 @@ from typing import Literal
 from rollserve.core.holds import Pause
 from rollserve.core.schema import Output
 
-WaitCause = Literal["admission", "pause", "replica", "room", "version", "prefill"]
+WaitCause = Literal["admission", "pause", "replica", "room", "cache", "version", "prefill"]
 
 
 class EngineBuild(Output):
@@ -13,9 +13,13 @@ class EngineBuild(Output):
     """Its version."""
     tuned: bool
     kernels: list[str] = []
-    """Which of rollserve's kernels run: `attention`, `lora`, `sampler` and `drafts`."""
+    """Which of rollserve's kernels run: `attention`, `delta_rule`, `lora`, `sampler`, `drafts`."""
     multi_step: bool = False
     """Whether it runs several decode steps at once."""
+    cache_tokens: int = 0
+    """What the KV cache holds. 0 if no layer's cache grows with the context."""
+    cache_tokens_per_sample: int = 0
+    """What a sample takes of that beside its tokens, for windows and recurrent state."""
     warnings: list[str] = []
     """Why logprobs may differ from a trainer's, such as a family of models that is unverified."""
 
@@ -36,6 +40,8 @@ class ReplicaStatus(Output):
     """The share of prompt tokens that were found in the prefix cache."""
     cache_used: float | None = None
     """The share of the KV cache that running samples hold."""
+    cache_wanted: float = 0.0
+    """How many times its episodes would fill their part of the KV cache. Above 1, some wait."""
     loaded_versions: list[str] = []
     version_lag: int = 0
     """How far behind its newest version a policy that is loaded here is, at most."""

@@ -38,6 +38,7 @@ _CPU_KV_CACHE_BYTES = 2 * 2**30
 _HYBRID_PREFIX_TOKENS = 16
 # The drafter, the attention and the LoRA kernels have run only on these cards.
 _HOPPER = 90
+_GRAPH_TOKENS = 2048
 
 _log = logging.getLogger(__name__)
 
@@ -129,15 +130,18 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
     overrides, places = given.get("hf_overrides") or {}, {patches.PATCHES[e].place for e in mends}
     if patches.Place.CONFIG in places or _ROPE in overrides:
         given["hf_overrides"] = partial(_mend_config, overrides, mends)
+    replays = bool(given.pop("enable_return_routed_experts", False))  # Our runner does that.
     _fit_to_model(arguments := AsyncEngineArgs(**given), settings)
-    kernels = settings.tuned and _has_kernels()
-    options = Options(mends, kernels, settings.tuned and settings.drafts, settings.expert_adapters)
+    kernels, bursts = settings.tuned and _has_kernels(), settings.tuned and settings.drafts
+    options = Options(mends, kernels, bursts, settings.expert_adapters, replays)
     # This is part of the key of vLLM's cache of compiled models, as it must be.
     arguments.additional_config = arguments.additional_config | {KEY: options._asdict()}
     # The context picks default batch sizes. This one gives those of `vllm serve`.
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     _check(config, settings)
     config.scheduler_config.policy = "fcfs"
+    if settings.tuned and not (config.speculative_config or "cudagraph" in repr(given)):
+        _capture_prefills(config.compilation_config, config.scheduler_config.max_num_batched_tokens)
     if config.structured_outputs_config.backend == "auto":
         config.structured_outputs_config.backend = grammars.BACKEND
     # Inductor pads a product's columns where that times faster. vLLM's experts then read their
@@ -146,6 +150,17 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
     if config.model_config.dtype == torch.float32:  # Triton would multiply with 10-bit mantissas.
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     return config
+
+
+def _capture_prefills(compilation: Any, most_tokens: int) -> None:
+    """vLLM's CUDA graphs end at 512 tokens, and a step with an agent's turn is larger. Launching it
+    kernel by kernel takes longer than running it. Fewer graphs in between make up for the new ones.
+    """
+    if stock := compilation.cudagraph_capture_sizes:
+        kept = {size for size in stock if size <= 128 or size % (16 if size < 256 else 32) == 0}
+        larger = range(128, min(most_tokens, _GRAPH_TOKENS) + 1, 128)
+        compilation.cudagraph_capture_sizes = sizes = sorted({*kept, stock[-1], *larger})
+        compilation.max_cudagraph_capture_size = sizes[-1]
 
 
 def _has_kernels() -> bool:
@@ -166,6 +181,11 @@ def _fit_to_model(arguments: Any, settings: Settings) -> None:
         arguments.max_model_len = exact
     if model.is_hybrid:
         arguments.prefix_match_unit = given.get("prefix_match_unit", _HYBRID_PREFIX_TOKENS)
+    heads = {
+        model.model_arch_config[at].head_size for at in range(model.get_total_num_hidden_layers())
+    }
+    if len(heads) > 1 and current_platform.is_cuda() and "attention" not in repr(given.keys()):
+        arguments.attention_backend = "TRITON_ATTN"  # vLLM would take FlashAttention 4, untested.
     if model.is_mm_prefix_lm and current_platform.is_cpu():  # See patches/cpu.py.
         arguments.enable_chunked_prefill = False
     if not arguments.enable_lora:

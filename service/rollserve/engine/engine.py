@@ -25,6 +25,7 @@ from rollserve.engine.config import configure
 from rollserve.engine.grammars import Grammars
 from rollserve.engine.images import Images
 from rollserve.engine.loader import Fetch, Loader, sample_base
+from rollserve.engine.messages import Options
 from rollserve.engine.outputs import Outputs, read_chunk
 from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.reloader import Reloader, describe_weights
@@ -188,14 +189,13 @@ async def _attach(llm: AsyncLLM) -> Any:
 
 
 async def _describe_build(llm: AsyncLLM, settings: Settings) -> EngineBuild:
-    (kernels, multi_step), *_ = await llm.collective_rpc("describe_speed")
-    if "drafts" in kernels:
+    found, *_ = await llm.collective_rpc("describe_build")
+    if "drafts" in found["kernels"]:
         metrics.count_drafts(llm)
     return EngineBuild(
         vllm=vllm.__version__,
         tuned=settings.tuned,
-        kernels=kernels,
-        multi_step=multi_step,
+        **found,
         warnings=families.warnings(llm.model_config, settings.expert_adapters),
     )
 
@@ -217,5 +217,5 @@ def _card(llm: AsyncLLM, checkpoint: Checkpoint, settings: Settings) -> ModelCar
         full_weights=settings.full_weights,
         max_images=(images := families.max_images(settings, checkpoint.folder)),
         image_token_id=model.hf_config.image_token_id if images else None,
-        routing_shape=routing if llm.vllm_config.aux_output_config.enabled else None,
+        routing_shape=routing if Options.of(llm.vllm_config).routing_replay else None,
     )

@@ -18,6 +18,7 @@ class Options(NamedTuple):
     """Whether our Triton kernels may run."""
     bursts: bool
     expert_adapters: bool
+    routing_replay: bool
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -89,8 +90,12 @@ class Scores(NamedTuple):
 class StepReport:
     """From the worker to the scheduler, beside each of vLLM's `ModelRunnerOutput`s."""
 
-    masks: dict[str, Any] = field(default_factory=dict)
-    """The ids that could be drawn. None at all means that there were too many."""
+    mask_spans: list[list[int]] = field(default_factory=list)
+    """For each row of logprobs, where its sampling mask is in `mask_ids`. Empty if too large."""
+    mask_ids: Any = None
+    experts: Any = None
+    """For each row of logprobs, those of the position before its token."""
+    prompt_experts: dict[str, Any] = field(default_factory=dict)
     scores: dict[str, Scores] = field(default_factory=dict)
     right: list[int] = field(default_factory=list)
     """At each n, how often just n of a sample's guesses in a step of the burst were right."""

@@ -57,7 +57,6 @@ def sampling_params(
         thinking_token_budget=sampling.thinking_token_budget,
         logprobs=sampling.logprobs,
         skip_reading_prefix_cache=ask.scores is not None,
-        routed_experts_prompt_start=0 if ask.experts else len(model_input(job, sample)) - 1,
         detokenize=False,
         skip_clone=True,
         output_kind=RequestOutputKind.DELTA,
@@ -69,8 +68,7 @@ def _ask(job: GroupJob, sample: SampleJob, build: EngineBuild) -> Ask:
     sampling = job.sampling
     chunk_tokens = _CHUNK_TOKENS_WITH_STOP_STRINGS if sampling.stop else CHUNK_TOKENS
     draws = not sampling.only_scores
-    needs_host = sampling.structured_outputs or sampling.return_sampling_mask
-    bursts = build.multi_step and draws and not needs_host
+    bursts = build.multi_step and draws and not sampling.structured_outputs
     drafts = bursts and "drafts" in build.kernels
     return Ask(
         chunk_tokens=1 if job.terms.live else chunk_tokens,

@@ -266,7 +266,7 @@ class Dispatcher:
             elif self._on_chunk is not None and chunk.columns:
                 self._on_chunk(group, chunk)
         scheduler = self._ingress.scheduler
-        scheduler.update(ticket, batch.replica, group.load, tokens, batch.awaits_version)
+        scheduler.update(ticket, batch.replica, group.load, tokens, batch.awaits)
         admission.check_reply_size(group.nbytes, whole=False)
         return cause
 

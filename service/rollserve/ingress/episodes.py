@@ -18,6 +18,7 @@ from cachetools import LRUCache
 from rollserve.core import calls, columns, limits
 from rollserve.core.caller import Caller
 from rollserve.core.episodes import KEY_PREFIX, EpisodeDetail, EpisodeInfo, Turn
+from rollserve.core.experts import RoutedExperts
 from rollserve.core.results import Sample, TopLogprobs
 from rollserve.errors import (
     ExpiredError,
@@ -192,5 +193,5 @@ def _sample(turn: StoredTurn) -> Sample:
         sample.top_logprobs = [TopLogprobs(token_ids=ids, logprobs=own) for ids, own in run.tops()]
     if run.experts and turn.routing_shape:
         ids = np.frombuffer(turn.prompt_experts + run.experts.tobytes(), np.int16)
-        sample.routed_experts = ids.reshape(-1, *turn.routing_shape).tolist()
+        sample.routed_experts = RoutedExperts(ids.reshape(-1, *turn.routing_shape))
     return sample

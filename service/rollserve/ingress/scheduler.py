@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 
-from rollserve.core.jobs import Flow
+from rollserve.core.jobs import Awaited, Flow
 from rollserve.core.messages import FleetState
 from rollserve.core.policies import VersionId
 from rollserve.core.status import WaitCause
@@ -42,7 +42,7 @@ class Ticket:
     yields: bool = False
     replica: str = ""
     load: Load = field(default_factory=Load)
-    awaits_version: bool = False
+    awaits: Awaited | None = None
     target: str | None = None
     """The replica that it is being moved to."""
     job_id: str | None = None
@@ -94,23 +94,23 @@ class Scheduler:
         replica: str,
         load: Load,
         tokens: int = 0,
-        awaits_version: bool = False,
+        awaits: Awaited | None = None,
     ) -> None:
         """Where the group is, what is left of it, and the tokens that it has been served since."""
-        load = Load() if awaits_version else load
-        if load.samples < ticket.load.samples or awaits_version != ticket.awaits_version:
+        load = Load() if awaits else load
+        if load.samples < ticket.load.samples or awaits != ticket.awaits:
             self.dispatch_soon()
         if ticket.replica:
             self.router.add_load(ticket.replica, ticket.load, -1)
         self.router.add_load(replica, load, 1)
         self._queue.charge(ticket.flow, tokens, load.samples - ticket.load.samples)
-        if awaits_version:
+        if awaits == "version":
             self._awaiting_version[ticket.version].add(ticket)
-        elif ticket.awaits_version:
+        elif ticket.awaits == "version":
             self._awaiting_version[ticket.version].remove(ticket)
             if not self._awaiting_version[ticket.version]:
                 del self._awaiting_version[ticket.version]
-        ticket.replica, ticket.load, ticket.awaits_version = replica, load, awaits_version
+        ticket.replica, ticket.load, ticket.awaits = replica, load, awaits
 
     def oldest_wait(self) -> tuple[float, WaitCause] | None:
         """Since when the group that has waited longest does so, and for what."""
@@ -120,7 +120,7 @@ class Scheduler:
         ticket = min(tickets, key=lambda each: each.waiting_since or 0)
         since, loads = ticket.waiting_since or 0, self.router.loads()
         if ticket.replica:
-            return since, "version" if ticket.awaits_version else "prefill"
+            return since, ticket.awaits or "prefill"
         if not loads:
             return since, "replica"
         return since, "room" if self._able(ticket, loads) else "version"

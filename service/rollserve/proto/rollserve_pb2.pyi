@@ -125,7 +125,7 @@ class Prompt(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., messages_json: _Optional[str] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., session: _Optional[str] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., required_prefix_token_ids: _Optional[_Iterable[int]] = ..., parse: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., continuation_json: _Optional[str] = ..., seed_index: _Optional[int] = ..., id_json: _Optional[str] = ..., turn_start: _Optional[int] = ..., images: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "allowed_token_ids", "structured_outputs", "logprobs", "prompt_logprobs", "detokenize", "skip_special_tokens", "include_stop_str_in_output", "thinking_token_budget", "return_sampling_mask", "return_untruncated_logprobs", "return_routed_experts")
+    __slots__ = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "allowed_token_ids", "structured_outputs", "logprobs", "prompt_logprobs", "detokenize", "skip_special_tokens", "include_stop_str_in_output", "thinking_token_budget", "return_sampling_mask", "return_untruncated_logprobs", "return_routed_experts", "pack_routed_experts")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +158,7 @@ class Sampling(_message.Message):
     RETURN_SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
     RETURN_UNTRUNCATED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     RETURN_ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    PACK_ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     min_tokens: int
     temperature: float
@@ -183,7 +184,8 @@ class Sampling(_message.Message):
     return_sampling_mask: bool
     return_untruncated_logprobs: bool
     return_routed_experts: bool
-    def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., structured_outputs: _Optional[_Union[StructuredOutputs, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., detokenize: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., include_stop_str_in_output: _Optional[bool] = ..., thinking_token_budget: _Optional[int] = ..., return_sampling_mask: _Optional[bool] = ..., return_untruncated_logprobs: _Optional[bool] = ..., return_routed_experts: _Optional[bool] = ...) -> None: ...
+    pack_routed_experts: bool
+    def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., structured_outputs: _Optional[_Union[StructuredOutputs, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., detokenize: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., include_stop_str_in_output: _Optional[bool] = ..., thinking_token_budget: _Optional[int] = ..., return_sampling_mask: _Optional[bool] = ..., return_untruncated_logprobs: _Optional[bool] = ..., return_routed_experts: _Optional[bool] = ..., pack_routed_experts: _Optional[bool] = ...) -> None: ...
 
 class StructuredOutputs(_message.Message):
     __slots__ = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
@@ -326,7 +328,7 @@ class ImagePlace(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., grid_thw: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "versions", "finish_reason", "stop_token_id", "stop_text", "text", "top_logprobs", "message_json", "untruncated_logprobs", "sampling_mask", "routed_experts")
+    __slots__ = ("token_ids", "logprobs", "versions", "finish_reason", "stop_token_id", "stop_text", "text", "top_logprobs", "message_json", "untruncated_logprobs", "sampling_mask", "routed_experts", "packed_experts")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -339,6 +341,7 @@ class Sample(_message.Message):
     UNTRUNCATED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     versions: _containers.RepeatedCompositeFieldContainer[VersionSpan]
@@ -351,7 +354,16 @@ class Sample(_message.Message):
     untruncated_logprobs: _containers.RepeatedScalarFieldContainer[float]
     sampling_mask: _containers.RepeatedCompositeFieldContainer[Ids]
     routed_experts: _containers.RepeatedCompositeFieldContainer[Routing]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[_Union[VersionSpan, _Mapping]]] = ..., finish_reason: _Optional[str] = ..., stop_token_id: _Optional[int] = ..., stop_text: _Optional[str] = ..., text: _Optional[str] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., message_json: _Optional[str] = ..., untruncated_logprobs: _Optional[_Iterable[float]] = ..., sampling_mask: _Optional[_Iterable[_Union[Ids, _Mapping]]] = ..., routed_experts: _Optional[_Iterable[_Union[Routing, _Mapping]]] = ...) -> None: ...
+    packed_experts: PackedExperts
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[_Union[VersionSpan, _Mapping]]] = ..., finish_reason: _Optional[str] = ..., stop_token_id: _Optional[int] = ..., stop_text: _Optional[str] = ..., text: _Optional[str] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., message_json: _Optional[str] = ..., untruncated_logprobs: _Optional[_Iterable[float]] = ..., sampling_mask: _Optional[_Iterable[_Union[Ids, _Mapping]]] = ..., routed_experts: _Optional[_Iterable[_Union[Routing, _Mapping]]] = ..., packed_experts: _Optional[_Union[PackedExperts, _Mapping]] = ...) -> None: ...
+
+class PackedExperts(_message.Message):
+    __slots__ = ("shape", "base64")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    BASE64_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    base64: str
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., base64: _Optional[str] = ...) -> None: ...
 
 class Ids(_message.Message):
     __slots__ = ("ids",)
@@ -759,7 +771,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_adapter_bytes: _Optional[int] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag", "updating_to", "engine", "phase", "tokens_per_second", "cache_hits", "cache_used")
+    __slots__ = ("id", "state", "node", "pid", "running_samples", "generated_tokens", "loaded_versions", "error", "version_lag", "updating_to", "engine", "phase", "tokens_per_second", "cache_hits", "cache_used", "cache_wanted")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -775,6 +787,7 @@ class ReplicaStatus(_message.Message):
     TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     CACHE_USED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_WANTED_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     node: str
@@ -790,21 +803,26 @@ class ReplicaStatus(_message.Message):
     tokens_per_second: float
     cache_hits: float
     cache_used: float
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ..., phase: _Optional[str] = ..., tokens_per_second: _Optional[float] = ..., cache_hits: _Optional[float] = ..., cache_used: _Optional[float] = ...) -> None: ...
+    cache_wanted: float
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ..., phase: _Optional[str] = ..., tokens_per_second: _Optional[float] = ..., cache_hits: _Optional[float] = ..., cache_used: _Optional[float] = ..., cache_wanted: _Optional[float] = ...) -> None: ...
 
 class EngineBuild(_message.Message):
-    __slots__ = ("vllm", "tuned", "kernels", "warnings", "multi_step")
+    __slots__ = ("vllm", "tuned", "kernels", "warnings", "multi_step", "cache_tokens", "cache_tokens_per_sample")
     VLLM_FIELD_NUMBER: _ClassVar[int]
     TUNED_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     MULTI_STEP_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_PER_SAMPLE_FIELD_NUMBER: _ClassVar[int]
     vllm: str
     tuned: bool
     kernels: _containers.RepeatedScalarFieldContainer[str]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     multi_step: bool
-    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., kernels: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., multi_step: _Optional[bool] = ...) -> None: ...
+    cache_tokens: int
+    cache_tokens_per_sample: int
+    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., kernels: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., multi_step: _Optional[bool] = ..., cache_tokens: _Optional[int] = ..., cache_tokens_per_sample: _Optional[int] = ...) -> None: ...
 
 class OpenEpisodeRequest(_message.Message):
     __slots__ = ("policy", "sampling", "on_update", "seconds", "group", "metadata_json", "priority", "keep_reasoning", "chat_template_kwargs_json")

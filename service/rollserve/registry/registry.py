@@ -4,6 +4,7 @@ It holds nothing that it cannot rebuild from the store and from their next repor
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -137,7 +138,8 @@ class Registry:
         )
         reserved = sum(each.replicas for each in self._holds.current(holds.Reservation))
         # Nothing can be checked or pushed until one replica has described the model.
-        floor = max(reserved, 0 if self._record else 1)
+        for_episodes = math.ceil(sum(e.cache_wanted for e in self._members.replicas.values()))
+        floor = max(reserved, for_episodes, 0 if self._record else 1)
         wanted = self._scaler.decide(rules, present, self._leases.take_peak_samples(), floor)
         if self._scale is None or wanted != self._scale.wanted_replicas:
             logs.tell("scaling", present=present, wanted=wanted, samples=self._leases.samples)

@@ -17,6 +17,7 @@ from prometheus_client.core import Metric
 from rollserve import logs
 from rollserve.core.columns import Columns
 from rollserve.core.jobs import (
+    Awaited,
     Chunk,
     ChunkBatch,
     GroupJob,
@@ -33,6 +34,7 @@ from rollserve.core.updates import WeightState
 from rollserve.errors import EngineDiedError, ReplicaLostError
 from rollserve.replica.activity import Activity
 from rollserve.replica.backend import Backend
+from rollserve.replica.cache_room import CacheRoom, Turn
 from rollserve.replica.queue_order import QueueOrder
 from rollserve.replica.slots import Slots
 from rollserve.replica.stopwatch import Stopwatch
@@ -44,6 +46,8 @@ _LIVE_SECONDS, _LIVE_MESSAGES_PER_SECOND = 0.02, 800
 
 
 class RunningGroup:
+    turn: Turn
+
     def __init__(self, job: GroupJob) -> None:
         self.job = job
         self.outbox: dict[int, Chunk] = {}
@@ -53,7 +57,8 @@ class RunningGroup:
         """By sample, the most tokens that it may yet get."""
         self.unstarted: dict[int, asyncio.Task[None]] = {}
         self.waiting: asyncio.Task[None] | None = None
-        """The whole group's task, until its version is loaded."""
+        """The whole group's task, until it has room in the cache and its version is loaded."""
+        self.awaits: Awaited = "cache"
 
     def tokens_left(self) -> int:
         return max(self.unfinished.values(), default=0)
@@ -61,6 +66,7 @@ class RunningGroup:
     def put(self, chunk: Chunk) -> None:
         self.unstarted.pop(chunk.index, None)
         self.stopwatch.note_chunk(chunk)
+        self.turn.note(chunk.index, chunk.columns.token_ids, chunk.cached_tokens)
         self.unfinished[chunk.index] -= len(chunk.columns)
         if chunk.ending is not None:
             del self.unfinished[chunk.index]
@@ -88,6 +94,7 @@ class GroupRunner:
         self.generated_tokens = 0
         self._groups: set[RunningGroup] = set()
         self._order = QueueOrder()
+        self._room = CacheRoom(backend.build.cache_tokens, backend.build.cache_tokens_per_sample)
         self._activity = Activity()
         self._newest: list[VersionId] = []
         self._pause = PauseNotice()
@@ -117,6 +124,7 @@ class GroupRunner:
         status.running_samples = self.running_samples
         status.generated_tokens = self.generated_tokens
         status.loaded_versions = [str(version) for version in self.slots.loaded()]
+        status.cache_wanted = self._room.demand()
         self._activity.describe(status)
 
     def obey(self, desired: DesiredState) -> None:
@@ -148,16 +156,14 @@ class GroupRunner:
         if self._leaving:
             group.stop(HandBack.DRAINED)
         self._check(group)
-        awaits_version, began = False, group.stopwatch.received_at
+        told, began = None, time.monotonic()
         self._live_groups += job.terms.live
         try:
             while not (await asyncio.wait([running], timeout=self._send_seconds(job)))[0]:
-                waits = bool(group.waiting) and time.monotonic() - began >= _SEND_SECONDS
-                if group.outbox or awaits_version != waits:
-                    awaits_version = waits
-                    yield ChunkBatch(
-                        self.replica, group.take(), awaits_version, group.stopwatch.read()
-                    )
+                waits = group.waiting and time.monotonic() - began >= _SEND_SECONDS
+                if (awaits := group.awaits if waits else None) != told or group.outbox:
+                    told = awaits
+                    yield ChunkBatch(self.replica, group.take(), awaits, group.stopwatch.read())
             failure = None if running.cancelled() else running.exception()
             last = group.take()
             if failure is None and group.hand_back is not None:
@@ -227,28 +233,33 @@ class GroupRunner:
             group.stop(cause)
 
     async def _run_group(self, group: RunningGroup) -> None:
-        prefix = uuid.uuid4().hex
-        samples = {f"{prefix}-{sample.index}": sample for sample in group.job.samples}
         try:
-            async with self._use(group) as loaded:
-                group.waiting = None
-                group.stopwatch.note_loaded()
-                ranks = self._order.open(group.job)
-                try:
-                    async with asyncio.TaskGroup() as tasks:
-                        for (request_id, sample), rank in zip(samples.items(), ranks, strict=True):
-                            running = self._run_sample(request_id, group, sample, loaded, rank)
-                            group.unstarted[sample.index] = tasks.create_task(running)
-                finally:
-                    self._order.close(group.job)
-                    # vLLM misses a request that is cancelled while it is being added, and the
-                    # version must not be evicted under it.
-                    if group.unfinished:
-                        await self.backend.abort(samples)
+            async with self._room.turn(group.job) as group.turn:
+                group.awaits = "version"
+                group.stopwatch.note_loading()
+                async with self._use(group) as loaded:
+                    group.waiting = None
+                    group.stopwatch.note_loaded()
+                    await self._run_samples(group, loaded)
         except Exception as error:
             if self.backend.dead:
                 raise EngineDiedError("the engine died") from None
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
+
+    async def _run_samples(self, group: RunningGroup, loaded: Any) -> None:
+        prefix, ranks = uuid.uuid4().hex, self._order.open(group.job)
+        samples = {f"{prefix}-{sample.index}": sample for sample in group.job.samples}
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for (request_id, sample), rank in zip(samples.items(), ranks, strict=True):
+                    running = self._run_sample(request_id, group, sample, loaded, rank)
+                    group.unstarted[sample.index] = tasks.create_task(running)
+        finally:
+            self._order.close(group.job)
+            # vLLM misses a request that is cancelled while it is being added, and the version must
+            # not be evicted under it.
+            if group.unfinished:
+                await self.backend.abort(samples)
 
     async def _run_sample(
         self, request_id: str, group: RunningGroup, sample: SampleJob, loaded: Any, rank: int

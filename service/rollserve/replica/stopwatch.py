@@ -8,11 +8,14 @@ from rollserve.core.jobs import Chunk, Spent
 
 class Stopwatch:
     def __init__(self) -> None:
-        self.received_at = time.monotonic()
+        self._loading_at: float | None = None
         self._loaded_at: float | None = None
         self._first_token_at: float | None = None
         self._prefill = 0.0
         self._preemptions: Counter[int] = Counter()
+
+    def note_loading(self) -> None:
+        self._loading_at = time.monotonic()
 
     def note_loaded(self) -> None:
         self._loaded_at = time.monotonic()
@@ -26,6 +29,6 @@ class Stopwatch:
 
     def read(self) -> Spent:
         now = time.monotonic()
-        loading = (self._loaded_at or now) - self.received_at
+        loading = (self._loaded_at or now) - (self._loading_at or now)
         decode = now - (self._first_token_at or now)
         return Spent(loading, self._prefill, decode, self._preemptions.total())

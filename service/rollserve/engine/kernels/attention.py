@@ -12,17 +12,16 @@ import triton.language as tl
 
 from rollserve.engine.kernels import attention_plan
 
-# The queries that a program takes at once: a row has one for each head that shares its KV head.
-_QUERIES = 64
 _TASK_FIELDS = tl.constexpr(attention_plan.TASK_FIELDS)
 _PROGRAMS_PER_CORE = 3
 _JOINED_AT_ONCE = 8
-# From a search on an H100.
-_STEP, _STAGES = 32, 5
+# By the size of a head, from a search on a Hopper: the queries and the positions that a program
+# takes at once, its stages and its warps. A row has a query for each head that shares its KV head.
+_TILES = dict.fromkeys([32, 64, 128, 256], (64, 32, 5, 4)) | {512: (32, 32, 3, 8)}
 
 
 def covers(heads: int, kv_heads: int, head_size: int) -> bool:
-    return heads // kv_heads <= _QUERIES // 2 and head_size in (32, 64, 128, 256)
+    return head_size in _TILES and heads // kv_heads <= _TILES[head_size][0] // 2
 
 
 def reference(
@@ -45,10 +44,17 @@ class DecodeAttention:
     """Keeps the plan at one address, so that a CUDA graph follows whichever was made last."""
 
     def __init__(
-        self, heads: int, kv_heads: int, page: int, most_rows: int, cores: int, device: torch.device
+        self,
+        heads: int,
+        kv_heads: int,
+        size: int,
+        page: int,
+        most_rows: int,
+        cores: int,
+        device: torch.device,
     ) -> None:
         self._page = page
-        self._tile = _QUERIES // (heads // kv_heads)
+        self._tile = _TILES[size][0] // (heads // kv_heads)
         self._wanted = math.ceil(cores * _PROGRAMS_PER_CORE / kv_heads)
         tasks = attention_plan.most_tasks(most_rows, self._wanted) * attention_plan.TASK_FIELDS
         self._sizes = [triton.cdiv(size, 4) * 4 for size in (tasks, most_rows, most_rows + 1)]
@@ -82,7 +88,7 @@ class DecodeAttention:
     ) -> None:
         """`cache` is keys and values by page, place and head. Rows past the plan's get zeros."""
         rows, heads, size = query.shape
-        kv_heads = cache[0].shape[2]
+        kv_heads, (queries, step, stages, warps) = cache[0].shape[2], _TILES[size]
         results = attention_plan.most_results(rows, self._wanted, self._tile)
         means = query.new_empty(results, heads, size, dtype=torch.float32)
         masses = query.new_empty(results, heads, dtype=torch.float32)
@@ -97,9 +103,10 @@ class DecodeAttention:
             size,
             self._page,
             max(16, triton.next_power_of_2(heads // kv_heads)),
-            _QUERIES,
-            _STEP,
-            num_stages=_STAGES,
+            queries,
+            step,
+            num_stages=stages,
+            num_warps=warps,
         )
         joined = means, masses, self._offsets, output, *output.stride()[:2]
         _join[(rows, heads)](*joined, size, _JOINED_AT_ONCE, num_warps=1)

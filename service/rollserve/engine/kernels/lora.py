@@ -78,14 +78,14 @@ def expand(
 
 
 def expand_gated(
-    y: torch.Tensor, low: torch.Tensor, b: torch.Tensor, slots: torch.Tensor
+    y: torch.Tensor, low: torch.Tensor, b: torch.Tensor, slots: torch.Tensor, gelu: bool
 ) -> torch.Tensor:
-    """Adds to both halves of `y`, and gives the first one's SiLU times the second."""
+    """Adds to both halves of `y`, and gives the first one's SiLU or GELU times the second."""
     rows, width = _expanded_rows(y), _EXPANDED_AT_ONCE
     output = y.new_empty(len(y), half := y.shape[1] // 2)
     _expand_gated[(triton.cdiv(half, width), triton.cdiv(len(y), rows))](
         *(y, low, b, slots, output, len(y), y.stride(0), low.stride(0), half),
-        *(b.shape[2], _rank_step(b), rows, width),
+        *(b.shape[2], _rank_step(b), rows, width, gelu),
     )
     return output
 
@@ -237,6 +237,7 @@ def _expand_gated(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
 ):
     rows, present, own = _rows(slots, tokens, ROWS)
     outs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -253,4 +254,6 @@ def _expand_gated(
         gate = _add(gate, low, b, slot, own, outs, half, size, RANK, STEP)
         up = _add(up, low + RANK, up_b, slot, own, outs, half, size, RANK, STEP)
         slot = _next_slot(own, slot)
-    tl.store(output + rows * half + outs, gate * tl.sigmoid(gate) * up, inside)
+    # GELU's approximation with tanh, written with a sigmoid.
+    opening = 1.5957691216 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
+    tl.store(output + rows * half + outs, gate * tl.sigmoid(opening) * up, inside)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from rollserve.engine.kernels import truncation
-from rollserve.engine.kernels.truncation import SETTINGS, TEMPERATURE, find_cuts, is_kept
+from rollserve.engine.kernels.truncation import SETTINGS, TEMPERATURE, is_kept
 
 # Another size would give each seed other tokens.
 _BLOCK = tl.constexpr(4096)
@@ -75,13 +75,12 @@ def sample(
     settings: torch.Tensor,
     seeds: torch.Tensor,
     positions: torch.Tensor,
-    truncates: bool,
+    cuts: torch.Tensor | None,
     likeliest: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Ids and logprobs. Each row has the sampled token's, and then those of the likeliest."""
     rows, vocab = logits.shape
     blocks = triton.cdiv(vocab, _BLOCK.value)
-    cuts = find_cuts(logits, settings) if truncates else None
     sums = logits.new_empty(rows, blocks, 2, dtype=torch.float32)
     ids = logits.new_empty(rows, 1 + likeliest, dtype=torch.int32)
     logprobs = torch.empty_like(ids, dtype=torch.float32)

@@ -39,11 +39,15 @@ def find_cuts(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     return cuts
 
 
-def find_kept(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
-    """Which tokens may be sampled."""
-    cut, last = find_cuts(logits, settings).T[..., None]
-    ids = torch.arange(logits.shape[1], device=logits.device)
-    return ((logits > cut) | ((logits == cut) & (ids <= last))) & (logits > -torch.inf)
+def list_kept(
+    logits: torch.Tensor, cuts: torch.Tensor, rows: torch.Tensor, most: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each of these `rows`, the first `most` ids that may be sampled, and how many may."""
+    ids = logits.new_empty(len(rows), most, dtype=torch.int32)
+    sizes, vocab = ids.new_empty(len(rows)), logits.shape[1]
+    given = logits, cuts, rows, ids, sizes, logits.stride(0), vocab, most
+    _list[(len(rows),)](*given, _BLOCK, num_warps=16)
+    return ids, sizes
 
 
 @triton.jit
@@ -141,3 +145,17 @@ def _find_cut(logits, settings, cuts, stride, vocab, BITS: tl.constexpr, BLOCK: 
         cut, last = _tighter(cut, last, other, other_last)
     tl.store(cuts + 2 * index, cut)
     tl.store(cuts + 2 * index + 1, last.to(tl.float32))
+
+
+@triton.jit
+def _list(logits, cuts, rows, out, sizes, stride, vocab, most, BLOCK: tl.constexpr):
+    row, size = tl.load(rows + tl.program_id(0)), tl.zeros((), tl.int32)
+    cut, last = tl.load(cuts + 2 * row), tl.load(cuts + 2 * row + 1)
+    for start in range(0, vocab, BLOCK):
+        x, ids = _read(logits + row * stride, start, vocab, BLOCK)
+        kept = (is_kept(x, ids, cut, last) & (x != float("-inf"))).to(tl.int32)
+        if tl.sum(kept) > 0:
+            places = size + tl.cumsum(kept) - 1
+            tl.store(out + tl.program_id(0) * most + places, ids, (kept > 0) & (places < most))
+            size += tl.sum(kept)
+    tl.store(sizes + tl.program_id(0), size)

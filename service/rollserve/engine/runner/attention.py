@@ -1,4 +1,4 @@
-"""FlashAttention's back end, with our kernel for the rows of a step that have one new token."""
+"""vLLM's attention back ends, with our kernel for the rows of a step that have one new token."""
 
 import dataclasses
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from vllm.config import CUDAGraphMode
-from vllm.v1.attention.backend import AttentionType
-from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, AttentionType
+from vllm.v1.attention.backends import flash_attn, triton_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from rollserve.engine.kernels import attention
@@ -18,15 +18,17 @@ _WORTH_A_SPLIT_TOKENS = 65_536
 
 
 def register() -> None:
-    register_backend(AttentionBackendEnum.FLASH_ATTN, f"{__name__}.Backend")
+    register_backend(AttentionBackendEnum.FLASH_ATTN, f"{__name__}.FlashBackend")
+    register_backend(AttentionBackendEnum.TRITON_ATTN, f"{__name__}.TritonBackend")
 
 
-class Impl(flash_attn.FlashAttentionImpl):
+class Impl(AttentionImpl):
     @property
     def is_covered(self) -> bool:
         return (
             self.attn_type == AttentionType.DECODER
             and self.sliding_window == (-1, -1)
+            and getattr(self, "chunk_lookback", -1) < 0
             and self.kv_cache_dtype in ("auto", "float16", "bfloat16")
             and self.alibi_slopes is None
             and self.sinks is None
@@ -59,7 +61,7 @@ class Impl(flash_attn.FlashAttentionImpl):
         return output
 
 
-class Builder(flash_attn.FlashAttentionMetadataBuilder):
+class Builder(AttentionMetadataBuilder):
     attend: attention.DecodeAttention | None = None
     """Set where our kernel covers all of this builder's layers."""
     leading_rows = 0
@@ -83,14 +85,26 @@ class Builder(flash_attn.FlashAttentionMetadataBuilder):
         return built
 
 
-class Backend(flash_attn.FlashAttentionBackend):
-    @staticmethod
-    def get_impl_cls() -> type[Impl]:
-        return Impl
+class FlashImpl(Impl, flash_attn.FlashAttentionImpl): ...
 
-    @staticmethod
-    def get_builder_cls() -> type[Builder]:
-        return Builder
+
+class FlashBuilder(Builder, flash_attn.FlashAttentionMetadataBuilder): ...
+
+
+class FlashBackend(flash_attn.FlashAttentionBackend):
+    get_impl_cls = staticmethod(lambda: FlashImpl)
+    get_builder_cls = staticmethod(lambda: FlashBuilder)
+
+
+class TritonImpl(Impl, triton_attn.TritonAttentionImpl): ...
+
+
+class TritonBuilder(Builder, triton_attn.TritonAttentionMetadataBuilder): ...
+
+
+class TritonBackend(triton_attn.TritonAttentionBackend):
+    get_impl_cls = staticmethod(lambda: TritonImpl)
+    get_builder_cls = staticmethod(lambda: TritonBuilder)
 
 
 class SharedPages:
@@ -100,15 +114,21 @@ class SharedPages:
         self._builders: list[tuple[int, Builder]] = []
         self._tables: dict[int, Ints] = {}
         self._ends = np.zeros((len(runner.attn_groups), runner.max_num_reqs), int)
+        self._splits = not runner.model_config.is_mm_prefix_lm  # Its images' places go by row.
         compilation = runner.compilation_config
         # One graph for a whole mixed step could not follow a split that moves.
-        if compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:
+        if (
+            compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+            or runner.dtype.itemsize > 2
+        ):
             return
         for number, groups in enumerate(runner.attn_groups):
             for group in groups:
                 layers = [compilation.static_forward_context[each] for each in group.layer_names]
                 page = runner.block_tables.block_sizes[number]
-                if group.backend is Backend and _are_covered(layers, page, group):
+                if group.backend in (FlashBackend, TritonBackend) and _are_covered(
+                    layers, page, group
+                ):
                     self._cover(runner, number, group.get_metadata_builder(0), layers[0].impl)
 
     def __bool__(self) -> bool:
@@ -123,7 +143,7 @@ class SharedPages:
     def plan(self, slots: Ints, lengths: Ints, beside_prefill: bool = False) -> None:
         """For a step's first rows. Their `lengths` may be too short, but never too long."""
         lengths = lengths.clip(1)
-        if beside_prefill and lengths.sum() < _WORTH_A_SPLIT_TOKENS:
+        if beside_prefill and not (self._splits and lengths.sum() >= _WORTH_A_SPLIT_TOKENS):
             slots = slots[:0]
         for number, builder in self._builders:
             builder.leading_rows = len(slots) if beside_prefill else 0
@@ -140,13 +160,13 @@ class SharedPages:
 
     def _cover(self, runner: Any, number: int, builder: Builder, impl: Impl) -> None:
         cores = torch.cuda.get_device_properties(runner.device).multi_processor_count
-        rows = max(runner.max_num_reqs, runner.compilation_config.max_cudagraph_capture_size or 0)
+        shape = impl.num_heads, impl.num_kv_heads, impl.head_size, builder.block_size
         builder.attend = attention.DecodeAttention(
-            impl.num_heads, impl.num_kv_heads, builder.block_size, rows, cores, runner.device
+            *shape, runner.max_num_reqs, cores, runner.device
         )
         self._builders.append((number, builder))
-        shape = runner.block_tables.block_tables[number].gpu.shape
-        self._tables.setdefault(number, np.zeros(shape, np.int32))
+        table = runner.block_tables.block_tables[number].gpu
+        self._tables.setdefault(number, np.zeros(table.shape, np.int32))
 
 
 def _are_covered(layers: list[Any], page: int, group: Any) -> bool:

@@ -38,7 +38,6 @@ def covers(runner: Any) -> bool:
     ) and not (
         config.speculative_config
         or config.kv_transfer_config
-        or config.aux_output_config.enabled
         or config.model_config.logits_processors
         or config.parallel_config.enable_eplb
         or config.cache_config.use_replayssm
@@ -126,6 +125,8 @@ class Burst:
         torch.add(positions, 1, out=batch.seq_lens[:count])
 
         logits = runner.model.compute_logits(self._forward()[:count])
+        if runner.routes is not None:
+            runner.routes.note_pass(count)
         if self._rows.edits:
             logits = runner.sampler.edit(logits, batch, inputs, positions)
         ids, logprobs = runner.sampler.draw(logits, self._rows, positions)

@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 from vllm.lora import layers
-from vllm.model_executor.layers import linear
+from vllm.model_executor.layers import activation, linear
+from vllm.model_executor.models.gemma3 import Gemma3MLP
+from vllm.model_executor.models.gemma4 import Gemma4MLP
 from vllm.model_executor.models.llama import LlamaMLP
 from vllm.model_executor.models.qwen2 import Qwen2MLP
 from vllm.model_executor.models.qwen2_moe import Qwen2MoeMLP
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from rollserve.engine.kernels import lora
+from rollserve.engine.runner.tools import OPERATORS
 
 # A subclass of these may compute something else.
 _PLAIN_LAYERS = (
@@ -21,8 +24,8 @@ _PLAIN_LAYERS = (
     linear.ReplicatedLinear,
     linear.RowParallelLinear,
 )
-# These give `gate_up_proj`'s output to SiLU and to nothing else.
-_GATED_FORWARDS = (LlamaMLP.forward, Qwen2MLP.forward, Qwen2MoeMLP.forward)
+# These give `gate_up_proj`'s output to `act_fn` and to nothing else.
+_GATED_FORWARDS = [each.forward for each in (Gemma3MLP, Gemma4MLP, LlamaMLP, Qwen2MLP, Qwen2MoeMLP)]
 # With more tokens, the base product leaves none of the GPU free.
 _BESIDE_TOKENS = 512
 
@@ -64,8 +67,10 @@ def _add(low: torch.Tensor, y: torch.Tensor, b: torch.Tensor, step: Step, sizes:
         lora.expand(y, low, b, step[0], sizes)
 
 
-def _add_gated(low: torch.Tensor, y: torch.Tensor, b: torch.Tensor, step: Step) -> torch.Tensor:
-    return lora.expand_gated(y, low, b, step[0])
+def _add_gated(
+    low: torch.Tensor, y: torch.Tensor, b: torch.Tensor, step: Step, gelu: bool
+) -> torch.Tensor:
+    return lora.expand_gated(y, low, b, step[0], gelu)
 
 
 def _shrunk_like(x: torch.Tensor, a: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -80,11 +85,10 @@ def _gated_like(low: torch.Tensor, y: torch.Tensor, *_: Any) -> torch.Tensor:
     return y.new_empty(y.shape[0], y.shape[1] // 2)
 
 
-_library = torch.library.Library("rollserve", "FRAGMENT")
-direct_register_custom_op("shrink_lora", _shrink, [], _shrunk_like, _library)
-direct_register_custom_op("shrink_lora_beside", _shrink_beside, [], _both_like, _library)
-direct_register_custom_op("add_lora", _add, ["y"], lambda *_: None, _library)
-direct_register_custom_op("add_lora_gated", _add_gated, [], _gated_like, _library)
+direct_register_custom_op("shrink_lora", _shrink, [], _shrunk_like, OPERATORS)
+direct_register_custom_op("shrink_lora_beside", _shrink_beside, [], _both_like, OPERATORS)
+direct_register_custom_op("add_lora", _add, ["y"], lambda *_: None, OPERATORS)
+direct_register_custom_op("add_lora_gated", _add_gated, [], _gated_like, OPERATORS)
 
 
 class _WithKernels:
@@ -96,7 +100,7 @@ class _WithKernels:
         slots, _, rank, inputs = (like := stock.lora_a_stacked[0]).shape
         padded, sizes = rank + -rank % lora.RANK_MULTIPLE, list(stock.output_slices)
         self.lora_config, self.output_slices = stock.lora_config, stock.output_slices
-        self.step, self.gated = step, False
+        self.step, self.gated, self.gelu = step, False, False
         self.all_a = like.new_zeros(slots, len(sizes) * padded, inputs)
         self.all_b = like.new_zeros(slots, sum(sizes), padded)
         self.lora_a_stacked = self.all_a[:, None].split(padded, 2)
@@ -115,7 +119,7 @@ class _WithKernels:
             low = ops.shrink_lora(flat, self.all_a, self.step)
             y = base.quant_method.apply(base, flat, bias)
         if self.gated:
-            y = ops.add_lora_gated(low, y, self.all_b, self.step)
+            y = ops.add_lora_gated(low, y, self.all_b, self.step, self.gelu)
         else:
             ops.add_lora(low, y, self.all_b, self.step, list(self.output_slices))
         return y.view(*x.shape[:-1], -1)
@@ -153,7 +157,10 @@ def with_kernels(stock: Any, slots: torch.Tensor, active: torch.Tensor) -> Any:
 def fuse_activations(model: Any) -> None:
     for module in model.modules():
         if type(module).forward in _GATED_FORWARDS and type(module.gate_up_proj) is MergedColumn:
-            module.gate_up_proj.gated, module.act_fn = True, torch.nn.Identity()
+            gelu = getattr(module.act_fn, "approximate", None) == "tanh"
+            if gelu or type(module.act_fn) is activation.SiluAndMul:
+                module.gate_up_proj.gated, module.gate_up_proj.gelu = True, gelu
+                module.act_fn = torch.nn.Identity()
 
 
 def compile_kernels(ours: list[Any], most_tokens: int) -> None:

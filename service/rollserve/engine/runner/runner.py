@@ -15,7 +15,9 @@ from rollserve.engine.runner.adapters import Adapters, WorkerAdapters
 from rollserve.engine.runner.attention import SharedPages
 from rollserve.engine.runner.drafts import Drafts
 from rollserve.engine.runner.long_lists import LongLists
+from rollserve.engine.runner.masks import Masks
 from rollserve.engine.runner.output import BurstResult, StepOutput
+from rollserve.engine.runner.routes import Routes
 from rollserve.engine.runner.sampler import Sampler
 from rollserve.engine.runner.scoring import Scorer
 from rollserve.engine.runner.tools import Mark
@@ -29,6 +31,7 @@ class ModelRunner(_Stock):
         self.options = Options.of(config)
         self.adapters: Adapters | None = None
         self.drafts: Drafts | None = None
+        self.routes: Routes | None = None
         self._scorer = Scorer(self._logits_of)
         self._plan, self._report, self._ended = StepPlan(), StepReport(), Mark(device)
 
@@ -40,6 +43,7 @@ class ModelRunner(_Stock):
     def kernels(self) -> list[str]:
         running = {
             "attention": self.pages,
+            "delta_rule": any(type(each) is recurrent.DeltaNet for each in self.model.modules()),
             "lora": self.adapters is not None and self.adapters.with_kernels,
             "sampler": self.options.kernels and isinstance(self.sampler, Sampler),
             "drafts": self.takes_bursts and self.drafts,
@@ -65,6 +69,7 @@ class ModelRunner(_Stock):
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         self.pages = SharedPages(self)
+        self.routes = Routes(self) if self.options.routing_replay else None
         if self.cache_config.mamba_cache_mode == "align" and self.speculative_config is None:
             recurrent.skip_idle_copies(self.model_state, self.cache_config.mamba_block_size)
 
@@ -96,6 +101,8 @@ class ModelRunner(_Stock):
 
     def update_requests(self, step: Any) -> None:
         super().update_requests(step)
+        if self.routes is not None:
+            self.routes.begin_step(step)
         slots, running = self.req_states.req_id_to_index, step.scheduled_cached_reqs
         for name, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if blocks is not None:
@@ -128,29 +135,29 @@ class ModelRunner(_Stock):
     def sample(self, hidden: torch.Tensor, batch: Any, *rest: Any) -> Any:
         self._report.scores = self._scorer.score(hidden, batch)
         self._route_logits(batch.idx_mapping_np, np.diff(batch.cu_num_logits_np))
-        sampled = super().sample(hidden, batch, *rest)
-        self._report.masks = getattr(self.sampler, "masks", {})
-        return sampled
+        if self.routes is not None:
+            self.routes.note_pass(batch.num_tokens, batch.logits_indices)
+        return super().sample(hidden, batch, *rest)
 
     @torch.inference_mode()
     def sample_tokens(self, grammars: Any) -> Any:
         plan, self._report = self._plan, StepReport()
-        names, first, result = list(plan.ends), None, None
+        names, batch, first, result = list(plan.ends), None, None, None
+        self.sampler.masks = masks = Masks(self.output_copy_stream)
         if plan.kind is not StepKind.BURST:
             if self.execute_model_state is None:  # The step has failed, which vLLM reports.
                 return None
-            names, first = (
-                self.execute_model_state.input_batch.req_ids,
-                super().sample_tokens(grammars),
-            )
+            batch = self.execute_model_state.input_batch
+            names, first = batch.req_ids, super().sample_tokens(grammars)
         if plan.kind is not StepKind.SINGLE:
             slots = [self.req_states.req_id_to_index[name] for name in names]
             burst = bursts.Burst(self, plan, self.sampler.layout(slots))
             began = Mark(self.device)
             idle_from = began if first is not None else self._ended
             result = BurstResult(list(plan.ends), *burst.run(), idle_from, began)
+        extras = [masks.deliver, *([self.routes.end_step(batch)] if self.routes else [])]
         self._ended = Mark(self.device)
-        return StepOutput(first, result, self._report, self._ended)
+        return StepOutput(first, result, self._report, self._ended, extras)
 
     def _route_logits(self, slots: Any, counts: Any) -> None:
         if self.adapters is not None:

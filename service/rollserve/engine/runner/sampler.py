@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from rollserve.core import limits
 from rollserve.engine.kernels import sampling, truncation
 from rollserve.engine.messages import Ask
+from rollserve.engine.runner.masks import Masks
 from rollserve.engine.runner.tools import to_device
 
 # vLLM's biases, penalties and bad words come before any processors of the user's.
@@ -33,6 +34,8 @@ class Rows(NamedTuple):
     seeds: torch.Tensor
     truncates: bool
     edits: bool
+    masked: Any
+    """The rows that ask for their sampling mask."""
     layout: Layout
 
 
@@ -50,8 +53,8 @@ class Sampler(sampler.Sampler):
             custom_logits_processors=self._custom,
         )
         self._edits, self._masks, self._untruncated = np.zeros((3, runner.max_num_reqs), bool)
-        self.masks: dict[str, Any] = {}
-        """Those of the last of vLLM's own steps."""
+        self.masks = Masks(runner.output_copy_stream)
+        """The runner puts new ones here for each step."""
         if uses_kernels:
             self._compile_kernels(runner.vocab_size, runner.dtype)
 
@@ -74,7 +77,6 @@ class Sampler(sampler.Sampler):
         if rows.edits:
             logits = self.edit(logits, batch, batch.input_ids[last], positions)
         ids, logprobs = self.draw(logits, rows, positions)
-        self.masks = self._find_masks(logits, rows, batch)
         counts = get_num_sampled_and_rejected(
             batch.seq_lens.new_ones(batch.num_reqs),
             batch.seq_lens,
@@ -95,12 +97,13 @@ class Sampler(sampler.Sampler):
         states, each = self.sampling_states, slots.repeat(width)
         top_k = states.top_k.np[each] % states.vocab_size
         columns = states.temperature.np[each], states.min_p.np[each], top_k, states.top_p.np[each]
-        settings = np.stack(columns, 1)
+        settings, masked = np.stack(columns, 1), np.flatnonzero(self._masks[each])
         return Rows(
             to_device(settings, torch.float32, self._device),
             to_device(states.seeds.np[each], torch.int64, self._device),
-            bool((settings[:, 1:] != (0, 0, 1)).any()),
+            bool((settings[:, 1:] != (0, 0, 1)).any() or len(masked)),
             bool(self._edits[slots].any()),
+            masked,
             layout,
         )
 
@@ -127,9 +130,15 @@ class Sampler(sampler.Sampler):
         self, logits: torch.Tensor, rows: Rows, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Ids and logprobs, as `rows.layout` has them."""
-        sample = sampling.sample if self._uses_kernels else sampling.reference
-        given = rows.settings, rows.seeds, positions, rows.truncates, rows.layout.likeliest
-        ids, logprobs = sample(logits, *given)
+        given, cuts = (logits, rows.settings, rows.seeds, positions), None
+        if self._uses_kernels:
+            cuts = truncation.find_cuts(logits, rows.settings) if rows.truncates else None
+            ids, logprobs = sampling.sample(*given, cuts, rows.layout.likeliest)
+        else:
+            ids, logprobs = sampling.reference(*given, rows.truncates, rows.layout.likeliest)
+        if len(rows.masked):
+            self.masks.add(rows.masked, *self._list_kept(logits, rows, cuts))
+        self.masks.rows += len(logits)
         if rows.layout.untruncated:
             temperatures = rows.settings[:, :1]
             scaled = logits / temperatures.where(temperatures > 0, 1)
@@ -137,24 +146,18 @@ class Sampler(sampler.Sampler):
             logprobs = torch.cat([logprobs, own], 1)
         return ids, logprobs
 
-    def _find_masks(self, logits: torch.Tensor, rows: Rows, batch: Any) -> dict[str, Any]:
-        """Their sizes vary, so this waits for the device."""
-        if not len(asking := np.flatnonzero(self._masks[batch.idx_mapping_np])):
-            return {}
-        chosen = to_device(asking, torch.int64, self._device)
+    def _list_kept(self, logits: torch.Tensor, rows: Rows, cuts: Any) -> tuple[Any, Any]:
+        chosen, most = to_device(rows.masked, torch.int64, self._device), limits.MASK_IDS
         if self._uses_kernels:
-            kept = truncation.find_kept(logits[chosen], rows.settings[chosen])
-        else:
-            kept = truncation.reference(logits[chosen], rows.settings[chosen]) > -torch.inf
-        kept &= kept.sum(1, keepdim=True) <= limits.MASK_IDS
-        masks = kept.nonzero()[:, 1].int().cpu().split(kept.sum(1).tolist())
-        return {batch.req_ids[row]: own.numpy() for row, own in zip(asking, masks, strict=True)}
+            return truncation.list_kept(logits, cuts, chosen, most)
+        kept = truncation.reference(logits[chosen], rows.settings[chosen]) > -torch.inf
+        return kept.argsort(descending=True, stable=True)[:, :most].int(), kept.sum(1)
 
     def _compile_kernels(self, vocab: int, dtype: torch.dtype) -> None:
         """Each form would otherwise be compiled in the middle of some batch."""
         settings = torch.tensor([[1.0, 0, 0, 1]], device=self._device)
         zero = torch.zeros(1, dtype=torch.int64, device=self._device)
         for kind in (dtype, torch.float32):
-            for truncates in (False, True):
-                logits = torch.zeros(1, vocab, dtype=kind, device=self._device)
-                sampling.sample(logits, settings, zero, zero, truncates)
+            logits = torch.zeros(1, vocab, dtype=kind, device=self._device)
+            for cuts in (None, truncation.find_cuts(logits, settings)):
+                sampling.sample(logits, settings, zero, zero, cuts)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+OPERATORS = torch.library.Library("rollserve", "FRAGMENT")
+
 
 def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Without waiting for the GPU."""

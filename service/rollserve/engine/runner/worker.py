@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 if current_platform.is_cpu():  # Importing it replaces CUDA's streams and events for the rest.
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
@@ -17,7 +18,7 @@ else:
 
 from rollserve.engine import patches
 from rollserve.engine.messages import Options
-from rollserve.engine.runner import attention, modules, reload
+from rollserve.engine.runner import attention, modules, recurrent, reload
 from rollserve.engine.runner.runner import ModelRunner
 from rollserve.engine.runner.stage import Stage
 
@@ -32,6 +33,7 @@ class Worker(StockWorker):
         patches.apply(options.patches, patches.Place.WORKER)
         if options.kernels and not vllm_config.speculative_config:
             attention.register()
+            recurrent.register(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
 
     def init_device(self) -> None:
@@ -48,9 +50,22 @@ class Worker(StockWorker):
         adapters = self.model_runner.adapters
         return {"modules": {}} if adapters is None else modules.describe_layers(adapters)
 
-    def describe_speed(self) -> tuple[list[str], bool]:
-        """Which of our kernels run, and whether bursts do."""
-        return self.model_runner.kernels, self.model_runner.takes_bursts
+    def describe_build(self) -> dict[str, Any]:
+        """Fields of `EngineBuild`."""
+        runner = self.model_runner
+        found = {"kernels": runner.kernels, "multi_step": runner.takes_bursts}
+        specs = [group.kv_cache_spec for group in runner.kv_cache_config.kv_cache_groups]
+        growing = [each for each in specs if isinstance(each, FullAttentionSpec)]
+        if blocks_per_token := sum(1 / each.block_size for each in growing):
+            # Beside its last block, recurrent state takes one for the prefix cache.
+            fixed = sum(
+                1 + (getattr(each, "sliding_window", None) or each.block_size) / each.block_size
+                for each in specs
+                if each not in growing
+            )
+            found["cache_tokens"] = int(runner.kv_cache_config.num_blocks / blocks_per_token)
+            found["cache_tokens_per_sample"] = int(fixed / blocks_per_token)
+        return found
 
     def reserve_stage(self, size: int) -> None:
         self._stage = Stage(self.model_runner.adapters, size)

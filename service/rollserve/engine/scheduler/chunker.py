@@ -42,13 +42,6 @@ class _Unsent:
         self.scores.top_ids.frombytes(piece.ids[:, 1:].tobytes())
         self.scores.top_logprobs.frombytes(piece.logprobs[:, 1:].tobytes())
 
-    def add_experts(self, rows: Any, tokens: int) -> None:
-        """Each token has the row of the position before it. Earlier rows are the prompt's."""
-        rows = rows.astype(np.int16)
-        if not self.started:
-            self.prompt_experts = rows[:-tokens].tobytes()
-        self.columns.experts.frombytes(rows[-tokens:].tobytes())
-
     def empty_into(self, output: EngineCoreOutput) -> EngineCoreOutput:
         output.new_token_ids = self.columns.token_ids.tolist()
         scores = None if self.scores is None else self.scores.pack()
@@ -62,7 +55,7 @@ class _Drawn:
 
     def __init__(self, output: Any) -> None:
         arrays = output.logprobs
-        self._indices, self._masks = output.req_id_to_index, output.rollserve.masks
+        self._indices, self._report = output.req_id_to_index, output.rollserve
         self._first_rows = arrays.cu_num_generated_tokens or range(len(arrays.logprobs))
         self._ids = arrays.logprob_token_ids.astype(np.int32, copy=False)
         self._logprobs = arrays.logprobs.astype(np.float32, copy=False)
@@ -80,8 +73,11 @@ class _Drawn:
         if unsent.ask.untruncated:
             columns.untruncated.frombytes(self._logprobs[start:end, -1].tobytes())
         if unsent.ask.masks:
-            columns.mask_sizes.append(len(mask := self._masks[name]))
-            columns.mask_ids.frombytes(mask.tobytes())
+            for first, last in self._report.mask_spans[start:end]:
+                columns.mask_sizes.append(last - first)
+                columns.mask_ids.frombytes(self._report.mask_ids[first:last].tobytes())
+        if unsent.ask.experts:
+            columns.experts.frombytes(self._report.experts[start:end].astype(np.int16).tobytes())
 
 
 class Chunker:
@@ -111,6 +107,9 @@ class Chunker:
         for name, piece in output.rollserve.scores.items():
             if unsent := self._unsent.get(name):
                 unsent.add_scores(piece)
+        for name, experts in output.rollserve.prompt_experts.items():
+            if (unsent := self._unsent.get(name)) and not unsent.started:
+                unsent.prompt_experts = experts.astype(np.int16).tobytes()
         rest, sampled, indices = {}, output.sampled_token_ids, output.req_id_to_index
         for name, count in positions.items():
             unsent, tokens = self._unsent.get(name), sampled[indices[name]]
@@ -147,9 +146,6 @@ class Chunker:
                 continue
             if tokens and self._drawn is not None:
                 self._drawn.copy_to(unsent, name, tokens)
-            if tokens and unsent.ask.experts:
-                unsent.add_experts(output.routed_experts, len(tokens))
-            output.routed_experts = None
             if output.finished:
                 del self._unsent[name]
             # The first output carries the prompt's scores and the prefill's statistics.

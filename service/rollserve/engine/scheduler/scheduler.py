@@ -35,8 +35,8 @@ class Scheduler(AsyncScheduler):
         self.waiting = PriorityRequestQueue()
         groups, cache = self.kv_cache_config.kv_cache_groups, self.kv_cache_manager
         block = math.gcd(*(group.kv_cache_spec.block_size for group in groups))
-        # Draft models, KV connectors and routing replay have work to do at every step.
-        quiet = not (self.num_spec_tokens or self.connector or self.aux_output_connector)
+        # Draft models and KV connectors have work to do at every step.
+        quiet = not (self.num_spec_tokens or self.connector)
         if quiet:
             cache.allocate_slots = partial(_allocate, cache, cache.allocate_slots, block)
         self._bursts = BurstPlanner(self, block)

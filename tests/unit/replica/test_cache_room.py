@@ -1,0 +1,131 @@
+"""Agents on a pretended engine, in pretended time. Its cache evicts the least recently used."""
+
+import asyncio
+import random
+from array import array
+from collections import OrderedDict
+
+import pytest
+
+from rollserve.core.inputs import ModelInput
+from rollserve.core.jobs import Flow, GroupJob, SampleJob, Terms
+from rollserve.core.requests import Sampling
+from rollserve.replica.cache_room import CacheRoom
+
+CACHE, START, NEW, TOOL = 40_000, 500, 50, 400
+DECODE_SECONDS, PREFILL_TOKENS_PER_SECOND = 0.5, 20_000
+
+
+class JumpingLoop(asyncio.SelectorEventLoop):
+    """Its clock jumps over every wait."""
+
+    def __init__(self):
+        self.now = 0.0
+        super().__init__()
+        select = self._selector.select
+
+        def jump(seconds):
+            self.now += seconds
+            return select(0)
+
+        self._selector.select = jump
+
+    def time(self):
+        return self.now
+
+
+class Engine:
+    def __init__(self, holds_back, seed):
+        self.clock = asyncio.get_running_loop().time
+        self.room = CacheRoom(CACHE * holds_back, 0, self.clock)
+        self.chance, self.computed, self.waits = random.Random(seed), 0, {}
+        self._cached, self._prefill = OrderedDict(), asyncio.Lock()
+
+    def text(self, length):
+        return array("i", self.chance.randbytes(4 * length))
+
+    async def turn(self, history, caller=""):
+        terms, name = Terms(cache_salt=caller, flow=Flow(caller=caller)), history[0]
+        job = GroupJob(terms, ModelInput(history), Sampling(), NEW, [SampleJob(0)])
+        asked_at = self.clock()
+        async with self.room.turn(job) as turn:
+            self.waits.setdefault(caller, []).append(self.clock() - asked_at)
+            async with self._prefill:
+                hits, self._cached[name] = self._cached.pop(name, 0), len(history) + NEW
+                while sum(self._cached.values()) > CACHE:
+                    self._cached.popitem(last=False)
+                self.computed += len(history) - hits
+                await asyncio.sleep((len(history) - hits) / PREFILL_TOKENS_PER_SECOND)
+            await asyncio.sleep(DECODE_SECONDS)
+            turn.note(0, new := self.text(NEW), hits)
+        return history + new + self.text(TOOL)
+
+    async def play(self, turns, tool_seconds, caller=""):
+        history = self.text(START)
+        for _ in range(turns):
+            history = await self.turn(history, caller)
+            await asyncio.sleep(self.chance.expovariate(1 / tool_seconds))
+
+
+def run(work, holds_back=True, seed=0):
+    async def main():
+        await work(engine := Engine(holds_back, seed))
+        engine.seconds = engine.clock()
+        return engine
+
+    with asyncio.Runner(loop_factory=JumpingLoop) as runner:
+        return runner.run(main())
+
+
+def agents(count, turns, tool_seconds):
+    return lambda engine: asyncio.gather(*(engine.play(turns, tool_seconds) for _ in range(count)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_episodes_that_do_not_fit_wait_and_so_compute_little_again(seed):
+    ours, plain = (run(agents(60, 8, 0.2), holds_back, seed) for holds_back in (True, False))
+    needed = 60 * (START + 7 * TOOL)
+    assert ours.computed < 1.8 * needed < 0.5 * plain.computed
+    assert ours.seconds < 0.7 * plain.seconds
+
+
+def test_episodes_that_fit_never_wait():
+    assert max(run(agents(8, 8, 0.2)).waits[""]) == 0
+
+
+def test_a_client_that_waits_for_all_of_each_turn_is_not_held_up():
+    async def in_waves(engine):
+        histories = [engine.text(START) for _ in range(60)]
+        for _ in range(8):
+            histories = await asyncio.gather(*map(engine.turn, histories))
+            await asyncio.sleep(3)
+
+    assert run(in_waves).seconds < 1.15 * run(in_waves, holds_back=False).seconds
+
+
+def test_one_keys_episodes_hold_no_other_keys_back_and_count_for_scaling():
+    async def both(engine):
+        greedy = agents(200, 8, 0.2)(engine)
+        await asyncio.sleep(10)
+        assert engine.room.demand() > 4
+        await engine.play(8, 0.2, "modest")
+        await greedy
+        await asyncio.sleep(60)
+        assert engine.room.demand() == 0
+
+    waits = run(both).waits
+    assert max(waits["modest"]) < 0.1 < 10 < max(waits[""])
+
+
+def test_none_starves_behind_episodes_that_never_end():
+    async def endless(engine):
+        async def agent(history):
+            while True:
+                history = (await engine.turn(history))[: len(history) + NEW]
+
+        older = asyncio.create_task(agent(engine.text(CACHE // 2)))
+        await asyncio.sleep(5)
+        await engine.turn(await engine.turn(engine.text(CACHE // 2)))
+        older.cancel()
+
+    assert max(run(endless).waits[""]) == pytest.approx(300)
