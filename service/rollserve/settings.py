@@ -61,7 +61,7 @@ class Settings(BaseSettings):
     expert_adapters: bool = False
     """Let adapters change a mixture's experts too, which takes GPU memory and time at each step."""
     max_images: Annotated[int, Field(ge=0, le=256)] | None = None
-    """The most images in a prompt. 0 skips the tower. Default: 16 for a tested family, else 0."""
+    """The most images in a prompt. 0 skips the tower. Default: 16 with an image processor."""
     image_hosts: list[str] = []
     """The hosts that images are fetched from. Any other image must be a data: URL."""
     full_weights: bool = False
@@ -69,7 +69,7 @@ class Settings(BaseSettings):
     speculative_config: dict[str, Any] | None = None
     """vLLM's settings for speculative decoding, as a JSON object."""
     self_check: bool = True
-    """Have each replica prove at its start that new weights take effect."""
+    """Have each replica hold its logprobs against transformers' before it serves."""
     async_scheduling: bool = True
     """Let vLLM schedule a step while the last one runs, where it can."""
     tuned: bool = True

@@ -27,8 +27,6 @@ def write_row(name, cells):
     rows = dict(re.findall(r"\| (.*?) \| (.*) \|", table)) | {name: " | ".join(cells)}
     lines = (f"| {each} | {rows.get(each, f' | {NOT_RUN} | | ')} |\n" for each in FAMILIES)
     page.write_text(head + rule + "".join(lines) + "\n" + tail)
-    verified = {re.match("`(.*?)`", each)[1] for each in rows.values() if each.startswith("`")}
-    (ROOT / "service/rollserve/engine/verified.txt").write_text("\n".join(sorted(verified)) + "\n")
 
 
 async def check(family, folder, **options):
@@ -36,12 +34,13 @@ async def check(family, folder, **options):
     assert {kind: gap for kind, gap in found.gaps.items() if not gap < 1} == {}
     assert found.refused == sorted(family.refused)
     assert min(found.damaged) > 1
+    assert found.warnings == []
     return found
 
 
 @pytest.mark.parametrize("name", IN_CI)
-async def test_a_family_in_the_table_is_exact_and_has_no_warning(name, tmp_path):
-    assert (await check(FAMILIES[name], tmp_path)).warnings == []
+async def test_a_family_in_the_table_is_exact(name, tmp_path):
+    await check(FAMILIES[name], tmp_path)
 
 
 @pytest.mark.long

@@ -49,7 +49,6 @@ async def test_hits_and_decoding_on_both_sides_of_a_block_boundary(tmp_path):
                 gaps.append((torch.tensor(sample.logprobs) - wanted).abs().mean())
             return samples
 
-        assert bare.engine.build.warnings == []
         gaps, errors = [], []
         for length in (block - TOKENS // 2, block, block + 1, 2 * block - 1, 2 * block + UNIT + 3):
             first, *siblings = await check(prompt := text(length), 3)

@@ -52,10 +52,21 @@ class BareEngine:
         return found
 
 
+class Shelf(dict):
+    async def read_reference(self, key):
+        return self.get(key)
+
+    async def keep_reference(self, key, data):
+        self[key] = data
+
+
+SHELF = Shelf()
+
+
 async def _start(settings, fetch, slow):
     scheduler = f"tests.support.steady_bursts.{'Slow' * slow}Scheduler"
     with mock.patch.object(config, "SCHEDULER", scheduler):
-        return await Engine.start(settings, locate(settings, None), 0, fetch, print)
+        return await Engine.start(settings, locate(settings, None), 0, fetch, SHELF, print)
 
 
 @asynccontextmanager

@@ -50,13 +50,18 @@ def status(found: Status) -> RenderableType:
         held = f"rank {found.limits.max_lora_rank}, {found.limits.max_loras} versions at once"
         held = "full weights" if found.full_weights else held
         lines.append(f"Limits    {found.limits.max_model_len} tokens, {held}")
-    for engine in {
-        str(each.engine): each.engine for each in found.replicas if each.engine
-    }.values():
+    engines = [each.engine for each in found.replicas if each.engine]
+    engines.sort(key=lambda each: each.agreement.gap if each.agreement else 0)
+    for engine in {str([e.vllm, e.kernels, e.warnings]): e for e in engines}.values():
         path = "tuned" if engine.tuned else "not tuned"
         steps = ", multi-step" if engine.multi_step else ""
         kernels = f", with kernels for {', '.join(engine.kernels)}" if engine.kernels else ""
         lines.append(f"Engine    vLLM {engine.vllm}, {path}{steps}{kernels}")
+        if own := engine.agreement:
+            lines.append(
+                f"Logprobs  {own.gap:.2g} from transformers', with a limit of {own.limit:.2g}, "
+                f"over up to {own.longest_probe} tokens"
+            )
         lines += (f"Warning   {warning}" for warning in engine.warnings)
     if (scale := found.scale) is not None:
         lines.append(

@@ -80,6 +80,8 @@ class SampleJob:
     """The tokens of an earlier attempt, to continue from."""
     seed: int | None = None
     score_prompt: bool = False
+    forced: tuple[int, ...] = ()
+    """For the self-check: the tokens to decode, in place of those that are drawn."""
 
 
 @dataclass(frozen=True, slots=True)

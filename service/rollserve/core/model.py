@@ -63,8 +63,6 @@ class Module(Output):
     """The engine's name for it. Trainers may know one layer by several names."""
     in_features: int
     out_features: int
-    count: int = 1
-    """How many experts it stands for."""
     twin: str | None = None
     """A layer to which the engine has copied this one's weights, so it needs the adapter too."""
     paired_head_size: int | None = None

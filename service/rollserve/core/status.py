@@ -8,6 +8,16 @@ from rollserve.core.schema import Output
 WaitCause = Literal["admission", "pause", "replica", "room", "cache", "version", "prefill"]
 
 
+class Agreement(Output):
+    """Of the self-check's probe that came nearest to its limit."""
+
+    gap: float
+    """The mean distance from the logprobs of transformers in float32, without the largest tenth."""
+    limit: float
+    longest_probe: int
+    """In tokens."""
+
+
 class EngineBuild(Output):
     vllm: str
     """Its version."""
@@ -20,8 +30,9 @@ class EngineBuild(Output):
     """What the KV cache holds. 0 if no layer's cache grows with the context."""
     cache_tokens_per_sample: int = 0
     """What a sample takes of that beside its tokens, for windows and recurrent state."""
+    agreement: Agreement | None = None
     warnings: list[str] = []
-    """Why logprobs may differ from a trainer's, such as a family of models that is unverified."""
+    """What the self-check could not hold against transformers."""
 
 
 class ReplicaStatus(Output):

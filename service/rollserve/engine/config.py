@@ -22,16 +22,20 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from rollserve.core import limits
+from rollserve.core.overrides import override
 from rollserve.engine import families, grammars, patches, processes
 from rollserve.engine.messages import KEY, Options
 from rollserve.errors import StartError
+from rollserve.proof.probes import Subject
 from rollserve.settings import Settings
+from rollserve.weights.checkpoint import Checkpoint
 
 RELEASE = "0.32.0"
 WORKER = "rollserve.engine.runner.worker.Worker"
 SCHEDULER = "rollserve.engine.scheduler.scheduler.Scheduler"
 
-_ROPE = "rope_parameters"
+# The self-check's usual long probe, and the longest that transformers computes in good time.
+_GPU_PROBE_TOKENS, _CPU_PROBE_TOKENS = (1024, 33_000), (128, 1100)
 _CPU_KV_CACHE_BYTES = 2 * 2**30
 # A hybrid's KV blocks hold hundreds of tokens. With this, a group shares its prompt up to the last
 # multiple of it.
@@ -128,7 +132,7 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
     mends = patches.select(families.model_type(folder), on_cpu)
     given = engine_arguments(settings, folder, on_cpu)
     overrides, places = given.get("hf_overrides") or {}, {patches.PATCHES[e].place for e in mends}
-    if patches.Place.CONFIG in places or _ROPE in overrides:
+    if patches.Place.CONFIG in places or "rope" in repr(overrides):
         given["hf_overrides"] = partial(_mend_config, overrides, mends)
     replays = bool(given.pop("enable_return_routed_experts", False))  # Our runner does that.
     _fit_to_model(arguments := AsyncEngineArgs(**given), settings)
@@ -211,19 +215,26 @@ def _mend_config(overrides: dict[str, Any], mends: list[str], config: Any) -> An
     if config.model_type.startswith("dummy_"):
         config.model_type = overrides.get("model_type", config.model_type)
         return config
-    _override(config, overrides)
+    override(config, overrides)
     patches.apply(mends, patches.Place.CONFIG, config)
     return config
 
 
-def _override(config: Any, values: dict[str, Any], inner: bool = False) -> None:
-    """As in vLLM, a dict is merged only within an inner config. But RoPE's always is, or adding
-    YaRN would reset its theta."""
-    for name, value in values.items():
-        known = getattr(config, name, None)
-        if isinstance(value, dict) and hasattr(known, "to_dict"):
-            _override(known, value, inner=True)
-        elif (inner or name == _ROPE) and isinstance(value, dict) and isinstance(known, dict):
-            setattr(config, name, known | value)
-        else:
-            setattr(config, name, value)
+def describe_subject(config: VllmConfig, settings: Settings, checkpoint: Checkpoint) -> Subject:
+    """For the self-check's reference."""
+    model, given = config.model_config, settings.engine_args
+    usual, longest = _CPU_PROBE_TOKENS if current_platform.is_cpu() else _GPU_PROBE_TOKENS
+    sees = families.max_images(settings, checkpoint.folder)
+    return Subject(
+        fingerprint=checkpoint.identity.fingerprint,
+        overrides=given.get("hf_overrides") or {},
+        dtype=str(model.dtype).removeprefix("torch."),
+        fp8=bool(model.quantization) and "mxfp4" not in model.quantization,
+        fp8_cache=config.cache_config.cache_dtype.startswith("fp8"),
+        longest=min(longest, model.max_model_len - 1),
+        usual=usual,
+        adapters=config.lora_config is not None,
+        experts=settings.expert_adapters,
+        images=(given.get("mm_processor_kwargs") or {}) if sees else None,
+        trust_remote_code=settings.trust_remote_code,
+    )

@@ -11,6 +11,7 @@ import vllm
 from prometheus_client.core import Metric
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rollserve import logs
@@ -19,9 +20,10 @@ from rollserve.core.model import ModelCard, ModelRecord
 from rollserve.core.pacing import breathe
 from rollserve.core.requests import Sampling
 from rollserve.core.status import EngineBuild
+from rollserve.core.tasks import spawn
 from rollserve.core.text import StopScanner
 from rollserve.engine import families, metrics
-from rollserve.engine.config import configure
+from rollserve.engine.config import configure, describe_subject
 from rollserve.engine.grammars import Grammars
 from rollserve.engine.images import Images
 from rollserve.engine.loader import Fetch, Loader, sample_base
@@ -29,9 +31,11 @@ from rollserve.engine.messages import Options
 from rollserve.engine.outputs import Outputs, read_chunk
 from rollserve.engine.parsers import Parsers, find_parsers
 from rollserve.engine.reloader import Reloader, describe_weights
-from rollserve.engine.selfcheck import check_full_weights, withdraw_ignored_layers
 from rollserve.engine.translate import engine_prompt, model_input, sampling_params
 from rollserve.errors import BadRequestError, StartError, quote
+from rollserve.proof.check import Check
+from rollserve.proof.probes import Reference
+from rollserve.proof.shelf import Shelf, find_reference
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import Checkpoint
 
@@ -66,6 +70,7 @@ class Engine:
         checkpoint: Checkpoint,
         replica: int,
         fetch: Fetch,
+        shelf: Shelf,
         enter: Callable[[str], None],
     ) -> Self:
         """`enter` is told each phase."""
@@ -73,6 +78,14 @@ class Engine:
         parser_classes = await asyncio.to_thread(find_parsers, settings)
         config = await asyncio.to_thread(configure, settings, checkpoint.folder, replica)
         tensors = describe_weights(config, checkpoint.weights) if settings.full_weights else {}
+        reference = None
+        # vLLM's dummy weights are not the checkpoint's.
+        if settings.self_check and config.load_config.load_format != "dummy":
+            enter("running the model in transformers")
+            subject = describe_subject(config, settings, checkpoint)
+            reference = spawn(find_reference(shelf, checkpoint.folder, subject))
+            if not current_platform.is_cpu():  # The engine then takes all of the GPU's memory.
+                await reference
         enter("loading and compiling the model")
         llm = await asyncio.to_thread(AsyncLLM.from_vllm_config, config)
         enter("checking the engine")
@@ -89,15 +102,12 @@ class Engine:
         await loader.prepare()
         reloader = Reloader(llm, record, checkpoint.weights, settings.hang_timeout_seconds)
         engine = cls(llm, record, build, loader, reloader, Parsers(parser_classes, llm.tokenizer))
-        # vLLM's dummy weights are so small that no change shows.
-        checks = settings.self_check and config.load_config.load_format != "dummy"
-        if checks and tensors:
-            await check_full_weights(record.card, engine.generate, reloader.probe())
-        elif checks and record.modules:
-            picture = await engine._images.probe() if record.card.max_images else None
-            await withdraw_ignored_layers(record, engine.generate, loader.probe, picture)
-        for warning in build.warnings:
-            logs.warn("logprobs may differ", reason=warning)
+        try:
+            if reference is not None:
+                await engine._check(await reference, loader)
+        except BaseException:
+            engine.stop()
+            raise
         return engine
 
     @property
@@ -160,6 +170,20 @@ class Engine:
     def stop(self) -> None:
         self._llm.shutdown()
 
+    async def _check(self, found: Reference | str, loader: Loader) -> None:
+        reference = None if isinstance(found, str) else found
+        if doubt := reference.doubt if reference else found:
+            what = "images are" if reference else "the model is"
+            self.build.warnings.append(f"{what} unchecked, since transformers failed: {doubt}")
+            logs.warn("logprobs may differ", reason=self.build.warnings[-1])
+        decodes = not self._llm.vllm_config.speculative_config
+        await (check := Check(self.generate, self.record, reference, decodes)).base()
+        if self.record.tensors:
+            await check.full_weights(self._reloader.probe())
+        elif self.record.modules:
+            await check.adapters(loader.probe)
+        self.build.agreement = check.agreement
+
     def _check_speculation(self, sampling: Sampling) -> None:
         if self._llm.vllm_config.speculative_config and not sampling.only_scores:
             for name in ("return_sampling_mask", "return_untruncated_logprobs"):
@@ -192,12 +216,7 @@ async def _describe_build(llm: AsyncLLM, settings: Settings) -> EngineBuild:
     found, *_ = await llm.collective_rpc("describe_build")
     if "drafts" in found["kernels"]:
         metrics.count_drafts(llm)
-    return EngineBuild(
-        vllm=vllm.__version__,
-        tuned=settings.tuned,
-        **found,
-        warnings=families.warnings(llm.model_config, settings.expert_adapters),
-    )
+    return EngineBuild(vllm=vllm.__version__, tuned=settings.tuned, **found)
 
 
 def _card(llm: AsyncLLM, checkpoint: Checkpoint, settings: Settings) -> ModelCard:

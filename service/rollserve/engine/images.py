@@ -1,25 +1,19 @@
 """Gives vLLM a prompt's images as pixels in their places, so that it expands no token again."""
 
 import asyncio
-import hashlib
-import io
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakValueDictionary
 
-import PIL.Image
 import torch
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rollserve.core.images import decode_image
-from rollserve.core.inputs import Image, ModelInput
-from rollserve.core.results import ImagePlace
+from rollserve.core.inputs import ModelInput
 from rollserve.errors import BadRequestError, quote
-
-_PROBE_SIDE = 64
 
 
 class Images:
@@ -70,20 +64,6 @@ class Images:
             params.logit_bias = (params.logit_bias or {}) | {self._token_id: -math.inf}
         if current_platform.is_cpu() and self._llm.model_config.is_mm_prefix_lm:
             params.skip_reading_prefix_cache = True  # See patches/cpu.py.
-
-    async def probe(self) -> ModelInput:
-        """A prompt that is a small image."""
-        file = io.BytesIO()
-        PIL.Image.radial_gradient("L").resize((_PROBE_SIDE, _PROBE_SIDE)).save(file, "PNG")
-        made = await asyncio.wrap_future(
-            self._thread.submit(self._process, data := file.getvalue())
-        )
-        ids, (own,) = made["prompt_token_ids"], made["mm_placeholders"]["image"]
-        end = own.offset + own.length
-        place = ImagePlace(start=own.offset, end=end, width=_PROBE_SIDE, height=_PROBE_SIDE)
-        return ModelInput(
-            ModelInput.of(ids).token_ids, (Image(data, hashlib.sha256(data).hexdigest(), place),)
-        )
 
     def _process(self, data: bytes) -> Any:
         processor, image = self._llm.renderer.get_mm_processor(), decode_image(data)

@@ -16,8 +16,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from rollserve.core.model import FrozenTensor, ModelRecord
 from rollserve.core.policies import VersionId
 from rollserve.engine.plain_adapter import DTYPE_CODES, write_plain_adapter
-from rollserve.engine.selfcheck import PROBE_CONFIG
 from rollserve.errors import RollserveError
+from rollserve.proof.probes import ADAPTER_CONFIG
 from rollserve.weights import adapters, frozen
 from rollserve.weights.tensors import TensorSpec
 
@@ -72,7 +72,7 @@ class Loader:
 
     @asynccontextmanager
     async def probe(self, weights: bytes) -> AsyncIterator[LoRARequest]:
-        adapter = await self._load("probe", PROBE_CONFIG, [weights])
+        adapter = await self._load("probe", ADAPTER_CONFIG, [weights])
         yield adapter
         await self.unload(adapter)
 

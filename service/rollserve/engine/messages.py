@@ -1,5 +1,6 @@
 """What our parts tell each other, inside the messages that vLLM passes between its processes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, Self
@@ -41,6 +42,7 @@ class Ask(NamedTuple):
     score_temperature: float = 1.0
     score_last: int | None = None
     """A last token to score. It is not in the prompt, since vLLM wants room to sample one."""
+    forced: Sequence[int] = ()
 
     @classmethod
     def of(cls, params: Any) -> Self:

@@ -80,6 +80,7 @@ def _ask(job: GroupJob, sample: SampleJob, build: EngineBuild) -> Ask:
         scores=sampling.prompt_logprobs if sample.score_prompt else None,
         score_temperature=1.0 if draws else sampling.temperature or 1.0,
         score_last=job.prompt.token_ids[-1] if _scores_last_apart(job) else None,
+        forced=sample.forced,
     )
 
 

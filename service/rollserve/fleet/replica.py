@@ -165,7 +165,8 @@ class Replica:
         await importing
         from rollserve.engine.engine import Engine
 
-        return await Engine.start(settings, checkpoint, rank, self.source.fetch, self._enter)
+        fetch = self.source.fetch
+        return await Engine.start(settings, checkpoint, rank, fetch, self._registry, self._enter)
 
     def _enter(self, phase: str) -> None:
         self._status.phase = phase

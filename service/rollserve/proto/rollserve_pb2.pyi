@@ -807,7 +807,7 @@ class ReplicaStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., running_samples: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., version_lag: _Optional[int] = ..., updating_to: _Optional[str] = ..., engine: _Optional[_Union[EngineBuild, _Mapping]] = ..., phase: _Optional[str] = ..., tokens_per_second: _Optional[float] = ..., cache_hits: _Optional[float] = ..., cache_used: _Optional[float] = ..., cache_wanted: _Optional[float] = ...) -> None: ...
 
 class EngineBuild(_message.Message):
-    __slots__ = ("vllm", "tuned", "kernels", "warnings", "multi_step", "cache_tokens", "cache_tokens_per_sample")
+    __slots__ = ("vllm", "tuned", "kernels", "warnings", "multi_step", "cache_tokens", "cache_tokens_per_sample", "agreement")
     VLLM_FIELD_NUMBER: _ClassVar[int]
     TUNED_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
@@ -815,6 +815,7 @@ class EngineBuild(_message.Message):
     MULTI_STEP_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_PER_SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    AGREEMENT_FIELD_NUMBER: _ClassVar[int]
     vllm: str
     tuned: bool
     kernels: _containers.RepeatedScalarFieldContainer[str]
@@ -822,7 +823,18 @@ class EngineBuild(_message.Message):
     multi_step: bool
     cache_tokens: int
     cache_tokens_per_sample: int
-    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., kernels: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., multi_step: _Optional[bool] = ..., cache_tokens: _Optional[int] = ..., cache_tokens_per_sample: _Optional[int] = ...) -> None: ...
+    agreement: Agreement
+    def __init__(self, vllm: _Optional[str] = ..., tuned: _Optional[bool] = ..., kernels: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., multi_step: _Optional[bool] = ..., cache_tokens: _Optional[int] = ..., cache_tokens_per_sample: _Optional[int] = ..., agreement: _Optional[_Union[Agreement, _Mapping]] = ...) -> None: ...
+
+class Agreement(_message.Message):
+    __slots__ = ("gap", "limit", "longest_probe")
+    GAP_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_PROBE_FIELD_NUMBER: _ClassVar[int]
+    gap: float
+    limit: float
+    longest_probe: int
+    def __init__(self, gap: _Optional[float] = ..., limit: _Optional[float] = ..., longest_probe: _Optional[int] = ...) -> None: ...
 
 class OpenEpisodeRequest(_message.Message):
     __slots__ = ("policy", "sampling", "on_update", "seconds", "group", "metadata_json", "priority", "keep_reasoning", "chat_template_kwargs_json")

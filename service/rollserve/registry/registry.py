@@ -197,6 +197,12 @@ class Registry:
         self._record = record
         self._changed.send()
 
+    async def read_reference(self, key: str) -> bytes | None:
+        return await asyncio.to_thread(self._store.bucket.read, f"references/{key}.json")
+
+    async def keep_reference(self, key: str, data: bytes) -> None:
+        await asyncio.to_thread(self._store.bucket.replace, f"references/{key}.json", data)
+
     async def report(
         self,
         report: ReplicaStatus,

@@ -56,6 +56,10 @@ def is_for_experts(module: str) -> bool:
     return bool(_MODULE.fullmatch(module))
 
 
+def layer_of(module: str) -> int | None:
+    return int(found["layer"]) if (found := _MODULE.fullmatch(module)) else None
+
+
 def locate(
     module: str, a: TensorSpec, b: TensorSpec, known: dict[int, Experts], config: dict[str, Any]
 ) -> Place:

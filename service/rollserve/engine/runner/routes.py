@@ -71,7 +71,6 @@ class Routes:
         for places, experts, _ in passes:
             self._by_place[places] = experts
         report.experts = np.concatenate([own[rows] for _, own, rows in passes])[order]
-        size = self._tables.kernel_block_sizes[self._group]
         for name, (table, count) in prompts.items():
-            blocks, offsets = np.divmod(np.arange(count), size)
-            report.prompt_experts[name] = self._by_place[table[blocks] * size + offsets]
+            blocks, offsets = np.divmod(np.arange(count), self._blocks.shape[1])
+            report.prompt_experts[name] = self._blocks[table[blocks], offsets]

@@ -36,6 +36,8 @@ class Rows(NamedTuple):
     edits: bool
     masked: Any
     """The rows that ask for their sampling mask."""
+    forced: torch.Tensor | None
+    """In the self-check, the token that each row takes, by its position modulo their number."""
     layout: Layout
 
 
@@ -53,6 +55,7 @@ class Sampler(sampler.Sampler):
             custom_logits_processors=self._custom,
         )
         self._edits, self._masks, self._untruncated = np.zeros((3, runner.max_num_reqs), bool)
+        self._forced: dict[int, Any] = {}
         self.masks = Masks(runner.output_copy_stream)
         """The runner puts new ones here for each step."""
         if uses_kernels:
@@ -62,6 +65,9 @@ class Sampler(sampler.Sampler):
         super().add_request(slot, params)
         ask = Ask.of(params)
         self._masks[slot], self._untruncated[slot] = ask.masks, ask.untruncated
+        self._forced.pop(slot, None)
+        if ask.forced:
+            self._forced[slot] = np.roll(ask.forced, self.req_states.prompt_len.np[slot] - 1)
         self._edits[slot] = bool(
             self._custom
             or self.penalties_state.use_penalty[slot]
@@ -98,12 +104,14 @@ class Sampler(sampler.Sampler):
         top_k = states.top_k.np[each] % states.vocab_size
         columns = states.temperature.np[each], states.min_p.np[each], top_k, states.top_p.np[each]
         settings, masked = np.stack(columns, 1), np.flatnonzero(self._masks[each])
+        forced = [self._forced[slot] for slot in each] if slots[0] in self._forced else None
         return Rows(
             to_device(settings, torch.float32, self._device),
             to_device(states.seeds.np[each], torch.int64, self._device),
             bool((settings[:, 1:] != (0, 0, 1)).any() or len(masked)),
             bool(self._edits[slots].any()),
             masked,
+            to_device(np.array(forced), torch.int64, self._device) if forced else None,
             layout,
         )
 
@@ -136,6 +144,9 @@ class Sampler(sampler.Sampler):
             ids, logprobs = sampling.sample(*given, cuts, rows.layout.likeliest)
         else:
             ids, logprobs = sampling.reference(*given, rows.truncates, rows.layout.likeliest)
+        if rows.forced is not None:
+            ids = rows.forced.gather(1, positions[:, None] % rows.forced.shape[1])
+            ids, logprobs = ids.int(), logits.float().log_softmax(1).gather(1, ids)
         if len(rows.masked):
             self.masks.add(rows.masked, *self._list_kept(logits, rows, cuts))
         self.masks.rows += len(logits)

@@ -1,0 +1,1 @@
+"""The self-check: a replica holds its engine against transformers before it serves."""
