@@ -9,10 +9,11 @@ PROTO := rollserve/proto/rollserve.proto
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
 	--python-platform x86_64-manylinux_2_35 pyproject.toml --extra server --extra kube \
 	--extra parquet --extra relay
+GPU_TESTS := gpu-kernels gpu-models learning $(addprefix agreement-,small small-hybrid small-windows)
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
-.PHONY: install demo metadata test test-cluster test-rest test-kernels test-clients test-gpu test-long test-models test-next test-operator chaos lint bench image manifests lock proto
+.PHONY: install demo metadata test test-cluster test-rest test-kernels test-clients test-gpu gpu-kernels gpu-models learning test-long test-models test-next test-operator chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -51,10 +52,19 @@ test-kernels:
 
 test-gpu: install
 	@test $(DEVICE) = gpu || { echo "This needs a GPU"; exit 1; }
-	$(BIN)/pytest -m "" tests/kernels
-	$(BIN)/pytest -m "" $(patsubst %,tests/models/test_%.py,experts full_weights hybrid_cache)
-	$(BIN)/pytest -m long tests/models/test_families.py -k compiled
-	$(BIN)/python -m benchmarks.agreement
+	$(MAKE) --no-print-directory --keep-going --jobs --output-sync $(GPU_TESTS)
+
+gpu-kernels:
+	$(BIN)/pytest -q -m "" -n 2 tests/kernels
+
+gpu-models:
+	$(BIN)/pytest -q -m "" -n 8 -k "not test_a_family_in and not each_tensor" \
+		$(patsubst %,tests/models/test_%.py,experts families full_weights hybrid_cache)
+
+agreement-%:
+	$(BIN)/python -m benchmarks.agreement --jobs 3 --shape $*
+
+learning:
 	$(BIN)/python -m benchmarks.learning
 
 test-clients: install

@@ -292,7 +292,8 @@ def _scan(
 ):
     """A chunk's updates depend on each other linearly, so one triangular solve gives them all."""
     head, row = tl.program_id(1), tl.program_id(2) + _count_decodes(starts, rows)
-    dims, places, half = tl.arange(0, SIZE), tl.arange(0, CHUNK), mixed.dtype.element_ty
+    dims, places = tl.arange(0, SIZE), tl.arange(0, CHUNK)
+    half: tl.constexpr = mixed.dtype.element_ty
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     start, count = _span(starts, rows, row)
     while count > 1:
