@@ -17,7 +17,7 @@ _PROGRAMS_PER_CORE = 3
 _JOINED_AT_ONCE = 8
 # By the size of a head, from a search on a Hopper: the queries and the positions that a program
 # takes at once, its stages and its warps. A row has a query for each head that shares its KV head.
-_TILES = dict.fromkeys([32, 64, 128, 256], (64, 32, 5, 4)) | {512: (32, 32, 3, 8)}
+_TILES = dict.fromkeys([32, 64, 128, 256], (64, 32, 5, 4)) | {512: (32, 32, 2, 4)}
 
 
 def covers(heads: int, kv_heads: int, head_size: int) -> bool:

@@ -24,8 +24,8 @@ _EXTRA_ROWS = tl.constexpr(EXTRA_ROWS)
 # How many rows are worked on side by side, in a step that has a prefill.
 _DECODE_LANES, _PREFILL_LANES = 64, 8
 # From a search on an H200.
-_STEP = {"COLUMNS": 32, "num_warps": 2}
-_SCAN = {"COLUMNS": 64, "CHUNK": 64, "num_warps": 4, "num_stages": 2}
+_STEP = {"COLUMNS": 8, "num_warps": 1}
+_SCAN = {"COLUMNS": 64, "CHUNK": 16, "num_warps": 4, "num_stages": 2}
 
 
 class Rows(NamedTuple):
@@ -82,7 +82,7 @@ def attend(
     convolving = *common, pages, inputs, weights.taps, channels, size
     lanes = count if rows.only_decodes else min(count, _DECODE_LANES)
     _convolve[(triton.cdiv(channels, 512), lanes, 1)](*convolving, 1, 512)
-    _step[(size // _STEP["COLUMNS"], heads, lanes)](*common, gates, output, *shape, **_STEP)
+    _step[(2, heads, lanes)](*common, gates, output, *shape, **_STEP)
     if not rows.only_decodes:
         lanes = min(count, _PREFILL_LANES)
         _convolve[(triton.cdiv(channels, 128), lanes, 8)](*convolving, 16, 128)
@@ -229,36 +229,39 @@ def _step(
 ):
     head, row = tl.program_id(1), tl.program_id(2)
     dims, entries = tl.arange(0, SIZE), tl.arange(0, _LOG)
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     token, count = _span(starts, rows, row)
     while count == 1:
         page, logged = tl.load(notes + 2 * row), tl.load(notes + 2 * row + 1)
-        if page > 0:
-            matrix = states + page.to(tl.int64) * state_stride + head * (SIZE + _EXTRA_ROWS) * SIZE
-            places, log = matrix + columns[:, None] * SIZE + dims[None, :], matrix + SIZE * SIZE
-            state, held = tl.load(places, logged >= 0, 0), entries < logged
-            keys = tl.load(log + (_KEYS + entries[:, None]) * SIZE + dims, held[:, None], 0)
+        matrix = states + page.to(tl.int64) * state_stride + head * (SIZE + _EXTRA_ROWS) * SIZE
+        log, held = matrix + SIZE * SIZE, entries < logged
+        keys = tl.load(log + (_KEYS + entries[:, None]) * SIZE + dims, held[:, None], 0)
+        sums = tl.load(log + _SUMS * SIZE + entries, held, 0)
+        q, k, _ = _read(mixed, token, page > 0, dims, dims, HEADS, KEY_HEADS, SIZE)
+        q, k = q.to(tl.float32), k.to(tl.float32)
+        q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * SIZE), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+        decay, beta = _gates(gates, token, page > 0)
+        total, overlap = decay + tl.min(sums), tl.sum(k * q)
+        kept, weights = tl.exp(total), tl.exp(total - sums)
+        by_key, by_query = tl.sum(keys * k, 1) * weights, tl.sum(keys * q, 1) * weights
+        applies = (logged < 0) | (logged == _LOG - 1)
+        first = tl.program_id(0) * COLUMNS
+        for start in range(first, tl.where(page > 0, SIZE, 0), tl.num_programs(0) * COLUMNS):
+            columns = start + tl.arange(0, COLUMNS)
+            places = matrix + columns[:, None] * SIZE + dims[None, :]
+            state = tl.load(places, logged >= 0, 0)
             updates = tl.load(log + (_UPDATES + entries) * SIZE + columns[:, None], held, 0)
-            sums = tl.load(log + _SUMS * SIZE + entries, held, 0)
-            q, k, v = _read(mixed, token, page > 0, dims, columns, HEADS, KEY_HEADS, SIZE)
-            q, k = q.to(tl.float32), k.to(tl.float32)
-            q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * SIZE), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
-            decay, beta = _gates(gates, token, page > 0)
-            total = decay + tl.min(sums)
-            updates *= tl.exp(total - sums)
-            by_key = tl.sum(state * k, 1) * tl.exp(total) + tl.sum(updates * tl.sum(keys * k, 1), 1)
-            found = tl.sum(state * q, 1) * tl.exp(total) + tl.sum(updates * tl.sum(keys * q, 1), 1)
-            update = beta * (v - by_key)
-            found += update * tl.sum(k * q)
+            v = _read(mixed, token, page > 0, dims, columns, HEADS, KEY_HEADS, SIZE)[2]
+            update = beta * (v - tl.sum(state * k, 1) * kept - tl.sum(updates * by_key, 1))
+            found = tl.sum(state * q, 1) * kept + tl.sum(updates * by_query, 1) + update * overlap
             tl.store(output + (token * HEADS + head) * SIZE + columns, found)
-            if (logged < 0) | (logged == _LOG - 1):
+            if applies:
                 state = _apply_log(state, log, logged, dims[None, :], columns[:, None], SIZE)
                 tl.store(places, state * tl.exp(decay) + update[:, None] * k)
             else:
                 tl.store(log + (_UPDATES + logged) * SIZE + columns, update)
-                if tl.program_id(0) == 0:
-                    tl.store(log + (_KEYS + logged) * SIZE + dims, k)
-                    tl.store(log + _SUMS * SIZE + logged, total)
+        if (page > 0) & (first == 0) & ~applies:
+            tl.store(log + (_KEYS + logged) * SIZE + dims, k)
+            tl.store(log + _SUMS * SIZE + logged, total)
         row += tl.num_programs(2)
         token, count = _span(starts, rows, row)
 
