@@ -124,9 +124,9 @@ def test_the_reference_keeps_what_vllm_keeps():
     assert torch.equal(reference(logits, settings).isfinite(), theirs.isfinite())
 
 
-@pytest.mark.parametrize("dtype", cases([torch.float32], [torch.bfloat16]))
+@pytest.mark.parametrize("dtype", cases([torch.bfloat16], [torch.float32]))
 def test_the_kernel_keeps_what_vllm_keeps(dtype):
-    """But for tokens that tie with the last one, which vLLM takes in no set order."""
+    """Of tokens that tie, vLLM keeps all or any. So for it, the lower id is a little likelier."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     settings = torch.tensor([(1, 0, k, p) for k in (1, 7, 500, VOCAB) for p in (0.1, 0.9)])
@@ -137,5 +137,6 @@ def test_the_kernel_keeps_what_vllm_keeps(dtype):
         assert size == kept[row].sum()
         assert ids[:size].tolist() == kept[row].nonzero()[:100, 0].tolist()
     top_k, top_p = settings.T[2:]
-    theirs = apply_top_k_top_p_pytorch(logits.double(), top_k.int(), top_p.double())
-    assert (logits == cuts[:, :1])[kept != theirs.isfinite()].all()
+    untied = logits.double() - 1e-13 * torch.arange(VOCAB, dtype=torch.float64)
+    theirs = apply_top_k_top_p_pytorch(untied, top_k.int(), top_p.double())
+    assert torch.equal(kept, theirs.isfinite())

@@ -80,6 +80,32 @@ async def assert_keeps_old_experts(patch, name, tmp_path):
             pass
 
 
+def test_allow_few_state_blocks():
+    from vllm.config import CompilationConfig
+    from vllm.v1.attention.backend import AttentionCGSupport
+
+    def resolve():
+        cache = SimpleNamespace(has_mamba_layers=True, num_blocks=9)
+        CompilationConfig(cudagraph_mode="FULL").resolve_cudagraph_mode_and_sizes(
+            AttentionCGSupport.ALWAYS, None, kv_cache_config=cache, max_num_reqs=10
+        )
+
+    with pytest.raises(ValueError, match="exceeds available Mamba cache"):
+        resolve()
+    name = "resolve_cudagraph_mode_and_sizes"
+    with mock.patch.object(CompilationConfig, name, getattr(CompilationConfig, name)):
+        patches._call("models:allow_few_state_blocks")
+        resolve()
+
+
+def test_shard_as_the_base():
+    from vllm.lora.layers import ColumnParallelLinearWithLoRA
+
+    layer = SimpleNamespace(is_merged_col_linear=True, output_size=4, tp_rank=0)
+    own = ColumnParallelLinearWithLoRA.slice_lora_b(layer, torch.arange(8)[:, None])
+    assert own.ravel().tolist() == [0, 1, 4, 5]
+
+
 def test_see_whole_images():
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 

@@ -191,6 +191,9 @@ def save_family(family, folder, **outer):
     state = model.state_dict()
     for name in (each for each in state if each.endswith("linear_attn.A_log")):
         state[name].mul_(0.1).sub_(2)  # It would forget all at every token.
+    if "linear_attention" in family.options.get("layer_types", ()):
+        for name in (each for each in state if each.endswith("self_attn.o_proj.weight")):
+            state[name].mul_(2)  # Its gated attention would be too faint to show an adapter.
     if family.model_type == "qwen3_vl_moe":  # As published. transformers reads both, and vLLM one.
         state |= {name: each.mT.contiguous() for name, each in state.items() if ".experts." in name}
     model.save_pretrained(

@@ -137,7 +137,9 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
     replays = bool(given.pop("enable_return_routed_experts", False))  # Our runner does that.
     _fit_to_model(arguments := AsyncEngineArgs(**given), settings)
     kernels, bursts = settings.tuned and _has_kernels(), settings.tuned and settings.drafts
-    options = Options(mends, kernels, bursts, settings.expert_adapters, replays)
+    options = Options(
+        mends, kernels, bursts, settings.expert_adapters, replays, settings.full_weights
+    )
     # This is part of the key of vLLM's cache of compiled models, as it must be.
     arguments.additional_config = arguments.additional_config | {KEY: options._asdict()}
     # The context picks default batch sizes. This one gives those of `vllm serve`.
@@ -183,7 +185,8 @@ def _fit_to_model(arguments: Any, settings: Settings) -> None:
                 "transformers does. Lower it, or give both a RoPE that is the same at every length."
             )
         arguments.max_model_len = exact
-    if model.is_hybrid:
+    kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
+    if model.is_hybrid and kinds != {"full_attention"}:
         arguments.prefix_match_unit = given.get("prefix_match_unit", _HYBRID_PREFIX_TOKENS)
     heads = {
         model.model_arch_config[at].head_size for at in range(model.get_total_num_hidden_layers())
@@ -207,6 +210,15 @@ def _check(config: VllmConfig, settings: Settings) -> None:
         raise StartError(
             "expert_adapters needs a model that is not quantized, or is in MXFP4: vLLM would "
             "give the adapters their inputs without the scales"
+        )
+    if (
+        settings.expert_adapters
+        and config.model_config.quantization
+        and settings.tensor_parallel_size > 1
+    ):
+        raise StartError(
+            "expert_adapters in MXFP4 needs a tensor_parallel_size of 1: vLLM pads each rank's "
+            "share of the experts, and would cut their adapters elsewhere"
         )
 
 

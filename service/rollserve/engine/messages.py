@@ -20,6 +20,7 @@ class Options(NamedTuple):
     bursts: bool
     expert_adapters: bool
     routing_replay: bool
+    full_weights: bool
 
     @classmethod
     def of(cls, config: Any) -> Self:

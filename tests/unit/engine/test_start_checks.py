@@ -4,12 +4,15 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import vllm
 
 from rollserve.engine import config
+from rollserve.engine.runner import reload
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 from tests.support.models import save_model
@@ -47,3 +50,21 @@ print(has_flashinfer())
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert printed.split()[-1] == str(seen)
+
+
+def test_sharded_adapters_on_experts_in_mxfp4_are_refused():
+    given = SimpleNamespace(model_config=SimpleNamespace(quantization="gpt_oss_mxfp4"))
+    config._check(given, Settings(model="m", expert_adapters=True))
+    with pytest.raises(StartError, match="needs a tensor_parallel_size of 1"):
+        config._check(given, Settings(model="m", expert_adapters=True, tensor_parallel_size=2))
+
+
+def test_a_reload_has_room_for_a_whole_layer_of_experts():
+    """Qwen3-235B's, which has 4.8 GB."""
+    with torch.device("meta"):
+        experts = torch.nn.ParameterList(torch.empty(128, n * 1536 // 8, 4096) for n in (2, 1))
+    given = SimpleNamespace(
+        parallel_config=SimpleNamespace(tensor_parallel_size=8),
+        model_config=SimpleNamespace(dtype=torch.bfloat16),
+    )
+    assert 4.8e9 < reload.bytes_in_flight(torch.nn.ModuleList([experts]), given) < 6e9

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import torch
 from vllm.lora import model_manager
-from vllm.lora.layers import MergedColumnParallelLinearWithLoRA
+from vllm.lora.layers import ColumnParallelLinearWithLoRA, MergedColumnParallelLinearWithLoRA
 from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
 
 
@@ -22,6 +23,22 @@ def reach_aliases() -> None:
     """vLLM adapts a layer under one name, and Qwen's shared expert calls its gate by another."""
     find = model_manager.get_supported_lora_modules
     model_manager.get_supported_lora_modules = lambda model: [*find(model), "expert_gate"]
+
+
+def shard_as_the_base() -> None:
+    """vLLM cuts one adapter on a fused layer in two halves for each rank, whatever parts that has.
+
+    Qwen3-Next's `in_proj_qkvz` and `in_proj_ba` have only one.
+    """
+    stock = ColumnParallelLinearWithLoRA.slice_lora_b
+
+    def by_part(self: Any, b: Any) -> Any:
+        if not self.is_merged_col_linear:
+            return stock(self, b)
+        parts = b.split(self.base_layer.output_sizes)
+        return torch.cat([part.chunk(self.tp_size)[self.tp_rank] for part in parts])
+
+    ColumnParallelLinearWithLoRA.slice_lora_b = by_part
 
 
 def split_packed_adapters() -> None:

@@ -5,6 +5,21 @@ from functools import partial
 from typing import Any
 
 
+def allow_few_state_blocks() -> None:
+    """vLLM will not start a hybrid with fewer KV blocks than `max_num_seqs`, 1,024 by default.
+
+    Only its old runner needed those to capture CUDA graphs. See vllm-project/vllm#34094.
+    """
+    from vllm.config import CompilationConfig
+
+    resolve = CompilationConfig.resolve_cudagraph_mode_and_sizes
+
+    def without_count(*args: Any, **kwargs: Any) -> Any:
+        return resolve(*args, **kwargs | {"max_num_reqs": None})
+
+    CompilationConfig.resolve_cudagraph_mode_and_sizes = without_count
+
+
 def keep_mlp_fused() -> None:
     """vLLM takes an adapter on GLM-4's first MLP layer for two, as in Llama."""
     from vllm.model_executor.models.glm4 import Glm4ForCausalLM

@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
-from vllm.model_executor.layers.linear import QKVParallelLinear
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
 _IN_WRAPPER = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(.+)")
 
@@ -36,6 +37,8 @@ def describe_layers(manager: Any) -> dict[str, Any]:
             names = _trainer_names(target, mapper)
             if target.endswith(".kv_b_proj"):
                 refused |= dict.fromkeys(names, "vLLM folds it into attention as it loads")
+            elif _has_copied_rows(parent, name, base):
+                refused |= dict.fromkeys(names, "vLLM copies its one group of state to each rank")
             elif target not in twins.values():
                 twin = twins.get(target) and _trainer_names(twins[target], mapper)[0]
                 own = {"in_features": base.input_size, "out_features": size, "twin": twin}
@@ -48,6 +51,12 @@ def describe_layers(manager: Any) -> dict[str, Any]:
         modules |= dict.fromkeys(_trainer_names(name, mapper), own)
     found = {"modules": modules, "refused": refused, "tower": _tower(manager, mapper)}
     return found | {"experts": manager.experts}
+
+
+def _has_copied_rows(parent: Any, name: str, layer: Any) -> bool:
+    """Mamba 2's first layer is not a merged one only if its groups do not divide among ranks."""
+    is_first = isinstance(parent, MambaMixer2) and name.endswith(".in_proj")
+    return is_first and not isinstance(layer, MergedColumnParallelLinear)
 
 
 def _tower(manager: Any, mapper: Any) -> list[str]:

@@ -112,6 +112,15 @@ def replace_weights(runner: Any, paths: list[str], record: str, scale: float) ->
                 _load(draft, own, config.speculative_config.draft_model_config)
 
 
+def bytes_in_flight(model: Any, config: Any) -> int:
+    """During a reload, each rank holds its largest layer whole, and once more as its own share."""
+    largest = max(
+        sum(e.numel() for e in layer.parameters(recurse=False)) for layer in model.modules()
+    )
+    shares = config.parallel_config.tensor_parallel_size + 1
+    return int(largest * shares * config.model_config.dtype.itemsize + _AHEAD_BYTES)
+
+
 def measure_layers(model: Any) -> dict[str, float]:
     """The sum of the magnitudes in each layer that has a matrix."""
 

@@ -44,6 +44,13 @@ class Worker(StockWorker):
     def _make_model_runner(self) -> ModelRunner:
         return ModelRunner(self.vllm_config, self.device)
 
+    def determine_available_memory(self) -> int:
+        """For the KV cache."""
+        available, runner = int(super().determine_available_memory()), self.model_runner
+        if runner.options.full_weights and not self.cache_config.kv_cache_memory_bytes:
+            return available - reload.bytes_in_flight(runner.get_model(), self.vllm_config)
+        return available
+
     def attach(self, owner_pid: int) -> dict[str, Any]:
         """Ties this process's life to the replica's. Gives the layers that adapters can change."""
         threading.Thread(target=_exit_with, args=[psutil.Process(owner_pid)], daemon=True).start()
