@@ -3,7 +3,7 @@
     rollserve serve --model HuggingFaceTB/SmolLM2-135M-Instruct --max-model-len 256
     python examples/grpo.py
 
-Each step prints the reward, and the largest gap between the trainer's and the sampler's logprobs.
+Each step prints the reward, and the gap between the trainer's and the sampler's logprobs.
 """
 
 import random
@@ -61,7 +61,7 @@ def train(client: rollserve.Client) -> list[float]:
             ignore_eos=True,
             seed=step,
         )
-        rewards, gaps = [], []
+        rewards, own_logprobs = [], []
         for group in groups:
             scores = torch.tensor(
                 [float(reward(sample)) for sample in group.samples], device=model.device
@@ -77,12 +77,12 @@ def train(client: rollserve.Client) -> list[float]:
             )
             (-gains.mean() / len(groups)).backward()
             rewards.append(scores.mean().item())
-            gaps.append((trained - sampled).abs().max().item())
+            own_logprobs.append(trained.detach().ravel())
         optimizer.step()
         optimizer.zero_grad()
         history.append(mean(rewards))
-        figures = f"reward {history[-1]:.3f}  logprob gap {max(gaps):.1e}"
-        print(f"step {step:2}  version {version:2}  {figures}", flush=True)
+        drift = rollserve.drift(rollserve.pack(groups), torch.cat(own_logprobs))
+        print(f"step {step:2}  version {version:2}  reward {history[-1]:.3f}  {drift}", flush=True)
     return history
 
 

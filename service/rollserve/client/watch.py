@@ -5,6 +5,7 @@ through `.data`, so a sample of the values is compared too.
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,13 @@ class Watch:
         self._add(str(path), lambda: (_describe(path), None))
 
     def check(self) -> None:
-        for name, look, (described, sample) in self._watched:
-            described_now, sample_now = look()
-            if described_now != described or not _same(sample_now, sample):
+        now = [look() for _, look, _ in self._watched]
+        before = [each for *_, each in self._watched]
+        # Each comparison waits for the GPU, which may be busy, so first all are made at once.
+        if _same(now, before):
+            return
+        for (name, *_), own, earlier in zip(self._watched, now, before, strict=True):
+            if not _same([own], [earlier]):
                 raise BadRequestError(
                     f"{name} changed while the push was reading it, so nothing was published. "
                     "Leave the weights as they are until the push has ended, or give start_push "
@@ -57,8 +62,16 @@ def _sample(tensor: Any) -> Any:
     )
 
 
-def _same(now: Any, before: Any) -> bool:
-    return bool(now.equal(before) if hasattr(now, "equal") else now == before)
+def _same(now: list[Any], before: list[Any]) -> bool:
+    """Each entry has a description and a sample."""
+    by_device = defaultdict(list)
+    for (described, sample), (earlier, old_sample) in zip(now, before, strict=True):
+        if described != earlier or (isinstance(sample, bytes) and sample != old_sample):
+            return False
+        if hasattr(sample, "device"):
+            by_device[sample.device].append((sample, old_sample))
+    joined = (map(sys.modules["torch"].cat, zip(*e, strict=True)) for e in by_device.values())
+    return all(samples.equal(old_samples) for samples, old_samples in joined)
 
 
 def _describe(path: Path) -> Any:

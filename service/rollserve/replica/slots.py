@@ -101,8 +101,8 @@ class Slots(Generic[A]):
 
     def _assign(self) -> None:
         self._drop_failed()
-        while (version := self._next()) is not None and self._admit(version):
-            pass
+        while self._has_room() and (version := self._next()) is not None:
+            self._admit(version)
         if self._waiting.keys() <= self._slots.keys():
             self._emptying = None
         elif self._emptying not in self._slots.values():
@@ -111,6 +111,10 @@ class Slots(Generic[A]):
         for version in self._waiting.keys() & self._slots.keys():
             if self._slots[version] is not self._emptying:
                 self._admit(version)
+
+    def _has_room(self) -> bool:
+        is_idle = any(slot.loaded and not slot.users for slot in self._slots.values())
+        return is_idle or len(self._slots) < self._capacity
 
     def _next(self) -> VersionId | None:
         holders = ({user.flow.caller for user in slot.users} for slot in self._slots.values())
@@ -122,11 +126,10 @@ class Slots(Generic[A]):
 
         return min((e for e in self._waiting if e not in self._slots), key=place, default=None)
 
-    def _admit(self, version: VersionId) -> bool:
+    def _admit(self, version: VersionId) -> None:
         if (slot := self._claim(version)) is not None:
             for user in self._waiting.pop(version):
                 _enter(slot, user)
-        return slot is not None
 
     def _drop_failed(self) -> None:
         self._slots = {held: slot for held, slot in self._slots.items() if not slot.failed}
