@@ -10,6 +10,7 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 	--python-platform x86_64-manylinux_2_35 pyproject.toml --extra server --extra kube \
 	--extra parquet --extra relay
 GPU_TESTS := gpu-kernels gpu-models learning $(addprefix agreement-,small small-hybrid small-windows)
+THROUGHPUT := $(BIN)/python -m benchmarks.throughput --max-loras 2 --output docs/throughput.json
 IMAGE ?= rollserve
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
 
@@ -58,7 +59,7 @@ gpu-kernels:
 	$(BIN)/pytest -q -m "" -n 2 tests/kernels
 
 gpu-models:
-	$(BIN)/pytest -q -m "" -n 8 -k "not test_a_family_in and not each_tensor" \
+	$(BIN)/pytest -q -m "" -n 8 --tb=short -k "not test_a_family_in and not each_tensor" \
 		$(patsubst %,tests/models/test_%.py,experts families full_weights hybrid_cache)
 
 agreement-%:
@@ -111,7 +112,8 @@ bench: install
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.episodes
 ifeq ($(DEVICE),gpu)
-	$(BIN)/python -m benchmarks.throughput --output docs/throughput.json
+	$(THROUGHPUT) batch agent few steady pushes --kv-cache-gib 11
+	$(THROUGHPUT) half-batch few-agents few --shape qwen3.5-4b
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.reloading

@@ -42,7 +42,7 @@ NARROW, NARROW_IDS = "eight allowed tokens", 8
 # Each arm generates other samples, so equal engines differ by sampling noise.
 NOISE, NOISE_OF_LARGEST = 1.1, 2
 # By shape, so little that the last case overfills it.
-KV_CACHE_GIB = {"small": 1 / 16, "small-hybrid": 1 / 16, "small-windows": 1 / 4}
+KV_CACHE_GIB = {"small": 1 / 16, "small-hybrid": 1 / 16, "small-windows": 1 / 2}
 # One sample at a time, since in bfloat16 the batch changes the last bits.
 REPEATABLE = [
     {"max_tokens": 100, "logprobs": 5, "prompt_logprobs": 2},
@@ -158,6 +158,7 @@ def main(
         settings = {"model": folder / "model", "dtype": dtype, "max_model_len": 4096}
         settings |= {"max_lora_rank": models.RANK, "max_loras": 8}
         engine = models.shared_engine_arguments(KV_CACHE_GIB[shape], quantization)
+        engine |= {"max_num_seqs": 128} if shape == "small-hybrid" else {}  # The peer needs it.
         arms = list(ARMS if shape == "small" else (PEER, OURS))
 
         def run(name: str) -> Outcome:

@@ -12,7 +12,7 @@ import cyclopts
 
 from benchmarks.figures import BEST, OURS
 
-_LEFT, _LONGEST, _BAR, _ROW = 120, 400, 18, 52
+_LEFT, _LONGEST, _BAR, _ROW = 170, 350, 18, 52
 _COLOURS = "#0969da", "#8c959f"
 
 

@@ -28,8 +28,9 @@ class Figures:
         self._values[figure][arm].append(float(value))
         print(f"  {figure}: {arm}: {value:.2f}", flush=True)
         if self._output is not None:
+            kept = json.loads(self._output.read_text())["figures"] if self._output.exists() else {}
             self._output.write_text(
-                json.dumps({"hardware": self._hardware, "figures": self._values})
+                json.dumps({"hardware": self._hardware, "figures": kept | self._values})
             )
 
     def summarize(self) -> None:

@@ -89,7 +89,8 @@ class Server:
                         return
                 time.sleep(0.1)
         log = (self.folder / "output.log").read_text()
-        raise RuntimeError(f"{self.name} did not start:\n{log[-3000:]}")
+        errors = "\n".join(line for line in log.splitlines() if "Error" in line)
+        raise RuntimeError(f"{self.name} did not start:\n{errors[:2000]}\n{log[-1000:]}")
 
     def close(self) -> None:
         with suppress(ProcessLookupError):

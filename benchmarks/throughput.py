@@ -158,7 +158,7 @@ def main(
 ) -> None:
     """The arm `routes` needs a shape with experts, and predictable rows one with its own head.
 
-    Rank 0 turns LoRA off. `output` gets the figures as JSON. The store is in `logs`, which is in
+    Rank 0 turns LoRA off. The figures are added to `output`. The store is in `logs`, which is in
     tmpfs by default.
     """
     arms = {row: own or ["best"] for row, *own in (each.split("+") for each in rows or ROWS)}
@@ -181,6 +181,8 @@ def main(
             "load_format": "dummy",
             "worker_cls": "benchmarks.step_clock.ClockedWorker",
         }
+        if hasattr(config, "linear_num_key_heads"):  # The peer needs a KV block for each.
+            engine["max_num_seqs"] = 512
         seeds = range(rank and 1 + ("pushes" in workloads))
         adapters = [models.random_adapter(config, seed, rank, expert_adapters) for seed in seeds]
         for tensors, _ in adapters * on_gpu:
@@ -225,7 +227,9 @@ def main(
                 pair = [servers[OURS], servers[_PLAIN]]
                 asyncio.run(comparison.with_plain_peer(row, workload, pair))
             else:
-                asyncio.run(comparison.rates(row, workload, [OURS, *arms[row]], servers))
+                asyncio.run(
+                    comparison.rates(f"{shape} {row}", workload, [OURS, *arms[row]], servers)
+                )
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ maxLoraRank: 32
 maxLoras: 8
 # Let adapters change a mixture's experts too, which takes GPU memory and time at each step.
 expertAdapters: false
-# The most images in a prompt. 0 skips the tower. Default: 16 for a tested family, else 0.
+# The most images in a prompt. 0 skips the tower. Default: 16 for a model that can see.
 maxImages: null
 # The hosts that images are fetched from. Any other image must be a data: URL.
 imageHosts: []
@@ -33,7 +33,7 @@ imageHosts: []
 fullWeights: false
 # vLLM's settings for speculative decoding, such as {method: ngram, num_speculative_tokens: 3}.
 speculativeConfig: null
-# Have each replica prove at its start that new weights take effect.
+# Have each replica hold its logprobs against transformers before it serves.
 selfCheck: true
 # Let vLLM schedule a step while the last one runs.
 asyncScheduling: true
