@@ -12,7 +12,14 @@ LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotat
 GPU_TESTS := gpu-kernels gpu-models learning $(addprefix agreement-,small small-hybrid small-windows)
 THROUGHPUT := $(BIN)/python -m benchmarks.throughput --max-loras 2 --output docs/throughput.json
 IMAGE ?= rollserve
+BUILDER ?= $(firstword $(foreach each,docker podman buildah,$(shell command -v $(each))) docker)
+# An image is for GPUs unless the CPU is asked for, whatever this machine has.
+IMAGE_DEVICE := $(if $(filter file,$(origin DEVICE)),gpu,$(DEVICE))
 TAG := $(shell sed -n 's/^  tag: //p' helm/rollserve/values.yaml)
+ifeq ($(IMAGE_DEVICE),cpu)
+TAG := $(TAG:cu126=cpu)
+BASE ?= debian:bookworm-slim
+endif
 
 .PHONY: install demo metadata test test-cluster test-rest test-kernels test-clients test-gpu gpu-kernels gpu-models learning test-long test-models test-next test-operator chaos lint bench image manifests lock proto
 
@@ -122,7 +129,8 @@ endif
 	$(BIN)/python -m benchmarks.chart docs/throughput.json docs/throughput.svg
 
 image:
-	docker build --platform linux/amd64 $(if $(BASE),--build-arg BASE=$(BASE)) --tag $(IMAGE):$(TAG) .
+	$(BUILDER) build --platform linux/amd64 --build-arg DEVICE=$(IMAGE_DEVICE) \
+		$(if $(BASE),--build-arg BASE=$(BASE)) $(BUILD_FLAGS) --tag $(IMAGE):$(TAG) .
 
 manifests: install
 	$(BIN)/python helm/schema.py helm/rollserve/values.schema.json
@@ -132,7 +140,9 @@ lock: | $(BIN)/uv
 	$(LOCK) --group dev --python-version 3.11 --extra cpu \
 		--override requirements/cpu-overrides.txt -o requirements/cpu.txt
 	$(LOCK) --group dev --python-version 3.11 --extra gpu -o requirements/gpu.txt
-	$(LOCK) --extra gpu requirements/image.in --python-version 3.12 -o requirements/image.txt
+	$(LOCK) --extra gpu requirements/image.in --python-version 3.12 -o requirements/image-gpu.txt
+	$(LOCK) --extra cpu requirements/image.in --python-version 3.11 \
+		--override requirements/cpu-overrides.txt -o requirements/image-cpu.txt
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -Iservice --python_out=service --pyi_out=service service/$(PROTO)

@@ -49,6 +49,7 @@ metadata:
     app.kubernetes.io/name: rollserve
     app.kubernetes.io/part-of: rollserve
 data:
+  ray_bootstrap_config.yaml: "{}"
   restart.sh: |
     trap exit TERM
     ray() { while true; do env -u BASH_ENV ray "$@" & wait $!; sleep 2; done; }
@@ -150,10 +151,11 @@ spec:
       env:
         - {name: RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S, value: "3600"}
         - {name: BASH_ENV, value: /autoscaler/restart.sh}
-      volumeMounts: [{name: autoscaler, mountPath: /autoscaler}]
+      volumeMounts: [{name: autoscaler, mountPath: /autoscaler}, {name: tmp, mountPath: /tmp}]
       securityContext:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
+        readOnlyRootFilesystem: true
     authOptions: {mode: token}
     headGroupSpec:
       rayStartParams:
@@ -166,10 +168,10 @@ spec:
             app.kubernetes.io/component: head
             app.kubernetes.io/instance: rollserve
             app.kubernetes.io/part-of: rollserve
-            rollserve/generation: ef590a10d207aee2
+            rollserve/generation: 8ceaabf13d521d40
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
-            rollserve/checksum: 8d86da8229951992
+            rollserve/checksum: bb5bb1b3a77487ee
         spec:
           enableServiceLinks: false
           securityContext:
@@ -187,10 +189,15 @@ spec:
               securityContext:
                 allowPrivilegeEscalation: false
                 capabilities: {drop: [ALL]}
+                readOnlyRootFilesystem: true
               resources: {"limits":{"memory":"16Gi"},"requests":{"cpu":"4","memory":"16Gi"}}
               livenessProbe: {"exec":{"command":["bash","-c","wget --tries 1 -T 10 -q -O /dev/null http://localhost:52365/api/healthz \u0026\u0026 wget --tries 1 -T 10 -q -O /dev/null http://localhost:8265/api/gcs_healthz \u0026\u0026 wget --tries 1 -T 10 -q -O /dev/null http://localhost:44217/metrics || { echo Ray, its dashboard or its autoscaler does not answer; exit 1; }"]},"failureThreshold":18,"periodSeconds":5,"timeoutSeconds":35}
               startupProbe: {"exec":{"command":["bash","-c","wget --tries 1 -T 10 -q -O /dev/null http://localhost:52365/api/healthz \u0026\u0026 wget --tries 1 -T 10 -q -O /dev/null http://localhost:8265/api/gcs_healthz \u0026\u0026 wget --tries 1 -T 10 -q -O /dev/null http://localhost:44217/metrics || { echo Ray, its dashboard or its autoscaler does not answer; exit 1; }"]},"failureThreshold":60,"periodSeconds":5,"timeoutSeconds":35}
               env:
+                - name: ROLLSERVE_ADMIN_KEY_FILE
+                  value: "/built-in-keys/admin-key"
+                - name: ROLLSERVE_API_KEY_FILE
+                  value: "/built-in-keys/api-key"
                 - name: ROLLSERVE_ASYNC_SCHEDULING
                   value: "true"
                 - name: ROLLSERVE_AUTH
@@ -251,10 +258,7 @@ spec:
                   value: "false"
                 - name: ROLLSERVE_TUNED
                   value: "true"
-                - name: ROLLSERVE_API_KEY
-                  valueFrom: {secretKeyRef: {name: "rollserve-keys", key: api-key}}
-                - name: ROLLSERVE_ADMIN_KEY
-                  valueFrom: {secretKeyRef: {name: "rollserve-keys", key: admin-key}}
+                - {name: HOME, value: /tmp}
                 - {name: HF_HOME, value: /models}
                 - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
                 - {name: TRITON_CACHE_DIR, value: /compiled/triton}
@@ -279,9 +283,15 @@ spec:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
               volumeMounts:
+                - {name: tmp, mountPath: /tmp}
+                - {name: autoscaler, mountPath: /tmp/ray_bootstrap_config.yaml, subPath: ray_bootstrap_config.yaml}
                 - {name: models, mountPath: /models}
+                - {name: built-in-keys, mountPath: /built-in-keys}
                 - {name: store, mountPath: /store}
           volumes:
+            - {name: tmp, emptyDir: {}}
+            - name: built-in-keys
+              secret: {secretName: "rollserve-keys"}
             - {name: autoscaler, configMap: {name: rollserve-autoscaler, optional: true}}
             - name: models
               persistentVolumeClaim:
@@ -305,9 +315,9 @@ spec:
               app.kubernetes.io/component: gpu
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: ef590a10d207aee2
+              rollserve/generation: 8ceaabf13d521d40
             annotations:
-              rollserve/checksum: 2a521c2492b9ed0f
+              rollserve/checksum: 16405acccf129c03
           spec:
             enableServiceLinks: false
             securityContext:
@@ -319,7 +329,7 @@ spec:
               seccompProfile: {type: RuntimeDefault}
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: 1830
-            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"ef590a10d207aee2"}},"topologyKey":"kubernetes.io/hostname"}]}}
+            affinity: {"podAntiAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":[{"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"gpu","app.kubernetes.io/instance":"rollserve","app.kubernetes.io/part-of":"rollserve","rollserve/generation":"8ceaabf13d521d40"}},"topologyKey":"kubernetes.io/hostname"}]}}
             tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"}]
             containers:
               - name: ray
@@ -328,8 +338,13 @@ spec:
                 securityContext:
                   allowPrivilegeEscalation: false
                   capabilities: {drop: [ALL]}
+                  readOnlyRootFilesystem: true
                 resources: {"limits":{"memory":"256Gi","nvidia.com/gpu":"8"},"requests":{"cpu":"32","memory":"256Gi"}}
                 env:
+                  - name: ROLLSERVE_ADMIN_KEY_FILE
+                    value: "/built-in-keys/admin-key"
+                  - name: ROLLSERVE_API_KEY_FILE
+                    value: "/built-in-keys/api-key"
                   - name: ROLLSERVE_ASYNC_SCHEDULING
                     value: "true"
                   - name: ROLLSERVE_AUTH
@@ -390,10 +405,7 @@ spec:
                     value: "false"
                   - name: ROLLSERVE_TUNED
                     value: "true"
-                  - name: ROLLSERVE_API_KEY
-                    valueFrom: {secretKeyRef: {name: "rollserve-keys", key: api-key}}
-                  - name: ROLLSERVE_ADMIN_KEY
-                    valueFrom: {secretKeyRef: {name: "rollserve-keys", key: admin-key}}
+                  - {name: HOME, value: /tmp}
                   - {name: HF_HOME, value: /models}
                   - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
                   - {name: TRITON_CACHE_DIR, value: /compiled/triton}
@@ -419,9 +431,11 @@ spec:
                   preStop:
                     exec: {command: [python, -m, rollserve.fleet.leaving, "1800"]}
                 volumeMounts:
+                  - {name: tmp, mountPath: /tmp}
                   - {name: models, mountPath: /models}
                   - {name: compiled, mountPath: /compiled}
             volumes:
+              - {name: tmp, emptyDir: {}}
               - name: models
                 persistentVolumeClaim:
                   claimName: "rollserve-models"
@@ -443,9 +457,9 @@ spec:
               app.kubernetes.io/component: ingress
               app.kubernetes.io/instance: rollserve
               app.kubernetes.io/part-of: rollserve
-              rollserve/generation: ef590a10d207aee2
+              rollserve/generation: 8ceaabf13d521d40
             annotations:
-              rollserve/checksum: 8d86da8229951992
+              rollserve/checksum: bb5bb1b3a77487ee
           spec:
             enableServiceLinks: false
             securityContext:
@@ -464,8 +478,13 @@ spec:
                 securityContext:
                   allowPrivilegeEscalation: false
                   capabilities: {drop: [ALL]}
+                  readOnlyRootFilesystem: true
                 resources: {"limits":{"memory":"8Gi"},"requests":{"cpu":"2","memory":"8Gi"}}
                 env:
+                  - name: ROLLSERVE_ADMIN_KEY_FILE
+                    value: "/built-in-keys/admin-key"
+                  - name: ROLLSERVE_API_KEY_FILE
+                    value: "/built-in-keys/api-key"
                   - name: ROLLSERVE_ASYNC_SCHEDULING
                     value: "true"
                   - name: ROLLSERVE_AUTH
@@ -526,10 +545,7 @@ spec:
                     value: "false"
                   - name: ROLLSERVE_TUNED
                     value: "true"
-                  - name: ROLLSERVE_API_KEY
-                    valueFrom: {secretKeyRef: {name: "rollserve-keys", key: api-key}}
-                  - name: ROLLSERVE_ADMIN_KEY
-                    valueFrom: {secretKeyRef: {name: "rollserve-keys", key: admin-key}}
+                  - {name: HOME, value: /tmp}
                   - {name: HF_HOME, value: /models}
                   - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
                   - {name: TRITON_CACHE_DIR, value: /compiled/triton}
@@ -555,8 +571,13 @@ spec:
                   preStop:
                     exec: {command: [python, -m, rollserve.fleet.leaving, "1800"]}
                 volumeMounts:
+                  - {name: tmp, mountPath: /tmp}
                   - {name: models, mountPath: /models}
+                  - {name: built-in-keys, mountPath: /built-in-keys}
             volumes:
+              - {name: tmp, emptyDir: {}}
+              - name: built-in-keys
+                secret: {secretName: "rollserve-keys"}
               - name: models
                 persistentVolumeClaim:
                   claimName: "rollserve-models"

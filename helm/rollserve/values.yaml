@@ -80,10 +80,15 @@ grpcPort: 9000
 dataPort: 9100
 # Check keys.
 auth: true
-# The key that opens sampling. Default: made once, and kept across upgrades.
+# The key that opens sampling. Default: made once, and kept across upgrades. In place.
 apiKey: null
-# The key that opens everything. Default: as for apiKey.
+# The key that opens everything. Default: as for apiKey. In place.
 adminKey: null
+# A file with the API key that `volumes` mounts. Default: that of the release's Secret, which
+# `helm test`, the PodMonitor and `rollserve kube` take in any case.
+apiKeyFile: null
+# The same for the admin key.
+adminKeyFile: null
 # A file of named keys that `volumes` mounts. Or see `namedKeys`.
 keysFile: null
 # Where the JSON log goes. This is the container's output, for `kubectl logs`.
@@ -116,11 +121,14 @@ image:
 # The user and group of every pod. Null leaves them to the platform, as is always done on OpenShift.
 runAsUser: 10001
 
+# Containers can write only to their volumes. /tmp is one, and is their home.
+readOnlyRoot: true
+
 # Kueue's local queue, whose quota the pods then count against.
 queueName: null
 
 # Your own Secret, with the keys `api-key` and `admin-key`. Use it with Argo CD or `helm template`,
-# which cannot look up the made keys and would make new ones each time.
+# which cannot look up the made keys and would make new ones each time. It rotates in place.
 existingSecret: null
 
 # Keys for teams and agents, each with its own rights; see docs/settings.md.
@@ -220,13 +228,13 @@ ingressPods:
 
 # The GPU pods, each with one replica.
 worker:
-  # The resource that stands for a GPU.
+  # The resource that stands for a GPU. With "", replicas run on CPUs; see examples/cpu.yaml.
   gpuResource: nvidia.com/gpu
   # Keep workers on separate nodes. A node's GPUs beyond tensorParallelSize then stay idle: seven of
   # eight with the defaults. Turn it off to fill each node with replicas.
   onePerNode: true
-  # All but the GPUs. Default, for each GPU: 4 cores, 32 GiB, and 20 GiB of disk if each pod
-  # downloads the model.
+  # All but the GPUs. Default, for each GPU: 4 cores, 32 GiB, and 20 GiB of disk for each copy of
+  # the model: one if each pod downloads it, and one with fullWeights.
   resources: {}
   # Where they may run.
   nodeSelector: {}

@@ -32,6 +32,12 @@ _OWNED_ENGINE_ARGS = {
 }
 
 
+def read_key(text: str) -> str:
+    if not (key := text.strip()) or not all("!" <= character <= "~" for character in key):
+        raise ValueError("a key must be printable ASCII without spaces")
+    return key
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="ROLLSERVE_",
@@ -118,6 +124,10 @@ class Settings(BaseSettings):
     """The key that opens sampling. Default: one made and kept for the local CLI and SDK."""
     admin_key: SecretStr | None = None
     """The key that opens everything. Default: as for the API key."""
+    api_key_file: str | None = None
+    """A file that has the API key, in that setting's place. It is read again as it changes."""
+    admin_key_file: str | None = None
+    """The same for the admin key."""
     keys_file: str | None = None
     """A YAML file of further keys, each with a name and rights. It is read again as it changes."""
     log_file: str | None = None
@@ -165,12 +175,7 @@ class Settings(BaseSettings):
     @field_validator("api_key", "admin_key")
     @classmethod
     def _fit_in_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is None:
-            return None
-        text = key.get_secret_value().strip()
-        if not text or not all("!" <= character <= "~" for character in text):
-            raise ValueError("a key must be printable ASCII without spaces")
-        return SecretStr(text)
+        return None if key is None else SecretStr(read_key(key.get_secret_value()))
 
     @field_validator("engine_args")
     @classmethod
@@ -191,6 +196,7 @@ class Settings(BaseSettings):
             raise ValueError("port and grpc_port must differ")
         if self.api_key is not None and self.api_key == self.admin_key:
             raise ValueError("api_key and admin_key must differ")
-        if self.keys_file and not self.auth:
-            raise ValueError("keys_file needs auth")
+        for name in ("api_key_file", "admin_key_file", "keys_file"):
+            if getattr(self, name) and not self.auth:
+                raise ValueError(f"{name} needs auth")
         return self

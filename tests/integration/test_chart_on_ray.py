@@ -1,14 +1,16 @@
 """The rendered chart on a local Ray: one real replica of two ranks, which parses reasoning."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
 
+import rollserve
 from tests.support.chart import EXAMPLES
 from tests.support.models import assert_exact, with_adapter
 from tests.support.ray_cluster import RayCluster
-from tests.support.service import START_SECONDS, openai_client
+from tests.support.service import START_SECONDS, openai_client, wait_for
 
 PROMPTS = [[5, 9, 77], list(range(3, 200))]
 
@@ -52,7 +54,7 @@ def test_reasoning_is_given_apart(cluster, model_folder, tokenizer, stream):
     end, letter = tokenizer.convert_tokens_to_ids(["</think>", "a"])
     # The bias draws the letter first, until its penalty has grown past that.
     own = {"allowed_token_ids": [end, letter], "return_token_ids": True, "logit_bias": {letter: 20}}
-    with openai_client(cluster.url, cluster.environment("head")["ROLLSERVE_API_KEY"]) as client:
+    with openai_client(cluster.url, cluster.keys["api-key"]) as client:
         reply = client.chat.completions.create(
             model=model_folder.name,
             messages=[{"role": "user", "content": "Think."}],
@@ -70,3 +72,18 @@ def test_reasoning_is_given_apart(cluster, model_folder, tokenizer, stream):
     assert content
     for field, text in (("reasoning", reasoning), ("content", content)):
         assert "".join(getattr(each, field, None) or "" for each in messages) == text
+
+
+def test_the_admin_key_rotates_without_a_restart(cluster):
+    def answers(client):
+        with suppress(rollserve.UnauthorizedError):
+            return client.status()
+
+    ingress = cluster.pids("ingress")
+    with cluster.client() as old:
+        cluster.keys["admin-key"] = "rotated"
+        (cluster.folder / "admin-key").write_text("rotated")
+        with cluster.client() as new:
+            wait_for(lambda: answers(new))
+        assert not answers(old)
+    assert cluster.pids("ingress") == ingress

@@ -24,6 +24,7 @@ from tests.support.chart import (
     EXAMPLES,
     ROOT,
     HelmError,
+    built_in_keys,
     environment,
     groups,
     render,
@@ -58,8 +59,8 @@ def test_every_setting_is_a_value_with_the_services_default(monkeypatch):
     different = {name for name, value in found if value != getattr(plain, name)}
     assert different == {
         "host",
-        "api_key",
-        "admin_key",
+        "api_key_file",
+        "admin_key_file",
         "log_file",
         "engine_log_file",
         "store",
@@ -68,8 +69,8 @@ def test_every_setting_is_a_value_with_the_services_default(monkeypatch):
     reaching = {name.removeprefix("ROLLSERVE_").lower() for name in os.environ}
     missing = {to_camel(name) for name in Settings.model_fields.keys() - reaching}
     assert missing == {*IN_PLACE, *(name for name, value in VALUES.items() if value is None)} - {
-        "apiKey",
-        "adminKey",
+        "apiKeyFile",
+        "adminKeyFile",
         "store",
         "existingSecret",
         "queueName",
@@ -87,7 +88,7 @@ def test_users_text_and_large_numbers_arrive_unchanged(monkeypatch):
         "true",
     ]
     assert (found.max_model_len, found.engine_args) == (2_000_000, values["engineArgs"])
-    assert found.admin_key.get_secret_value() == values["adminKey"]
+    assert built_in_keys(render(**values))["admin-key"] == values["adminKey"]
 
 
 def test_the_schema_is_current():
@@ -147,7 +148,9 @@ def test_scaling_changes_in_place_and_a_chart_version_changes_nothing(tmp_path):
     assert service_spec(render(bumped)) == before
 
 
-@pytest.mark.parametrize("change", [{"worker": {"tolerations": []}}, {"adminKey": "rotated"}])
+@pytest.mark.parametrize(
+    "change", [{"worker": {"tolerations": []}}, {"huggingFace": {"token": "new"}}]
+)
 def test_what_kuberay_would_not_pass_on_makes_a_new_cluster(change):
     before, after = (groups(service_spec(render(**each)))["gpu"] for each in ({}, change))
     assert before["template"]["metadata"] != after["template"]["metadata"]
@@ -168,11 +171,13 @@ def test_rays_autoscaler_finds_one_pod_for_each_replica(example):
             for kind, about in kinds.items()
         }
 
+    serves = values.get("head", {}).get("serves", True)
     assert capacity("Replica") == {"headgroup": {0}, "gpu": {1}, "ingress": {0}}
-    assert capacity("Ingress") == {"headgroup": {"head" not in values}, "gpu": {0}, "ingress": {1}}
+    assert capacity("Ingress") == {"headgroup": {serves}, "gpu": {0}, "ingress": {1}}
     assert kinds["gpu"]["max_workers"] >= values["maxReplicas"]
     limits = groups(spec)["gpu"]["template"]["spec"]["containers"][0]["resources"]["limits"]
-    assert limits["nvidia.com/gpu"] == str(values.get("tensorParallelSize", 1))
+    gpus = None if example == "cpu" else str(values.get("tensorParallelSize", 1))
+    assert limits.get("nvidia.com/gpu") == gpus
 
 
 def test_a_new_cluster_starts_a_replica_unless_there_is_no_spare_gpu():
@@ -215,7 +220,7 @@ def test_the_manifests_are_those_of_the_chart(tmp_path):
 def test_the_image_and_the_chart_pin_what_the_package_does():
     project, locked = (
         (ROOT / "pyproject.toml").read_text(),
-        (ROOT / "requirements/image.txt").read_text(),
+        (ROOT / "requirements/image-gpu.txt").read_text(),
     )
     ray, vllm = (
         re.search(rf'"{name}==([\d.]+)"', project)[1] for name in (r"ray\[serve\]", "vllm")
@@ -224,4 +229,6 @@ def test_the_image_and_the_chart_pin_what_the_package_does():
     assert f"ray{ray}" in VALUES["image"]["tag"]
     assert f"\nray=={ray} " in locked
     assert f"\nvllm=={vllm} " in locked
+    assert f"\nvllm-cpu=={vllm} " in (ROOT / "requirements/image-cpu.txt").read_text()
+    assert EXAMPLES["cpu"]["image"]["tag"] == VALUES["image"]["tag"].replace("cu126", "cpu")
     assert f'RELEASE = "{vllm}"' in (ROOT / "service/rollserve/engine/config.py").read_text()

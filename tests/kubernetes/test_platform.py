@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support.chart import HelmError, environment, groups, render, service_spec
+from tests.support.chart import EXAMPLES, HelmError, environment, groups, render, service_spec
 from tests.support.service import wait_for
 
 KINDS = {"head": "head", "worker": "gpu", "ingressPods": "ingress"}
@@ -133,18 +133,47 @@ def test_a_downloaded_model_has_disk_and_every_compiled_kernel_is_cached():
 
     assert requests()["ephemeral-storage"] == "20Gi"
     assert "ephemeral-storage" not in requests(modelCache={"size": "1Ti"})
+    assert requests(fullWeights=True)["ephemeral-storage"] == "40Gi"
+    assert requests(fullWeights=True, modelCache={"size": "1Ti"})["ephemeral-storage"] == "20Gi"
     assert environment(render(), "gpu")["FLASHINFER_WORKSPACE_BASE"].startswith("/compiled/")
 
 
-def test_named_keys_reach_no_gpu_pod():
+@pytest.mark.parametrize("secret", ["teams", "rollserve-keys"])
+def test_keys_reach_no_gpu_pod(secret):
     pods = groups(service_spec(render(namedKeys={"existingSecret": "teams"})))
-    assert {name for name, each in pods.items() if "teams" in str(each)} == {"head", "ingress"}
+    assert {name for name, each in pods.items() if secret in str(each)} == {"head", "ingress"}
+
+
+def test_new_keys_change_no_pod():
+    assert service_spec(render(apiKey="a", adminKey="b")) == service_spec(render())
+
+
+def test_a_root_is_read_only_and_the_home_is_a_volume():
+    def writable(**values):
+        spec = service_spec(render(**values))
+        rays = [each["template"]["spec"]["containers"][0] for each in groups(spec).values()]
+        for each in (containers := [*rays, spec["rayClusterConfig"]["autoscalerOptions"]]):
+            assert [mount["mountPath"] for mount in each["volumeMounts"]].count("/tmp") == 1
+        return {not each["securityContext"]["readOnlyRootFilesystem"] for each in containers}
+
+    assert writable() == writable(volumeMounts=[{"name": "own", "mountPath": "/tmp"}]) == {False}
+    assert writable(readOnlyRoot=False) == {True}
+    assert environment(render(), "head")["HOME"] == "/tmp"
+
+
+def test_the_production_example_has_no_plain_way_in_and_keeps_its_head():
+    made = render(**EXAMPLES["production"])
+    assert made["Service", "rollserve-serve-svc"]["spec"]["type"] == "ClusterIP"
+    assert all(made["Ingress", f"rollserve-{each}"]["spec"]["tls"] for each in ("rest", "grpc"))
+    assert made["PodDisruptionBudget", "rollserve-head"]["spec"]["minAvailable"] == 1
 
 
 def test_redis_can_be_cleaned_up_after_an_uninstall():
     made = render(ray={"redis": {"address": "redis:6379"}}, huggingFace={"token": "a"})
-    ray = groups(service_spec(made))["head"]["template"]["spec"]["containers"][0]
+    head = groups(service_spec(made))["head"]["template"]["spec"]
+    (ray,) = head["containers"]
     secrets = [each["valueFrom"]["secretKeyRef"] for each in ray["env"] if "valueFrom" in each]
-    assert [each["optional"] for each in secrets] == [True] * 3
+    secrets += [each["secret"] for each in head["volumes"] if "secret" in each]
+    assert [each["optional"] for each in secrets] == [True] * 2
     kept = made["ServiceAccount", "rollserve-head"]["metadata"]["annotations"]
     assert kept == {"helm.sh/resource-policy": "keep"}

@@ -17,6 +17,7 @@ import time
 import traceback
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 import httpx
 import psutil
@@ -172,6 +173,9 @@ class Pod:
             volume = self.get("persistentvolumeclaims", claim["claimName"])["spec"]["volumeName"]
             return self._made(self.kubelet.folder / "volumes" / volume)
         files = self.data("configmaps", spec["configMap"]) if "configMap" in spec else {}
+        if secret := spec.get("secret"):
+            data = self.data("secrets", secret | {"name": secret["secretName"]})
+            files = {key: base64.b64decode(value).decode() for key, value in data.items()}
         return self._made(self.folder / "volumes" / name, files)
 
     def data(self, kind, source):
@@ -207,14 +211,17 @@ class Container:
         (root := pod.folder / spec["name"]).mkdir(parents=True)
         mounts = {folder: folder for folder in pod.kubelet.shown}
         mounts |= {
-            each["mountPath"]: pod.volume(each["name"]) for each in spec.get("volumeMounts", [])
+            each["mountPath"]: pod.volume(each["name"]) / each.get("subPath", "")
+            for each in spec.get("volumeMounts", [])
         }
         if pod.spec.get("automountServiceAccountToken", True):
             mounts[_ACCOUNT] = pod.account()
         script = [
             f"cd {root}; mkdir -m 1777 tmp proc home; echo {{}} > home/ray_bootstrap_config.yaml"
         ]
-        script += (f"mkdir -p .{to}; mount --rbind {source} .{to}" for to, source in mounts.items())
+        for to, source in sorted(mounts.items()):
+            make = "touch" if Path(source).is_file() else "mkdir -p"
+            script.append(f"{make} .{to}; mount --rbind {source} .{to}")
         script += [f"mount -t proc proc proc; hostname {pod.name}"]
         command = [self._expand(each) for each in [*spec["command"], *spec.get("args", [])]]
         script += [shlex.join(["exec", "chroot", ".", *self._as_user, *command])]

@@ -45,6 +45,11 @@ def groups(spec):
     return {"head": cluster["headGroupSpec"], **workers}
 
 
+def built_in_keys(rendered):
+    data = rendered["Secret", "rollserve-keys"]["data"]
+    return {name: base64.b64decode(key).decode() for name, key in data.items()}
+
+
 def environment(rendered, group):
     """A pod's variables, as the kubelet would set them."""
     variables = {}

@@ -42,6 +42,9 @@ class RayCluster:
         self._application = application
         self._rendered = chart.render(**self.values)
         self._private = private_environment(self.folder)
+        self.keys = chart.built_in_keys(self._rendered)
+        for name, key in self.keys.items():
+            (self.folder / name).write_text(key)
         self._address, self._dashboard = f"127.0.0.1:{free_port()}", free_port()
 
     def __enter__(self):
@@ -59,9 +62,11 @@ class RayCluster:
             "ROLLSERVE_ENGINE_LOG_FILE": "engine-log",
             "FLASHINFER_WORKSPACE_BASE": "compiled",
         }
+        moved |= {"ROLLSERVE_API_KEY_FILE": "api-key", "ROLLSERVE_ADMIN_KEY_FILE": "admin-key"}
         return (
             self._private
             | chart.environment(self._rendered, group)
+            | {"HOME": self._private["HOME"]}
             | {name: str(self.folder / place) for name, place in moved.items()}
             | {"PYTHONPATH": str(chart.ROOT), "RAY_ADDRESS": self._address, "HF_HUB_OFFLINE": "1"}
             | {"PATH": os.pathsep.join([str(RAY.parent), os.environ["PATH"]])}
@@ -129,8 +134,7 @@ class RayCluster:
 
     def client(self, protocol="rest", kind=rollserve.Client, **options):
         url = self.url if protocol == "rest" else f"grpc://127.0.0.1:{self.values['grpcPort']}"
-        key = self.environment("head")["ROLLSERVE_ADMIN_KEY"]
-        return kind(url, admin_key=key, **{"retry_seconds": 0} | options)
+        return kind(url, admin_key=self.keys["admin-key"], **{"retry_seconds": 0} | options)
 
     def log(self):
         return [json.loads(line) for line in (self.folder / "log").read_text().splitlines()]

@@ -9,11 +9,10 @@ envFrom: [{secretRef: {name: s3-credentials}}]
 existingSecret: rollserve-keys
 huggingFace: {existingSecret: hugging-face}
 modelCache: {existingClaim: models}
-head: {serves: false}
+head: {serves: false, minAvailable: 1}
 worker: {nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}}
 ray:
   redis: {address: "redis:6379", passwordSecret: redis}
-service: {type: LoadBalancer}
 ingress:
   className: nginx
   rest:

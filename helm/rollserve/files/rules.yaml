@@ -48,4 +48,4 @@ groups:
         expr: rollserve_keys_file_damaged{job="JOB"} == 1
         for: 1m
         labels: {severity: critical}
-        annotations: {summary: The file of named keys has a fault. rollserve status names it.}
+        annotations: {summary: A file of keys has a fault. rollserve status names it.}

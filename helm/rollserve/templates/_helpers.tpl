@@ -59,6 +59,7 @@ imagePullSecrets:
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
+  readOnlyRootFilesystem: {{ ne (toString .Values.readOnlyRoot) "false" }}
 {{- end }}
 
 {{/*
@@ -109,7 +110,7 @@ own the worker groups, and Helm 4 may no longer change them. So quantities are w
   {{- fail "without spare GPUs, rollouts wait for the old cluster to go: set capacityTimeoutSeconds at least 600 above longestRolloutSeconds" }}
 {{- end }}
 {{- range list $v.worker.resources.limits $v.worker.resources.requests }}
-  {{- if hasKey (. | default dict) $v.worker.gpuResource }}
+  {{- if hasKey (. | default dict) ($v.worker.gpuResource | default "") }}
     {{- fail "a worker's GPUs follow from tensorParallelSize; take them out of worker.resources" }}
   {{- end }}
 {{- end }}

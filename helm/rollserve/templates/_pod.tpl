@@ -16,6 +16,10 @@
 {{- if ($v.namedKeys).existingSecret }}
 {{- $_ := set $settings "keysFile" "/keys/keys.yaml" }}
 {{- end }}
+{{- if $v.auth }}
+{{- $_ := set $settings "apiKeyFile" ($v.apiKeyFile | default "/built-in-keys/api-key") }}
+{{- $_ := set $settings "adminKeyFile" ($v.adminKeyFile | default "/built-in-keys/admin-key") }}
+{{- end }}
 {{- if not $v.upgrade.spareGpus }}
 {{- $_ := set $settings "minReplicas" $v.minReplicas }}
 {{- end }}
@@ -24,16 +28,12 @@
 {{ include "rollserve.variable" (dict "name" (printf "ROLLSERVE_%s" (snakecase $name | upper)) "value" $value) }}
 {{- end }}
 {{- end }}
-{{- if $v.auth }}
 {{- /* With Redis, KubeRay cleans up in a copy of the head, after Helm has removed the Secrets. */}}
-{{- $secret := include "rollserve.keysSecret" . }}
-{{ include "rollserve.secretVariable" (dict "name" "ROLLSERVE_API_KEY" "optional" $v.ray.redis.address "secret" $secret "key" "api-key") }}
-{{ include "rollserve.secretVariable" (dict "name" "ROLLSERVE_ADMIN_KEY" "optional" $v.ray.redis.address "secret" $secret "key" "admin-key") }}
-{{- end }}
 {{- if or $v.huggingFace.token $v.huggingFace.existingSecret }}
 {{- $secret := $v.huggingFace.existingSecret | default (printf "%s-hugging-face" .Release.Name) }}
 {{ include "rollserve.secretVariable" (dict "name" "HF_TOKEN" "optional" $v.ray.redis.address "secret" $secret "key" "token") }}
 {{- end }}
+- {name: HOME, value: /tmp}
 - {name: HF_HOME, value: /models}
 - {name: VLLM_CACHE_ROOT, value: /compiled/vllm}
 - {name: TRITON_CACHE_DIR, value: /compiled/triton}
@@ -118,9 +118,14 @@ it deploys, or the autoscaler's container. Without either, these have the head r
 {{- $gpu := eq .role "gpu" }}
 {{- $mountsStore := and $head (not $v.store) }}
 {{- $keys := and (not $gpu) ($v.namedKeys).existingSecret }}
+{{- $builtInKeys := and (not $gpu) $v.auth }}
+{{- $mountsTmp := true }}
+{{- range $v.volumeMounts }}
+{{- $mountsTmp = and $mountsTmp (ne (clean .mountPath) "/tmp") }}
+{{- end }}
 {{- $labels := dict "app.kubernetes.io/component" .role "rollserve/generation" .generation }}
-{{- /* KubeRay ignores a change to tolerations, and pods read a Secret only as they start. */}}
-{{- $checksum := list .own.tolerations $v.apiKey $v.adminKey $v.huggingFace.token | toJson | sha256sum | trunc 16 }}
+{{- /* KubeRay ignores a change to tolerations, and pods read a variable only as they start. */}}
+{{- $checksum := list .own.tolerations $v.huggingFace.token | toJson | sha256sum | trunc 16 }}
 {{- $stays := $head | ternary (dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false") dict -}}
 metadata:
   labels: {{- merge $labels (include "rollserve.selector" .root | fromYaml) (.own.labels | default dict) | toYaml | nindent 4 }}
@@ -175,7 +180,16 @@ spec:
           exec: {command: [python, -m, rollserve.fleet.leaving, {{ int $v.longestRolloutSeconds | quote }}]}
       {{- end }}
       volumeMounts:
+        {{- if $mountsTmp }}
+        - {name: tmp, mountPath: /tmp}
+        {{- end }}
+        {{- if $head }}
+        - {name: autoscaler, mountPath: /tmp/ray_bootstrap_config.yaml, subPath: ray_bootstrap_config.yaml}
+        {{- end }}
         - {name: models, mountPath: /models}
+        {{- if $builtInKeys }}
+        - {name: built-in-keys, mountPath: /built-in-keys}
+        {{- end }}
         {{- if $gpu }}
         - {name: compiled, mountPath: /compiled}
         {{- end }}
@@ -192,6 +206,11 @@ spec:
     - {{ include "rollserve.container" . }}
     {{- end }}
   volumes:
+    - {name: tmp, emptyDir: {}}
+    {{- if $builtInKeys }}
+    - name: built-in-keys
+      secret: {secretName: {{ include "rollserve.keysSecret" .root | quote }}{{ if $v.ray.redis.address }}, optional: true{{ end }}}
+    {{- end }}
     {{- if $head }}
     - {name: autoscaler, configMap: {name: {{ $release }}-autoscaler, optional: true}}
     {{- end }}

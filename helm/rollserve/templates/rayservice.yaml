@@ -1,13 +1,17 @@
 {{- include "rollserve.check" . }}
 {{- $v := .Values }}
-{{- $gpus := int $v.tensorParallelSize }}
-{{- $memory := printf "%dGi" (mul 32 $gpus) }}
-{{- $requests := dict "cpu" (mul 4 $gpus) "memory" $memory }}
-{{- if not (or $v.modelCache.size $v.modelCache.existingClaim (hasPrefix "/" $v.model)) }}
-{{- $_ := set $requests "ephemeral-storage" (printf "%dGi" (mul 20 $gpus)) }}
+{{- $ranks := int $v.tensorParallelSize }}
+{{- $gpus := empty $v.worker.gpuResource | ternary 0 $ranks }}
+{{- $memory := printf "%dGi" (mul 32 $ranks) }}
+{{- $requests := dict "cpu" (mul 4 $ranks) "memory" $memory }}
+{{- $downloads := not (or $v.modelCache.size $v.modelCache.existingClaim (hasPrefix "/" $v.model)) }}
+{{- with add ($downloads | ternary 1 0) (empty $v.fullWeights | ternary 0 1) }}
+{{- $_ := set $requests "ephemeral-storage" (printf "%dGi" (mul 20 $ranks .)) }}
 {{- end }}
 {{- $worker := deepCopy ($v.worker.resources | default (dict "requests" $requests "limits" (dict "memory" $memory))) }}
-{{- $_ := set $worker "limits" (set ($worker.limits | default dict) $v.worker.gpuResource $gpus) }}
+{{- with $v.worker.gpuResource }}
+{{- $_ := set $worker "limits" (set ($worker.limits | default dict) . $gpus) }}
+{{- end }}
 {{- $pods := dict "head" (dict "own" $v.head "resources" $v.head.resources) "gpu" (dict "own" $v.worker "resources" $worker) "ingress" (dict "own" $v.ingressPods "resources" $v.ingressPods.resources) }}
 {{- /* A label that changes whenever KubeRay builds a new cluster, and only then. */}}
 {{- $generation := toJson (list $v.ray $v.head.serves) }}
@@ -74,7 +78,7 @@ spec:
       env:
         - {name: RAY_AUTOSCALER_RECONCILE_ALLOCATE_STATUS_TIMEOUT_S, value: {{ $autoscaler.podStartSeconds | default 3600 | int | quote }}}
         - {name: BASH_ENV, value: /autoscaler/restart.sh}
-      volumeMounts: [{name: autoscaler, mountPath: /autoscaler}]
+      volumeMounts: [{name: autoscaler, mountPath: /autoscaler}, {name: tmp, mountPath: /tmp}]
       {{- include "rollserve.containerSecurity" . | nindent 6 }}
     {{- if $v.ray.tokenAuth }}
     authOptions: {mode: token}

@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
-from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
 from pydantic import Field, model_validator
 
+from rollserve.api.followed_file import FollowedFile
 from rollserve.core import limits
 from rollserve.core.caller import ADMIN, ANYONE, API, Caller
 from rollserve.core.schema import Input, parse
@@ -46,47 +45,34 @@ class _Loader(yaml.SafeLoader):
 
 
 class KeysFile:
-    def __init__(self, path: str, built_in: Collection[str]) -> None:
+    def __init__(self, path: str) -> None:
         self.keys: list[NamedKey] = []
         self.fault: str | None = None
         """While there is one, `keys` are those from before it that the file still has."""
-        self._path = path
-        self._built_in = built_in
+        self._file = FollowedFile(path)
         self._accepted: list[NamedKey] = []
-        self._taken = self._glimpsed = self._read()
-        self._take(self._taken)
+        self._take()
 
     def follow(self) -> bool:
-        """Takes a change once two calls have seen it, since the file may be half written."""
-        found, before = self._read(), self._glimpsed
-        self._glimpsed = found
-        if changed := found == before != self._taken:
-            self._taken = found
-            self._take(found)
+        if changed := self._file.follow():
+            self._take()
         return changed
 
-    def _read(self) -> bytes | str:
-        """The file's bytes, or why there are none."""
-        try:
-            return Path(self._path).expanduser().read_bytes()
-        except OSError as error:
-            return f"it cannot be read: {error.strerror}"
-
-    def _take(self, found: bytes | str) -> None:
-        if isinstance(found, str):
-            self.keys, self.fault = [], f"{self._path}: {found}"
+    def _take(self) -> None:
+        if isinstance(found := self._file.contents, str):
+            self.keys, self.fault = [], f"{self._file.path}: {found}"
             return
         try:
             self._check(keys := _parse(found))
         except BadRequestError as error:
             text = _COMMENT.sub("", found.decode(errors="replace"))
             self.keys = [each for each in self._accepted if _has_key(text, each.key)]
-            self.fault = f"{self._path}: {error}"
+            self.fault = f"{self._file.path}: {error}"
         else:
             self.keys, self._accepted, self.fault = keys, keys, None
 
     def _check(self, keys: list[NamedKey]) -> None:
-        names, secrets = {ADMIN.name, API.name, ANYONE.name}, set(self._built_in)
+        names, secrets = {ADMIN.name, API.name, ANYONE.name}, set()
         before = {each.key: each.model_fields_set for each in self._accepted}
         for each in keys:
             if each.name in names or each.key in secrets:

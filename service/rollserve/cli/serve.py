@@ -57,7 +57,7 @@ def serve(*, settings: Annotated[Settings, Parameter(name="*")]) -> None:
     # Replicas then load the very commit that was just downloaded.
     settings.revision, settings.store = found.identity.revision, location(settings)
     key_source = _provide_keys(settings)
-    Auth(settings)  # A fault in the file of keys shows before Ray starts.
+    Auth(settings)  # A fault in a file of keys shows before Ray starts.
 
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     log = state / "rollserve" / f"serve-{settings.port}.log"
@@ -82,11 +82,15 @@ def serve(*, settings: Annotated[Settings, Parameter(name="*")]) -> None:
 def _provide_keys(settings: Settings) -> str:
     if not settings.auth:
         return "none: anyone who can connect may sample and push"
-    if settings.api_key and settings.admin_key:
+    has_api_key = settings.api_key or settings.api_key_file
+    has_admin_key = settings.admin_key or settings.admin_key_file
+    if has_api_key and has_admin_key:
         return "as given"
     try:
-        settings.api_key = settings.api_key or SecretStr(keys.find_or_make("api_key"))
-        settings.admin_key = settings.admin_key or SecretStr(keys.find_or_make("admin_key"))
+        if not has_api_key:
+            settings.api_key = SecretStr(keys.find_or_make("api_key"))
+        if not has_admin_key:
+            settings.admin_key = SecretStr(keys.find_or_make("admin_key"))
     except OSError as error:
         raise StartError(
             f"cannot keep keys in {keys.folder()}: {error.strerror}. "

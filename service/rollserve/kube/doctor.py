@@ -77,8 +77,10 @@ def _gpus(release: Release) -> tuple[Verdict, str]:
     resource, needed = "nvidia.com/gpu", 1
     if _installed(release):
         pod = release.pod_spec("gpu")
-        limits = pod["containers"][0]["resources"]["limits"]
-        resource, needed = next((key, int(count)) for key, count in limits.items() if "/" in key)
+        limits = pod["containers"][0]["resources"].get("limits", {})
+        if not (gpus := [(key, int(count)) for key, count in limits.items() if "/" in key]):
+            return "ok", "the replicas run on CPUs"
+        resource, needed = gpus[0]
     nodes = release.api.items("v1", "nodes")
     counts = [int(dig(node, "status", "allocatable", resource) or 0) for node in nodes]
     large = [node for node, count in zip(nodes, counts, strict=True) if count >= needed]

@@ -37,17 +37,15 @@ class Release:
         return dict((groups | {"head": cluster["headGroupSpec"]})[group]["template"]["spec"])
 
     def variable(self, name: str) -> str | None:
-        """A variable of the service's pods, also if it comes from a Secret."""
-        for variable in self.pod_spec("head")["containers"][0].get("env", []):
-            if variable["name"] == name:
-                source = dig(variable, "valueFrom", "secretKeyRef")
-                return (
-                    self._secret(source["name"], source["key"]) if source else variable.get("value")
-                )
-        return None
+        variables = self.pod_spec("head")["containers"][0].get("env", [])
+        return next((each.get("value") for each in variables if each["name"] == name), None)
 
     def read_keys(self) -> tuple[str | None, str | None]:
-        return self.variable("ROLLSERVE_API_KEY"), self.variable("ROLLSERVE_ADMIN_KEY")
+        for volume in self.pod_spec("head")["volumes"]:
+            if volume["name"] == "built-in-keys":
+                name = volume["secret"]["secretName"]
+                return self._secret(name, "api-key"), self._secret(name, "admin-key")
+        return None, None
 
     def url(self, protocol: Protocol) -> str:
         plain, secure, port = (

@@ -94,7 +94,7 @@ class Run:
             self.others += [(policy, [*read, *[group async for group in groups]], len(prompts))]
 
     async def keep_competing(self, times, rollouts):
-        key = self.cluster.environment("head")["ROLLSERVE_API_KEY"]
+        key = self.cluster.keys["api-key"]
         async with rollserve.AsyncClient(self.cluster.url, api_key=key, retry_seconds=180) as rival:
             for index in range(times):
                 await self.reach(rollouts * index // times)
