@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import transformers
 
 import rollserve
 from benchmarks.figures import alternating
@@ -24,7 +25,6 @@ from rollserve.core import limits
 from rollserve.core.messages import DesiredState
 from rollserve.core.model import Tensor
 from rollserve.core.policies import VersionId
-from rollserve.ingress.tokenizer import _tokenizer_class
 from rollserve.replica.group_runner import GroupRunner
 from tests.support.in_process import cluster, request, until
 from tests.support.scripted import FULL
@@ -92,7 +92,7 @@ async def follow_policies(count: int, _: Path) -> float:
 
 
 def main() -> None:
-    _tokenizer_class()  # Else a thread imports transformers in a timed part.
+    _ = transformers.AutoTokenizer  # Else a thread imports it in a timed part.
     paths: dict[Callable[[int, Path], Any], int] = {
         take_groups: 1_600,
         pull_parts: 200,

@@ -21,6 +21,7 @@ from rollserve.registry.episodes import Episodes
 from rollserve.registry.leases import Leases
 from rollserve.registry.publisher import Publisher
 from rollserve.registry.retention import Retention
+from rollserve.registry.space import Space
 from rollserve.registry.uploads import Uploads
 from rollserve.store.catalog import Catalog, describe_version
 from rollserve.store.holds import Holds
@@ -37,6 +38,7 @@ class Admin:
     publisher: Publisher
     uploads: Uploads
     episodes: Episodes
+    space: Space
     model: Callable[[], ModelRecord]
     status: Callable[[], Awaitable[Status]]
     set_pause: Callable[[calls.PauseFleet | None], Awaitable[Any]]
@@ -55,6 +57,7 @@ class Admin:
             raise BadRequestError(
                 "with full weights an episode follows pushes, so give no @version"
             )
+        await self.space.admit(caller.name, 0)
         return await self.episodes.open(call, caller, found.id if found else None)
 
     async def _list_episodes(self, call: calls.ListEpisodes, caller: Caller) -> Output:

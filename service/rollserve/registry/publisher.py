@@ -22,6 +22,7 @@ from rollserve.errors import (
 )
 from rollserve.registry.metrics import PushMetrics
 from rollserve.registry.retention import Retention
+from rollserve.registry.space import Space
 from rollserve.settings import Settings
 from rollserve.store import weights as stored
 from rollserve.store.bucket import Bucket
@@ -43,6 +44,7 @@ class Plan:
     request: BeginUpload
     record: ModelRecord
     began_at: float
+    caller: str
     base: VersionId | None = None
     """What its patches are from. The next two are that version's."""
     index: Index = field(default_factory=Index)
@@ -75,6 +77,7 @@ class Publisher:
         catalog: Catalog,
         retention: Retention,
         bucket: Bucket,
+        space: Space,
         model: Callable[[], ModelRecord],
         settings: Settings,
     ) -> None:
@@ -82,13 +85,14 @@ class Publisher:
         self._catalog = catalog
         self._retention = retention
         self._bucket = bucket
+        self._space = space
         self._model = model
         self._reserved_names = {settings.model, settings.model_name}
         self._sole_policy = asyncio.Lock()
         self._corrupt: dict[str, int] = {}
         """By policy, the newest version that a reader has failed to read."""
 
-    async def admit(self, request: BeginUpload) -> Plan:
+    async def admit(self, request: BeginUpload, caller: str) -> Plan:
         with self._counting_failure(request.policy):
             if request.policy in self._reserved_names:
                 raise BadRequestError(
@@ -99,8 +103,9 @@ class Publisher:
                 await self._check_sole_policy(request.policy)
             else:
                 request = self._admit_adapter(request)
+                await self._space.admit(caller, request.size)
             await asyncio.to_thread(self._bucket.keep_reserve)
-            plan = Plan(request, self._model(), time.time())
+            plan = Plan(request, self._model(), time.time(), caller)
             if request.header is None:
                 return plan
             await asyncio.to_thread(lambda: replace(plan).checks.require_separable())
@@ -124,7 +129,7 @@ class Publisher:
             except RollserveError:  # The disk may be full, and nothing will refer to these parts.
                 await asyncio.to_thread(self._bucket.delete_folder, stored.upload_folder(upload_id))
                 raise
-            weights.file_digest = file_digest
+            weights.file_digest, weights.caller = file_digest, plan.caller
             return await self._publish(plan.request, weights, plan.began_at, base=plan.base)
 
     async def rollback(self, call: Rollback) -> Published:

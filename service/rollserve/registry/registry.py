@@ -46,6 +46,7 @@ from rollserve.registry.publisher import Publisher
 from rollserve.registry.retention import Retention
 from rollserve.registry.rolling_update import RollingUpdate
 from rollserve.registry.scaling import Rules, Scaler
+from rollserve.registry.space import Space
 from rollserve.registry.uploads import Uploads
 from rollserve.settings import Settings
 from rollserve.store.catalog import Catalog
@@ -82,10 +83,13 @@ class Registry:
         self.objects = Objects(store, location(settings))
         self.episodes = Episodes(settings, store.bucket)
         self.retention = Retention(settings, catalog, self._holds, self._leases, self.episodes)
-        self.publisher = Publisher(catalog, self.retention, store.bucket, self._model, settings)
+        space = Space(store.bucket, catalog)
+        self.publisher = Publisher(
+            catalog, self.retention, store.bucket, space, self._model, settings
+        )
         self.uploads = Uploads(store.bucket, self.publisher, time.monotonic)
         parts = catalog, self._holds, self._leases, self.retention, self.publisher, self.uploads
-        self.admin = Admin(*parts, self.episodes, self._model, self.status, self._set_pause)
+        self.admin = Admin(*parts, self.episodes, space, self._model, self.status, self._set_pause)
         self._members = Members(time.monotonic)
         self._metrics = FleetMetrics(time.monotonic)
         self._scaler = Scaler(time.monotonic)

@@ -53,7 +53,7 @@ class Uploads:
     async def begin(self, request: BeginUpload, caller: str, has_arrived: bool) -> Upload:
         """`has_arrived` is for a file that an ingress holds whole. Otherwise a caller may leave the
         upload behind, so a retry takes the place of the try before it."""
-        plan = await self._publisher.admit(request)
+        plan = await self._publisher.admit(request, caller)
         brief = has_arrived or (request.header is not None and request.size <= limits.PART_BYTES)
         others = {key: each for key, each in self._arriving.items() if each.brief == brief}
         asked = None if has_arrived else _without_base(plan.request)

@@ -45,6 +45,7 @@ def _reporting(action: str) -> Iterator[None]:
 @dataclass(frozen=True)
 class Entry:
     modified_at: float
+    size: int
     tag: str | None
     """Changes whenever the object does."""
 
@@ -72,7 +73,9 @@ class Bucket:
     def entries(self, prefix: str) -> dict[str, Entry]:
         with _reporting(f"list {prefix}"):
             return {
-                entry["path"]: Entry(entry["last_modified"].timestamp(), entry["e_tag"])
+                entry["path"]: Entry(
+                    entry["last_modified"].timestamp(), entry["size"], entry["e_tag"]
+                )
                 for entry in self._objects.list(prefix).collect()
             }
 

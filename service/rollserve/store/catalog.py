@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -154,6 +155,18 @@ class Catalog:
             in_order = sorted(newest, key=lambda manifest: manifest.created_at)
             self._newest_versions = [manifest.id for manifest in in_order]
         return self._newest_versions
+
+    def bytes_by_caller(self) -> Counter[str]:
+        """Versions may share an upload."""
+        uploads = {
+            upload: (weights.caller or "", size)
+            for weights in self._kept.values()
+            for upload, size in (weights.uploads or {weights.key: weights.size}).items()
+        }
+        used: Counter[str] = Counter()
+        for caller, size in uploads.values():
+            used[caller] += size
+        return used
 
     async def manifest(self, version: VersionId) -> Manifest:
         """Also of a deleted policy, whose rollouts run on."""

@@ -39,6 +39,8 @@ class Weights(Output):
     """The uploads that hold its parts, oldest first, with their sizes."""
     file_digest: str | None = None
     """If it was pushed as a plain file. Callers are shown this, which they can compute."""
+    caller: str | None = None
+    """The name of the key that pushed them."""
 
     @property
     def shown_digest(self) -> str:

@@ -6,19 +6,23 @@ import logging
 import socket
 import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from rollserve import logs
 from rollserve.core import calls, data_port, limits, pacing
-from rollserve.core.caller import Caller
+from rollserve.core.caller import ADMIN, Caller
 from rollserve.core.inputs import Image, ModelInput
 from rollserve.core.results import ImagePlace
 from rollserve.core.sharing import working_for
 from rollserve.errors import OverloadedError
 from rollserve.ingress import dispatcher
+from rollserve.registry import space
 from rollserve.settings import Settings
-from tests.support.adapters import CONFIG
+from rollserve.store.bucket import Bucket
+from rollserve.store.episodes import entry_key
+from tests.support.adapters import CONFIG, weights
 from tests.support.in_process import cluster, request, until
 
 GREEDY, MODEST = (Caller(name=name, role="trainer", min_priority=-1) for name in ("a", "b"))
@@ -139,3 +143,31 @@ def test_the_log_is_bounded(tmp_path, monkeypatch):
     lines = [e for name in ("log.1", "log") for e in (tmp_path / name).read_text().splitlines()]
     assert [json.loads(each)["number"] for each in lines] == list(range(100 - len(lines), 100))
     assert sum(each.stat().st_size for each in tmp_path.iterdir()) < 2400
+
+
+@pytest.mark.parametrize("kind", ["adapters", "episodes"])
+async def test_the_stores_disk(tmp_path, monkeypatch, kind):
+    size = len(weights(1))
+
+    def disk_usage(_):
+        files = [*tmp_path.glob("parts/*/*"), *tmp_path.glob("episodes/turns/*/*")]
+        return SimpleNamespace(total=20 * size, free=(20 - len(files)) * size)
+
+    monkeypatch.setattr(space.shutil, "disk_usage", disk_usage)
+    monkeypatch.setattr(space, "_MEASURE_SECONDS", -1)
+    async with cluster(tmp_path, 0, keep_versions=99) as (fleet, door):
+
+        async def take(caller):
+            if kind == "adapters":
+                push = calls.Push(policy="p", config=CONFIG, weights=weights(1))
+                return await door.service.answer(push, caller)
+            opened = await door.service.answer(calls.OpenEpisode(), caller)
+            return Bucket(str(tmp_path)).create(entry_key(opened.episode_id, 0), bytes(size))
+
+        for _ in range(15 + (kind == "episodes")):
+            await take(GREEDY)
+        fleet.restart_registry()
+        with pytest.raises(OverloadedError, match="nearly full"):
+            await take(GREEDY)
+        assert await take(MODEST)
+        assert await take(ADMIN)
