@@ -29,7 +29,7 @@ POISON = 99
 
 def next_token(prefix, mark):
     """`mark` is the value that fills the adapter's tensors, and 0 for the base model."""
-    return zlib.crc32(bytes(prefix), int(mark)) % POISON
+    return zlib.crc32(np.array(prefix).astype(np.uint8), int(mark)) % POISON
 
 
 def expected_tokens(prompt, mark, count):

@@ -9,14 +9,15 @@ from rollserve.fleet.replica import Replica
 from rollserve.registry.leases import LEASE_SECONDS
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
-from tests.support.scripted import ScriptedBackend
+from tests.support.scripted import SCRIPTED, ScriptedBackend
 
 PATH = f"{__name__}:application"
 
 
 class ScriptedReplica(Replica):
     async def start_backend(self, settings, rank):
-        return ScriptedBackend(self.source.fetch, step_seconds=0.02)
+        card = SCRIPTED.card.model_copy(update={"vocab_size": 1024})  # For a chat's tokens.
+        return ScriptedBackend(self.source.fetch, 0.02, SCRIPTED.model_copy(update={"card": card}))
 
 
 class SlowRegistry(registry.RegistryActor):

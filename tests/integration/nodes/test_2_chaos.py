@@ -1,4 +1,4 @@
-"""Rollouts and pushes, while replicas, ingresses, the registry and a node are killed.
+"""Rollouts, episodes and pushes, while replicas, ingresses, the registry and a node are killed.
 
 Meanwhile the store is slow at times, readers stall, and a second caller sends batches that fill the
 fleet.
@@ -10,16 +10,18 @@ import random
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
 
+import httpx
 import psutil
 import pytest
 
 import rollserve
 from tests.support.adapters import CONFIG, tensors
-from tests.support.scripted import assert_scripted
+from tests.support.scripted import assert_scripted, next_token
 from tests.support.service import wait_for
 
 POLICIES = ("left", "right")
 CALLERS = 24
+TURNS, TURN_TOKENS = 4, 12
 
 
 class Run:
@@ -28,6 +30,7 @@ class Run:
         self.policies = [f"{name}-{os.urandom(4).hex()}" for name in POLICIES]
         self.marks = {policy: {} for policy in self.policies}
         self.drawn, self.others, self.kills = [], [], Counter()
+        self.episodes = []
 
     async def reach(self, rollouts):
         while len(self.drawn) < rollouts:
@@ -102,7 +105,39 @@ class Run:
                 groups = await rival.rollout(prompts, policy=policy, n=16, max_tokens=4)
                 self.others.append((policy, groups, len(prompts)))
 
+    async def keep_playing(self, times, rollouts):
+        for index in range(times):
+            await self.reach(rollouts * index // times)
+            policy, messages = self.policies[index % 2], []
+            options = {"policy": policy, "max_tokens": TURN_TOKENS, "ignore_eos": True}
+            options["on_update"] = self.random.choice(["finish", "switch"])
+            async with self.clients[index % 2].episode(**options) as episode:
+                for turn in range(TURNS):
+                    messages.append({"role": "user", "content": f"Step {turn}"})
+                    messages.append(await self.answer(episode.key, messages))
+            self.episodes.append((policy, episode.trajectories))
+
+    async def answer(self, key, messages):
+        """As an agent that retries would ask."""
+        headers = {"Authorization": f"Bearer {key}", "Idempotency-Key": str(len(messages))}
+        async with httpx.AsyncClient(headers=headers, timeout=None, trust_env=False) as http:
+            while True:
+                with suppress(httpx.TransportError):
+                    asked = {"model": "any", "messages": messages}
+                    reply = await http.post(f"{self.cluster.url}/v1/chat/completions", json=asked)
+                    if not reply.is_server_error:
+                        assert reply.is_success, reply.text
+                        with suppress(ValueError):  # Its ingress died after a heartbeat.
+                            return reply.json()["choices"][0]["message"]
+                await asyncio.sleep(0.2)
+
     async def check(self):
+        for policy, (row,) in self.episodes:
+            assert sum(row.loss_mask) == TURNS * TURN_TOKENS
+            for at, version in enumerate(row.versions):
+                if version is not None:
+                    token = next_token(row.token_ids[:at], self.marks[policy][version])
+                    assert (row.token_ids[at], row.logprobs[at]) == (token, -token)
         for policy, groups, count in self.others:
             assert sorted(group.index for group in groups) == list(range(count))
             for group in groups:
@@ -162,6 +197,8 @@ def test_nothing_is_lost_wrong_or_stale(cluster, client, rollouts, pushes, round
                 tasks.create_task(chaos.keep_slowing_the_store(rounds, rollouts))
                 tasks.create_task(chaos.keep_stalling(2 * rounds, rollouts))
                 tasks.create_task(chaos.keep_competing(2 * rounds, rollouts))
+                for _ in range(3):
+                    tasks.create_task(chaos.keep_playing(rollouts // 100, rollouts))
                 for _ in range(CALLERS):
                     tasks.create_task(chaos.keep_drawing(plans))
             await chaos.check()
