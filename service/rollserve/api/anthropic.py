@@ -243,5 +243,5 @@ async def count_tokens(request: CountRequest, call: Call) -> Response:
     prompt = await offload(
         len(await call.body()), lambda: parse(Prompt, request.chat(False).prompts()[0])
     )
-    encoded, _ = await ingress.tokenizer.encode(prompt, await ingress.card())
+    encoded = await ingress.tokenizer.tokenize(prompt, await ingress.card())
     return json_reply(to_json({"input_tokens": len(encoded)}))

@@ -34,6 +34,11 @@ class ModelInput:
     def followed_by(self, token_ids: Iterable[int]) -> "ModelInput":
         return replace(self, token_ids=self.token_ids + array("i", token_ids))
 
+    def without_image_data(self) -> "ModelInput":
+        """A reply has only their places."""
+        images = tuple(replace(each, data=b"") for each in self.images)
+        return replace(self, images=images) if images else self
+
     def fingerprint(self) -> "array[int]":
         """The ids, but with those of different images told apart."""
         ids = self.token_ids[:] if self.images else self.token_ids

@@ -90,6 +90,8 @@ class FleetState:
     ingresses: int = 1
     placements: Placements | None = None
     """Only with full weights."""
+    out_of_space: frozenset[str] = frozenset()
+    """The keys whose episodes get no further turn, since the store is nearly full of theirs."""
 
 
 class Exchanged(NamedTuple):

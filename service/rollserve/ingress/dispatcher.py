@@ -10,19 +10,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager
-from dataclasses import replace
 from functools import partial
 
 from rollserve import logs
 from rollserve.core.caller import Caller
 from rollserve.core.jobs import Chunk, ChunkBatch, Flow, HandBack, Terms
-from rollserve.core.limits import MIB
 from rollserve.core.pacing import breathe
 from rollserve.core.policies import BASE
 from rollserve.core.requests import RolloutRequest
-from rollserve.core.tasks import Signal, spawn
+from rollserve.core.tasks import spawn
 from rollserve.errors import ReplicaLostError, RollserveError, UnavailableError
 from rollserve.ingress import admission
+from rollserve.ingress.image_room import ImageClaim
 from rollserve.ingress.ingress import Ingress
 from rollserve.ingress.lease import RolloutLease
 from rollserve.ingress.progress import GroupProgress
@@ -39,8 +38,6 @@ _LIVE_SAMPLES = 4
 _UNSENT_GROUPS = 64
 _UNREAD_GROUPS = 1_024
 _CANCELLED_AT_ONCE = 16
-# Of the images of one rollout's groups that have not ended.
-_IMAGE_BYTES = 256 * MIB
 
 
 class Dispatcher:
@@ -53,6 +50,7 @@ class Dispatcher:
         received_at: float,
         on_chunk: Callable[[GroupProgress, Chunk], None] | None,
         outlasts_pauses: bool,
+        images: ImageClaim,
     ) -> None:
         self.interruption: str | RollserveError | None = None
         self.tokens = 0
@@ -71,8 +69,8 @@ class Dispatcher:
         self._tasks: set[asyncio.Task[None]] = set()
         self._unsent: set[GroupProgress] = set()
         self._targets: dict[GroupProgress, str | None] = {}
-        self._paused_tasks = self._image_bytes = 0
-        self._images_freed = Signal()
+        self._paused_tasks = 0
+        self._images = images
         self._ended: asyncio.Queue[GroupProgress] = asyncio.Queue()
 
     @property
@@ -84,12 +82,7 @@ class Dispatcher:
         for group in groups:
             self.add(group)
 
-    async def room_for_images(self) -> None:
-        while self._image_bytes >= _IMAGE_BYTES:
-            await self._images_freed.wait()
-
     def add(self, group: GroupProgress) -> None:
-        self._image_bytes += sum(len(image.data) for image in group.prompt.images)
         if group.error is not None or self.interruption is not None:
             self._end(group)
             return
@@ -138,10 +131,8 @@ class Dispatcher:
         self._feed()
 
     def _end(self, group: GroupProgress) -> None:
-        if images := group.prompt.images:  # The reply has only their places.
-            group.prompt = replace(group.prompt, images=tuple(replace(e, data=b"") for e in images))
-            self._image_bytes -= sum(len(image.data) for image in images)
-            self._images_freed.send()
+        group.prompt = group.prompt.without_image_data()
+        self._images.release(group)
         if left := group.load.samples:
             self._lease.samples -= left
             if group.error is None and isinstance(self.interruption, RollserveError):

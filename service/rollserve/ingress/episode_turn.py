@@ -29,6 +29,7 @@ from rollserve.ingress.episode_tree import Chat, Tree, echo_of, read_chat
 from rollserve.ingress.episodes import Episodes, check_room
 from rollserve.ingress.ingress import Ingress
 from rollserve.ingress.progress import GroupProgress, SampleProgress
+from rollserve.registry.space import out_of_space
 from rollserve.store.episodes import Attempt, Head, StoredTurn
 
 _RETRY_SECONDS = 1.0
@@ -78,6 +79,8 @@ class EpisodeTurn:
 
         if (number := earlier()) is None:
             check_room(log)
+            if self._head.caller in self._ingress.registry.state.out_of_space:
+                raise out_of_space()
             found = tree.find(self._chat)
             group = await self._sample(self._request(tree, found))
             turn = await offload(group.nbytes, self._stored, tree, found, group)

@@ -7,7 +7,7 @@ import threading
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from rollserve.settings import Settings
 
 _FETCH_SECONDS = 30
 _SIZES_KEPT = 1024
+_certificates = cache(httpx.create_ssl_context)
 
 
 async def fetch_images(urls: list[str], settings: Settings, card: ModelCard) -> list[bytes]:
@@ -57,7 +58,8 @@ async def _fetch(url: str, settings: Settings) -> bytes:
             raise BadRequestError(
                 f"send the image as a data: URL; {quote(parsed.host)} is not among image_hosts"
             )
-        http = await asyncio.to_thread(httpx.AsyncClient, headers={"accept-encoding": "identity"})
+        trust = await asyncio.to_thread(_certificates)
+        http = httpx.AsyncClient(headers={"accept-encoding": "identity"}, verify=trust)
         async with asyncio.timeout(_FETCH_SECONDS), http, http.stream("GET", parsed) as reply:
             async for piece in reply.raise_for_status().aiter_raw():
                 data += piece

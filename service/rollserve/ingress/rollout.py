@@ -9,12 +9,13 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from rollserve import logs
 from rollserve.core.caller import Caller
 from rollserve.core.inputs import ModelInput
-from rollserve.core.jobs import Chunk
+from rollserve.core.jobs import Chunk, PauseNotice
 from rollserve.core.messages import LeaseId, Origin, as_given
 from rollserve.core.pacing import breathe
 from rollserve.core.requests import Prompt, RolloutRequest
@@ -84,6 +85,7 @@ class Rollout:
         self._ingress = ingress
         self._request = request
         self._events: asyncio.Queue[Event | asyncio.Task[None]] = asyncio.Queue()
+        self._images = ingress.tokenizer.claim_images(caller.name)
         self._dispatcher = Dispatcher(
             ingress,
             request,
@@ -92,6 +94,7 @@ class Rollout:
             received_at,
             self._give_delta if live else None,
             outlasts_pauses,
+            self._images,
         )
         self._admitting: asyncio.Task[None] | None = None
         self._wait: asyncio.Timeout | None = None
@@ -100,7 +103,7 @@ class Rollout:
     @property
     def generating(self) -> bool:
         admitting = self._admitting is not None and not self._admitting.done()
-        return admitting or self._dispatcher.generating
+        return (admitting and not self._images.waiting) or self._dispatcher.generating
 
     @property
     def waiting_samples(self) -> int:
@@ -158,6 +161,7 @@ class Rollout:
 
     async def _run(self) -> None:
         await self._unless_interrupted(self._acquire)
+        leased_in = self._ingress.registry.state.pause
         prompts, groups = enumerate(self._request.prompts), []
         for index, prompt in prompts:
             groups.append(await self._admit(index, prompt))
@@ -165,7 +169,7 @@ class Rollout:
                 break
         else:
             raise _first_error(groups)
-        await self._unless_interrupted(self._sit_out_pause)
+        await self._unless_interrupted(partial(self._sit_out_pause, leased_in))
         version = self.lease.version
         start = RolloutStart(
             request_id=as_given(self.lease.id.request_id),
@@ -185,12 +189,13 @@ class Rollout:
         await self.lease.acquire()
         await self._ingress.registry.until(lambda state: state.card)
 
-    async def _sit_out_pause(self) -> None:
+    async def _sit_out_pause(self, leased_in: PauseNotice) -> None:
+        """That pause may have ended while the first prompt waited for its images."""
         registry = self._ingress.registry
-        while registry.state.pause.mode:
+        while registry.state.pause.mode or leased_in.mode:
             self.lease.held = True
             await registry.until(lambda state: state.pause.mode is None)
-            self.lease.held = False
+            self.lease.held, leased_in = False, registry.state.pause
             await self.lease.acquire()  # It starts on what was pushed during the pause.
 
     async def _unless_interrupted(self, wait: Callable[[], Awaitable[None]]) -> None:
@@ -221,8 +226,9 @@ class Rollout:
             return group
         group.routing_shape = card.routing_shape
         try:
+            fetch = partial(self._images.fetch, group)
             encoding = self._ingress.tokenizer.encode(
-                prompt, card, self._seconds_left(_TOKENIZING_GRACE_SECONDS)
+                prompt, card, fetch, self._seconds_left(_TOKENIZING_GRACE_SECONDS)
             )
             group.prompt, group.continuation_start = await encoding
             group.max_tokens = admission.admit(group.prompt, group.n, group.sampling, card)
@@ -232,11 +238,13 @@ class Rollout:
             group.error = error.with_traceback(None)
         except Exception as error:
             group.error = logs.for_caller(error)
+        if group.error is not None:
+            group.prompt = group.prompt.without_image_data()
+            self._images.release(group)
         return group
 
     async def _admit_the_rest(self, prompts: Iterator[tuple[int, Prompt]]) -> None:
         for index, prompt in prompts:
-            await self._dispatcher.room_for_images()
             self._dispatcher.add(await self._admit(index, prompt))
 
     async def _give_results(self) -> None:
@@ -276,6 +284,7 @@ class Rollout:
 
     def _close(self, outcome: str) -> None:
         self._dispatcher.interrupt("disconnected")
+        self._images.close()
         self._ingress.remove(self.lease.id)
         self.lease.release()
         seconds = time.monotonic() - self.received_at

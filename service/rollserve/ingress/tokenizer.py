@@ -5,7 +5,9 @@ import gc
 import json
 import threading
 from array import array
-from collections.abc import Callable, Sequence, Sized
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence, Sized
+from contextlib import closing
 from functools import cache, partial
 from itertools import accumulate, product
 from typing import Any
@@ -15,13 +17,15 @@ from rollserve.core.inputs import ModelInput
 from rollserve.core.model import ModelCard, ModelIdentity
 from rollserve.core.pacing import INLINE_SIZE, LARGE_SIZE, offload
 from rollserve.core.requests import ExtendingPrompt, Prompt, Sampling, image_urls
+from rollserve.core.sharing import working_for
 from rollserve.core.tasks import uninterrupted
 from rollserve.core.text import Decode
 from rollserve.errors import BadRequestError, ContextLengthError
 from rollserve.ingress import chat_prefix
 from rollserve.ingress.chat_history import History, assistant_places
 from rollserve.ingress.chat_template import ChatTemplate, Form
-from rollserve.ingress.images import ImageTokens, PromptImages, fetch_images
+from rollserve.ingress.image_room import ImageClaim, ImageRoom
+from rollserve.ingress.images import ImageTokens, PromptImages
 from rollserve.ingress.text_stream import TextStream
 from rollserve.settings import Settings
 from rollserve.weights.checkpoint import locate_config
@@ -40,6 +44,7 @@ class Tokenizer:
         self._settings = settings
         self._tokenizer: Any = None
         self._loading = asyncio.Lock()
+        self._image_rooms: dict[str, ImageRoom] = defaultdict(ImageRoom)
         # The import takes seconds, which can pass while the first replica starts.
         self._importing = threading.Thread(target=_tokenizer_class, daemon=True)
         self._importing.start()
@@ -52,8 +57,20 @@ class Tokenizer:
         if not self.loaded:
             await uninterrupted(self._load_once(identity))
 
+    def claim_images(self, caller: str) -> ImageClaim:
+        return ImageClaim(self._image_rooms[caller], self._settings)
+
+    async def tokenize(self, prompt: Prompt, card: ModelCard) -> ModelInput:
+        """For a prompt that is not sampled from."""
+        with closing(self.claim_images(working_for.get())) as claim:
+            return (await self.encode(prompt, card, partial(claim.fetch, None)))[0]
+
     async def encode(
-        self, prompt: Prompt, card: ModelCard, seconds: float | None = None
+        self,
+        prompt: Prompt,
+        card: ModelCard,
+        fetch: Callable[[list[str], ModelCard], Awaitable[list[bytes]]],
+        seconds: float | None = None,
     ) -> tuple[ModelInput, int | None]:
         """Also tells where the prompt's continuation starts. Raises TimeoutError if it is late."""
         if prompt.token_ids is not None and prompt.continuation is None and not prompt.images:
@@ -68,7 +85,7 @@ class Tokenizer:
             size, urls = _size(prompt), prompt.images
             if prompt.messages:
                 urls = await offload(len(prompt.messages), image_urls, prompt.messages)
-            if files := await fetch_images(urls, self._settings, card):
+            if files := await fetch(urls, card):
                 return await offload(LARGE_SIZE + 1, self._encode_with_images, prompt, card, files)
             tokens, start = await offload(size, self._encode, prompt, card)
         return ModelInput.of(tokens), start

@@ -83,7 +83,7 @@ class Registry:
         self.objects = Objects(store, location(settings))
         self.episodes = Episodes(settings, store.bucket)
         self.retention = Retention(settings, catalog, self._holds, self._leases, self.episodes)
-        space = Space(store.bucket, catalog)
+        self._space = space = Space(store.bucket, catalog)
         self.publisher = Publisher(
             catalog, self.retention, store.bucket, space, self._model, settings
         )
@@ -282,9 +282,8 @@ class Registry:
         may_sleep = self._scale is not None and self._scale.min_replicas == 0
         card = self._record.card if self._record else None
         placements = self._rolling_update.placements if self._rolling_update else None
-        return FleetState(
-            card, self._holds.pause, may_sleep, len(self._members.ingresses), placements
-        )
+        ingresses, crowding = len(self._members.ingresses), self._space.crowding
+        return FleetState(card, self._holds.pause, may_sleep, ingresses, placements, crowding)
 
     def _desired_state(self) -> DesiredState:
         plan = self._rolling_update.plan if self._rolling_update else None
@@ -296,6 +295,7 @@ class Registry:
             self._chores = [
                 spawn(logs.repeat(self._drop_stale, _SWEEP_SECONDS)),
                 spawn(logs.repeat(self.retention.sweep, _SWEEP_SECONDS)),
+                spawn(logs.repeat(self._space.watch, _SWEEP_SECONDS)),
                 spawn(logs.repeat(self.episodes.sweep, _EPISODE_SWEEP_SECONDS)),
                 spawn(logs.repeat(self.catalog.remove_orphans, _ORPHAN_SWEEP_SECONDS)),
             ]

@@ -13,17 +13,16 @@ import pytest
 from rollserve import logs
 from rollserve.core import calls, data_port, limits, pacing
 from rollserve.core.caller import ADMIN, Caller
-from rollserve.core.inputs import Image, ModelInput
-from rollserve.core.results import ImagePlace
 from rollserve.core.sharing import working_for
 from rollserve.errors import OverloadedError
-from rollserve.ingress import dispatcher
 from rollserve.registry import space
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
 from rollserve.store.episodes import entry_key
 from tests.support.adapters import CONFIG, weights
+from tests.support.dialects import chat, poster
 from tests.support.in_process import cluster, request, until
+from tests.support.talking import connect, talking
 
 GREEDY, MODEST = (Caller(name=name, role="trainer", min_priority=-1) for name in ("a", "b"))
 
@@ -117,21 +116,6 @@ def test_frozen_trainers_at_the_data_port():
     port.shutdown()
 
 
-async def test_images_are_fetched_only_as_earlier_ones_are_done_with(tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_IMAGE_BYTES", 4000)
-    place, ahead = ImagePlace(start=0, end=1, width=1, height=1), []
-    async with cluster(tmp_path, card={"max_sequences": 1}) as (fleet, door):
-
-        async def encode(prompt, *_):
-            ahead.append(len(ahead) - fleet.delivered // 10)
-            return ModelInput(prompt.token_ids, (Image(bytes(1000), "", place),)), None
-
-        door.service.ingress.tokenizer.encode = encode
-        _, groups = await door.open(request([[1]] * 40)).result()
-    assert max(ahead) <= 5
-    assert [[image.data for image in each.prompt.images] for each in groups] == [[b""]] * 40
-
-
 def test_the_log_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "_FILE_BYTES", 1000)
     for name in ("handlers", "propagate", "level"):
@@ -171,3 +155,32 @@ async def test_the_stores_disk(tmp_path, monkeypatch, kind):
             await take(GREEDY)
         assert await take(MODEST)
         assert await take(ADMIN)
+
+
+async def test_open_episodes_stop_short_of_filling_the_disk(tmp_path, monkeypatch):
+    disk = SimpleNamespace(total=10**9, free=10**9)
+    monkeypatch.setattr(space.shutil, "disk_usage", lambda _: disk)
+    monkeypatch.setattr(space, "_MEASURE_SECONDS", -1)
+    async with talking(tmp_path, lambda *_: "</think>Yes") as (_, door):
+        _, http = connect(door)
+        opened = [await door.service.answer(calls.OpenEpisode(), each) for each in (GREEDY, MODEST)]
+
+        def turn(episode, words):
+            return chat(poster(http, episode.key), [{"role": "user", "content": words}], False)
+
+        await turn(opened[0], "many words " * 9000)
+        await turn(opened[1], "few")
+        disk.free = 1000
+        await until(lambda: door.service.ingress.registry.state.out_of_space)
+        with pytest.raises(AssertionError, match="nearly full"):
+            await turn(opened[0], "more")
+        assert await turn(opened[1], "more")
+
+
+async def test_open_episodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "OPEN_EPISODES", 1)
+    async with cluster(tmp_path, 0) as (_, door):
+        await door.service.answer(calls.OpenEpisode(), GREEDY)
+        with pytest.raises(OverloadedError):
+            await door.service.answer(calls.OpenEpisode(), GREEDY)
+        assert await door.service.answer(calls.OpenEpisode(), MODEST)

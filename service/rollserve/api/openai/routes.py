@@ -111,7 +111,7 @@ async def tokenize(request: TokenizeRequest, call: Call) -> Response:
         given |= request.chat_prompt(request.messages)
     ingress = call.service.ingress
     prompt, card = await offload(len(await call.body()), parse, Prompt, given), await ingress.card()
-    encoded, _ = await ingress.tokenizer.encode(prompt, card)
+    encoded = await ingress.tokenizer.tokenize(prompt, card)
     check_ids("the prompt", encoded.token_ids, card)
     columns, names = Columns(encoded.token_ids), None
     if request.return_token_strs:
