@@ -1,5 +1,6 @@
 """What a caller asks for."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -14,6 +15,7 @@ from rollserve.errors import BadRequestError
 # vLLM raises a lower temperature to this one, and would sample from another distribution.
 LOWEST_TEMPERATURE = 0.01
 
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _B = TypeVar("_B", bound="Batch")
 _Int32 = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
 _TokenIds = Annotated[Ids, Packed()]
@@ -164,6 +166,10 @@ class Prompt(Input):
             raise ValueError("turn_start goes with token_ids")
         if any(not isinstance(message.get("role"), str) for message in self.messages or []):
             raise ValueError("every message needs a role")
+        for role in {message["role"] for message in self.messages or []} - _ROLES:
+            # Many templates would print it as it is, which the model has never seen.
+            if (meant := unicodedata.normalize("NFKC", role[:32]).lower().strip(" .:")) in _ROLES:
+                raise ValueError(f"write the role {role[:32]!r} as {meant!r}")
         return self
 
 

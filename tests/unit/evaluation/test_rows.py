@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from rollserve.client.rollout import Groups
+from rollserve.core.requests import Prompt
 from rollserve.core.results import Group, Sample
+from rollserve.core.schema import parse
 from rollserve.errors import BadRequestError, ConflictError, ExpiredError
 from rollserve.evaluation.rows import Row, read_rows
 from rollserve.evaluation.run import Task, evaluate
@@ -219,3 +221,10 @@ def test_a_file_that_is_not_this_runs_output_is_left_alone(tmp_path):
     with pytest.raises(ConflictError, match="cannot be resumed"):
         run(tmp_path, 3)
     assert (tmp_path / "3.out").read_text() == "precious"
+
+
+@pytest.mark.parametrize("role", ["User", "user.", " user ", "\uff55ser"])
+def test_a_role_that_is_spelled_another_way_is_refused(role):
+    with pytest.raises(BadRequestError, match="as 'user'"):
+        parse(Prompt, {"messages": [{"role": role, "content": "Hi"}]})
+    assert parse(Prompt, {"messages": [{"role": "ipython", "content": "Hi"}]})
