@@ -19,7 +19,14 @@ ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH UV_COMPILE_BYTECODE=1 UV_NO_C
 RUN python3 -m venv $VIRTUAL_ENV && pip install --no-cache-dir uv==0.13.15
 
 COPY requirements/image-$DEVICE.txt /tmp/image.txt
-RUN uv pip install --no-deps --require-hashes --requirements /tmp/image.txt
+# PyPI's torch needs some of NVIDIA's libraries even on a CPU. The rest go, as do debug symbols.
+RUN uv pip install --no-deps --require-hashes --requirements /tmp/image.txt \
+    && cd $VIRTUAL_ENV/lib/python3*/site-packages && if [ $DEVICE = cpu ]; then \
+        ldd torch/lib/libtorch_global_deps.so torch/lib/libtorch_python.so \
+            | grep -o 'lib[^/ ]*\.so' > /tmp/linked \
+        && find nvidia -type f | grep -vFf /tmp/linked | xargs rm \
+        && rm -r triton/backends/nvidia/bin triton/backends/nvidia/lib \
+        && strip --strip-debug vllm/*.so triton/_C/*.so; fi
 
 # vLLM only warns if its native libraries do not load. The driver's own come when a pod starts.
 RUN cd $VIRTUAL_ENV/lib/python3*/site-packages && test -n "$(find vllm -name '_C*.so')" \

@@ -5,6 +5,7 @@ DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo cp
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(DEVICE)
+PODS := $(CURDIR)/.venv/pods
 PROTO := rollserve/proto/rollserve.proto
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate \
 	--python-platform x86_64-manylinux_2_35 pyproject.toml --extra server --extra kube \
@@ -21,7 +22,7 @@ TAG := $(TAG:cu126=cpu)
 BASE ?= debian:bookworm-slim
 endif
 
-.PHONY: install demo metadata test test-cluster test-rest test-kernels test-clients test-gpu gpu-kernels gpu-models learning test-long test-models test-next test-operator chaos lint bench image manifests lock proto
+.PHONY: install demo metadata test test-cluster test-rest test-kernels test-clients test-gpu gpu-kernels gpu-models learning test-long test-models test-next test-pods chaos lint bench image manifests lock proto
 
 install: $(INSTALLED)
 
@@ -82,12 +83,19 @@ test-clients: install
 test-long: metadata
 	$(BIN)/pytest -m long -s tests/kernels tests/unit tests/integration/fleet tests/integration/test_*.py
 
-test-operator: install
+test-pods: install
 	@test -x "$(KUBERAY_OPERATOR)" || { echo "Set KUBERAY_OPERATOR to KubeRay's operator binary. \
-	This also needs root, KUBERAY_CRDS, iproute2, nftables and wget."; exit 1; }
-	$(BIN)/python -m tests.support.programs etcd redis-server
-	CI=true GRPC_DNS_RESOLVER=native unshare --net --mount --pid --fork --kill-child --mount-proc \
-		$(BIN)/pytest -m long -s -x tests/operator
+	docs/kubernetes.md says what else this needs."; exit 1; }
+	$(BIN)/python -m tests.support.programs etcd kubelet
+	$(MAKE) --no-print-directory $(PODS)/image.tar DEVICE=cpu IMAGE=localhost/rollserve
+	CI=true GRPC_DNS_RESOLVER=native tests/pods/enter $(PODS) \
+		$(BIN)/pytest -m long -s -x -p no:cacheprovider --basetemp $(PODS)/run tests/pods
+
+$(PODS)/image.tar: Dockerfile requirements/image-cpu.txt $(shell find service -name '*.py')
+	$(MAKE) --no-print-directory image
+	mkdir -p $(@D) && rm -f $@
+	$(BUILDER) $(if $(findstring buildah,$(BUILDER)),push $(IMAGE):$(TAG) docker-archive:$@:,save -o $@ )$(IMAGE):$(TAG)
+	chmod a+r $@
 
 test-models: install
 	$(BIN)/pytest -m long tests/models tests/patches
@@ -101,7 +109,7 @@ test-next: install
 	$(BIN)/python -m tests.seam.moved .venv/next
 
 chaos: install
-	$(BIN)/pytest -m long -s tests/integration/nodes/test_2_chaos.py
+	$(BIN)/pytest -m long -s tests/integration/chaos
 
 lint: install
 	$(BIN)/ruff check
@@ -117,6 +125,7 @@ bench: install
 	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.registry
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.timing
 	$(BIN)/python -m benchmarks.episodes
 ifeq ($(DEVICE),gpu)
 	$(THROUGHPUT) batch agent few steady pushes --kv-cache-gib 11

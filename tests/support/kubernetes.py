@@ -18,6 +18,10 @@ from tests.support.ports import free_port
 from tests.support.service import wait_for
 
 USERS = {"admin": "system:masters", "viewer": "", "trainer": "", "doctor": "", "nobody": ""}
+_WITHOUT_CONTROLLERS = """
+    --endpoint-reconciler-type=none
+    --disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection,TaintNodesByCondition
+"""
 
 
 class Kubernetes:
@@ -73,7 +77,7 @@ class Kubernetes:
 
 
 @contextmanager
-def api_server(folder, crds, host="127.0.0.1"):
+def api_server(folder, crds, host="127.0.0.1", flags=_WITHOUT_CONTROLLERS):
     paths = [Path(os.environ.get("KUBERAY_CRDS", "unset")) / f"ray.io_{each}.yaml" for each in crds]
     if missing := [path.name for path in paths if not path.is_file()]:
         pytest.skip(f"set KUBERAY_CRDS to a folder with KubeRay's {' and '.join(missing)}")
@@ -90,10 +94,9 @@ def api_server(folder, crds, host="127.0.0.1"):
     server = f"""
         --etcd-servers={clients} --bind-address={host} --advertise-address={host}
         --secure-port={made.url.rpartition(":")[2]} --cert-dir=certs --token-auth-file=tokens
-        --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/24
+        --service-cluster-ip-range=10.96.0.0/24 {flags}
         --service-account-key-file=key --service-account-signing-key-file=key
         --service-account-issuer={made.url} --authorization-mode=RBAC
-        --disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection,TaintNodesByCondition
     """.split()
     with (
         programs.running(folder / "etcd.log", "etcd", *etcd, cwd=folder),

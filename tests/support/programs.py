@@ -22,12 +22,16 @@ _CONDA = {
     "redis-server": "redis-server",
     "weed": "seaweedfs",
 }
+_NODE = {"coredns": "coredns", "kubelet": "kubernetes-node"}  # Only `make test-pods` needs these.
+_CONDA_PREFIXES = {"conda": _CONDA, "node": _NODE}
 
 
 @functools.cache
 def find(name):
     """Skips the test if the program cannot be had."""
-    prefix = _PREFIX / ("conda" if name in _CONDA else name)
+    prefix = _PREFIX / next(
+        (each for each, names in _CONDA_PREFIXES.items() if name in names), name
+    )
     path = os.pathsep.join([os.environ["PATH"], str(prefix / "bin"), str(prefix / "usr/bin")])
     if not shutil.which(name, path=path):
         _install(name, prefix)
@@ -35,10 +39,10 @@ def find(name):
 
 
 def _install(name, prefix):
-    if name in _CONDA and shutil.which("micromamba"):
+    if (packages := _CONDA_PREFIXES.get(prefix.name)) and shutil.which("micromamba"):
         channel = ["--override-channels", "--channel", "conda-forge"]
         command = ["micromamba", "create", "-q", "-y", "-p", prefix, *channel]
-        subprocess.run([*command, *{*_CONDA.values()}])  # One solve for all takes no longer.
+        subprocess.run([*command, *{*packages.values()}])  # One solve for all takes no longer.
     elif name in _DEBIAN and shutil.which("apt-get"):
         # Unpacked, not installed, so it needs no root and starts no service.
         prefix.mkdir(parents=True, exist_ok=True)

@@ -141,8 +141,19 @@ class RayCluster:
 
     def pids(self, part):
         """Of the living processes that have logged as `part`."""
-        logged = {line["pid"] for line in self.log() if line["part"] == part}
+        lines = (self.folder / "log").read_text().splitlines()
+        ready = (json.loads(line) for line in lines if '"rollout"' not in line)
+        logged = {line["pid"] for line in ready if line["part"] == part}
         return sorted(filter(psutil.pid_exists, logged))
+
+    def memory(self):
+        """Resident MiB, by process."""
+        found = (each.info for each in psutil.process_iter(["cwd", "name", "pid", "memory_info"]))
+        return {
+            f"{each['name']} {each['pid']}": each["memory_info"].rss / 2**20
+            for each in found
+            if (each["cwd"] or "").startswith(f"{self.folder}/")
+        }
 
     def _ask(self, method, path, **options):
         headers = {"Authorization": f"Bearer {self._private['RAY_AUTH_TOKEN']}"}

@@ -4,20 +4,28 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
+from rollserve.core.model import Tensor
 from rollserve.fleet import app, registry
 from rollserve.fleet.replica import Replica
 from rollserve.registry.leases import LEASE_SECONDS
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
-from tests.support.scripted import SCRIPTED, ScriptedBackend
+from tests.support.scripted import FULL, SCRIPTED, ScriptedBackend
 
 PATH = f"{__name__}:application"
+UNCHANGING = {"rest.weight": np.ones(4096, np.float32)}
+"""With these among its full weights, a push is a delta."""
 
 
 class ScriptedReplica(Replica):
     async def start_backend(self, settings, rank):
-        card = SCRIPTED.card.model_copy(update={"vocab_size": 1024})  # For a chat's tokens.
-        return ScriptedBackend(self.source.fetch, 0.02, SCRIPTED.model_copy(update={"card": card}))
+        record = (FULL if settings.full_weights else SCRIPTED).model_copy(deep=True)
+        record.card.vocab_size = 1024  # For a chat's tokens.
+        if settings.full_weights:
+            record.tensors |= {name: Tensor(shape=it.shape) for name, it in UNCHANGING.items()}
+        return ScriptedBackend(self.source.fetch, 0.02, record)
 
 
 class SlowRegistry(registry.RegistryActor):
