@@ -2,8 +2,8 @@
 
     python -m benchmarks.timing
 
-One process has the SDK, an ingress, the registry and an engine that takes no time. Without Ray's and
-the sockets' costs, timing's share here is larger than at a real front door.
+One process has the SDK, an ingress, the registry and an engine that takes no time. Without Ray's
+and the sockets' costs, timing's share here is larger than at a real front door.
 """
 
 import asyncio
@@ -33,6 +33,9 @@ _TIMING = {
 _ROUNDS = 61
 
 
+def nothing(*_: Any) -> None: ...
+
+
 async def measure(folder: Path) -> None:
     async with cluster(folder, 0, card={"vocab_size": VOCAB}) as (fleet, door):
         fleet.make_backend, generate = lambda *_, **__: Instant(), fleet.generate
@@ -56,7 +59,7 @@ async def measure(folder: Path) -> None:
                 with ExitStack() as stack:
                     for owner, names in () if timed else _TIMING.items():
                         for name in names:
-                            stack.enter_context(mock.patch.object(owner, name, lambda *_: None))
+                            stack.enter_context(mock.patch.object(owner, name, nothing))
                     began = time.process_time()
                     asked = (client.rollout([[1] * 512] * prompts, **options) for _ in range(calls))
                     done = await asyncio.gather(*asked)

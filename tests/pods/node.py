@@ -115,7 +115,7 @@ def running(kubernetes):
         wait_for(Path("/run/containerd/containerd.sock").exists)
         load = ["ctr", "--namespace=k8s.io", "images", "import"]
         subprocess.run([*load, "-"], input=_pause_image(), check=True)
-        subprocess.run([*load, Path.home() / "image.tar"], check=True)
+        shell(f"cd; [ loaded -nt image.tar ] || {' '.join(load)} image.tar; touch loaded")
         start("kubelet", f"--kubeconfig={config}", "--config=kubelet.json", f"--node-ip={ADDRESS}")
         untouched = ("max-per-core", "tcp-timeout-established", "tcp-timeout-close-wait")
         proxy = [f"--conntrack-{each}=0" for each in untouched]

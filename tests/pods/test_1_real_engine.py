@@ -41,6 +41,7 @@ def long_batch(release, base, policy, **options):
 def test_load_takes_it_from_no_pod_to_two_and_back(release, base):
     scale = {"minReplicas": 0, "maxReplicas": 2, "sequencesPerReplica": 4}
     install(release, engineArgs={"max_num_seqs": 4}, longestRolloutSeconds=300, **scale)
+    release.wait("a first replica has described the model", lambda: release.answers().limits)
     release.wait("it has no GPU pod", lambda: not release.pods("gpu"))
     with long_batch(release, base, "load") as client:
         release.wait("it has two", lambda: len(release.pods("gpu")) == 2)

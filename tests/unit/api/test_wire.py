@@ -47,9 +47,11 @@ def assert_same_fields(message, model):
         else field.name.removesuffix("_json")
         for field in message.fields
     }
-    assert in_proto == {field.alias or key for key, field in model.model_fields.items()} - {
-        "stream"
-    }
+    names = (
+        getattr(field.validation_alias, "choices", [field.alias or key])
+        for key, field in model.model_fields.items()
+    )
+    assert in_proto == set().union(*names) - {"stream"}
 
 
 def test_the_generated_module_is_current(tmp_path):
@@ -92,6 +94,7 @@ def test_the_sdk_offers_every_field():
         "sampling",
         "stream",
         "part",
+        "pack_routed_experts",  # It always asks for that.
     }
 
 

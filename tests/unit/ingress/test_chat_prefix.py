@@ -62,7 +62,7 @@ class Chat:
 
     async def ids(self, messages, **fields):
         prompt = Prompt(messages=messages, **fields)
-        return (await self._ingress.encode(prompt, self._card))[0].token_ids.tolist()
+        return (await self._ingress.tokenize(prompt, self._card)).token_ids.tolist()
 
     async def text(self, messages, after=None, **fields):
         """With `after`, only what follows that text, which stands for the earlier turns."""
@@ -170,7 +170,7 @@ async def test_a_template_is_found_wherever_the_model_keeps_it(
     (tmp_path / kept).write_text(json.dumps({"chat_template": tokenizer.chat_template}))
     if kept == "chat_template.json":
         (tmp_path / "chat_template.jinja").unlink()
-    found, _ = await Tokenizer(Settings(model=str(tmp_path))).encode(Prompt(messages=[NEXT]), CARD)
+    found = await Tokenizer(Settings(model=str(tmp_path))).tokenize(Prompt(messages=[NEXT]), CARD)
     assert (
         tokenizer.decode(found.token_ids.tolist())
         == "<|start|>user\nNEXT<|end|>\n<|start|>assistant\n"
