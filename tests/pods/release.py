@@ -60,6 +60,7 @@ class Release:
             "ray": {"autoscaler": {"resources": _SMALL}},
             "volumes": [{"name": "shown", "persistentVolumeClaim": {"claimName": "shown"}}],
             "volumeMounts": [SHOWN],
+            "compileCache": {"existingClaim": "compiled"},
             "rbac": {"trainers": [{"kind": "ServiceAccount", "name": "default"}]},
         } | {role: {"resources": _SMALL} for role in ("head", "worker", "ingressPods")}
         self.values["rbac"]["trainers"][0]["namespace"] = self.namespace
@@ -72,9 +73,12 @@ class Release:
         here = {"key": "kubernetes.io/hostname", "operator": "In", "values": [node.NAME]}
         affinity = {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}}
         self._add_volume("rollserve-store", local={"path": str(store)}, nodeAffinity=affinity)
-        self._add_volume("shown", hostPath={"path": str(shown)})
         claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-        self._create("PersistentVolumeClaim", "shown", {"spec": claim})
+        (compiled := self.api.folder / f"{self.namespace}-compiled").mkdir()
+        self._add_volume("compiled", local={"path": str(compiled)}, nodeAffinity=affinity)
+        self._add_volume("shown", hostPath={"path": str(shown)})
+        for name in ("compiled", "shown"):
+            self._create("PersistentVolumeClaim", name, {"spec": claim})
 
     def _create(self, kind, name, rest=(), **metadata):
         made = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name, **metadata}}
@@ -144,7 +148,6 @@ class Release:
     def evict(self, pod):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
         assert self.api.http.post(f"{pod.path}/eviction", json=eviction).is_success
-        self.wait("the pod has gone", lambda: pod.name not in self.all_pods(), 90)
 
     def wait_for_another_head(self, old):
         self.wait("there is a new head", lambda: self.pods("head") not in ([], [old]))

@@ -38,10 +38,21 @@ def long_batch(release, base, policy, **options):
         assert [len(each.token_ids) for group in groups for each in group.samples] == [1000] * 8
 
 
+@pytest.fixture(scope="module", autouse=True)
+def installed(release):
+    install(release, engineArgs={"max_num_seqs": 4}, longestRolloutSeconds=300)
+
+
+def test_helm_test_and_a_trainers_job_pass(release):
+    assert "Succeeded" in release.helm("test")
+    release.run_trainers_job()
+    (pod,) = release.pods("gpu")
+    assert "Initializing a V1 LLM engine" in pod.log()
+    assert '"phase": "loading and compiling the model"' in pod.log()
+
+
 def test_load_takes_it_from_no_pod_to_two_and_back(release, base):
-    scale = {"minReplicas": 0, "maxReplicas": 2, "sequencesPerReplica": 4}
-    install(release, engineArgs={"max_num_seqs": 4}, longestRolloutSeconds=300, **scale)
-    release.wait("a first replica has described the model", lambda: release.answers().limits)
+    release.deploy(minReplicas=0, maxReplicas=2, sequencesPerReplica=4)
     release.wait("it has no GPU pod", lambda: not release.pods("gpu"))
     with long_batch(release, base, "load") as client:
         release.wait("it has two", lambda: len(release.pods("gpu")) == 2)
@@ -49,15 +60,8 @@ def test_load_takes_it_from_no_pod_to_two_and_back(release, base):
         release.wait("both serve", lambda: len(release.replicas()) == 2)
         client.unreserve("both")
     release.wait("it has none again", lambda: not release.pods("gpu"))
-
-
-def test_helm_test_and_a_trainers_job_pass(release):
     release.deploy(minReplicas=1, maxReplicas=1)
-    assert "Succeeded" in release.helm("test", "--timeout", "15m")
-    release.run_trainers_job()
-    (pod,) = release.pods("gpu")
-    assert "Initializing a V1 LLM engine" in pod.log()
-    assert '"phase": "loading and compiling the model"' in pod.log()
+    release.wait("one serves", release.replicas)
 
 
 def test_a_key_rotates_without_a_restart(release):
@@ -80,6 +84,8 @@ def test_an_evicted_pod_loses_no_token(release, base):
     with long_batch(release, base, "evicted", retry_seconds=0):
         release.wait("it runs", lambda: release.replicas()[0].running_samples)
         release.evict(pod)
+    # It stays for as long as a reply goes through its proxy.
+    release.wait("the pod has gone", lambda: pod.name not in release.all_pods(), 90)
     release.wait("it is idle", lambda: not release.replicas()[0].running_samples)
     assert 0 < release.replicas()[0].generated_tokens < 8000
 
@@ -90,8 +96,8 @@ def test_the_heads_death_loses_no_version_and_no_rollout(release, base):
         release.wait("it runs", lambda: release.replicas()[0].running_samples)
         head.processes()[0].kill()
         release.wait_for_another_head(head)
-        (group,) = client.rollout([[5, 6]], policy="load", max_tokens=4)
-        assert_exact(with_adapter(base, seed=len("load")), [group], 1)
+        (group,) = client.rollout([[5, 6]], policy="headless", max_tokens=4)
+        assert_exact(with_adapter(base, seed=len("headless")), [group], 1)
 
 
 def test_it_upgrades_under_two_trainers_and_uninstalls(release, base):
