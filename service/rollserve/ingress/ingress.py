@@ -215,6 +215,8 @@ class Ingress:
             self._served_at = now
         if self.registry.state.pause.mode != "abort":
             self._unpaused_at = now
+        if now - self._served_at <= timeout and now - self._unpaused_at <= _PAUSE_GRACE_SECONDS:
+            return
         for rollout in self._rollouts():
             if now - max(self._served_at, rollout.received_at) > timeout:
                 rollout.interrupt(UnavailableError(f"no replica was ready within {timeout:g} s"))

@@ -17,9 +17,9 @@ PLACE = ImagePlace(start=0, end=1, width=1, height=1)
 
 
 @asynccontextmanager
-async def seeing(folder, size):
+async def seeing(folder, size, seats=1):
     """Gives a prompt whose image has that size, and `ahead` for each fetch: how many were held."""
-    ahead, card = [], {"max_sequences": 1, "max_images": 1}
+    ahead, card = [], {"max_sequences": seats, "max_images": 1}
 
     async def serve(reader, writer):
         await reader.readuntil(b"\r\n\r\n")
@@ -91,7 +91,7 @@ async def test_a_pause_settles_and_those_that_waited_start_on_its_push(tmp_path,
 @pytest.mark.long
 @pytest.mark.parametrize("each", [1, 16_384])
 async def test_four_gibibytes_of_images_take_under_a_fifth_of_that(tmp_path, each):
-    async with seeing(tmp_path, MIB // 4) as (fleet, door, prompt, ahead):
+    async with seeing(tmp_path, MIB // 4, seats=64) as (fleet, door, prompt, ahead):
         await start(door, [prompt])
         fleet.groups.clear()
         before = peak = psutil.Process().memory_info().rss
