@@ -38,7 +38,7 @@ class RayCluster:
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         self.values = values | {"port": free_port(), "grpcPort": free_port()}
         self.url = f"http://127.0.0.1:{self.values['port']}"
-        self.nodes = []
+        self.nodes, self._killed = [], set()
         self._application = application
         self._rendered = chart.render(**self.values)
         self._private = private_environment(self.folder)
@@ -101,6 +101,7 @@ class RayCluster:
         return int(psutil.Process(pid).cwd().rpartition("-")[2])
 
     def kill_node(self, node):
+        self._killed.add(self.nodes[node])
         folder = str(self.folder / f"node-{node}")
         while found := [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == folder]:
             for process in found:
@@ -127,7 +128,7 @@ class RayCluster:
         def running():
             found = self._ask("GET", "/api/serve/applications/")["applications"]["rollserve"]
             assert found["status"] != "DEPLOY_FAILED", found
-            assert all(node.poll() is None for node in self.nodes)
+            assert all(node.poll() is None for node in {*self.nodes} - self._killed)
             return found["status"] == "RUNNING"
 
         wait_for(running, pause=1)

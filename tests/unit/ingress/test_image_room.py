@@ -101,5 +101,5 @@ async def test_four_gibibytes_of_images_take_under_a_fifth_of_that(tmp_path, eac
         while not (await asyncio.wait([done], timeout=0.1))[0]:
             peak = max(peak, psutil.Process().memory_info().rss)
     print(f"{each} prompts a request: {(peak - before) // MIB} MiB")
-    assert not any(group.error for _, groups in done.result() for group in groups)
+    assert {str(group.error) for _, groups in done.result() for group in groups} == {"None"}
     assert peak - before < 800 * MIB
