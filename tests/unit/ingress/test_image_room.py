@@ -10,7 +10,7 @@ import pytest
 from rollserve.core.inputs import Image, ModelInput
 from rollserve.core.limits import MIB
 from rollserve.core.results import ImagePlace
-from rollserve.ingress import image_room
+from rollserve.ingress import image_room, registry_client
 from tests.support.in_process import cluster, request, until
 
 PLACE = ImagePlace(start=0, end=1, width=1, height=1)
@@ -89,8 +89,9 @@ async def test_a_pause_settles_and_those_that_waited_start_on_its_push(tmp_path,
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("each", [1, 16_384])
-async def test_four_gibibytes_of_images_take_under_a_fifth_of_that(tmp_path, each):
+@pytest.mark.parametrize("each", [16_384, 1])  # A later run would reuse a larger one's memory.
+async def test_four_gibibytes_of_images_take_under_a_fifth_of_that(tmp_path, monkeypatch, each):
+    monkeypatch.setattr(registry_client, "_REPORT_SECONDS", 1.0)  # As outside these tests.
     async with seeing(tmp_path, MIB // 4, seats=64) as (fleet, door, prompt, ahead):
         await start(door, [prompt])
         fleet.groups.clear()
