@@ -25,6 +25,8 @@ FULL = ModelRecord(
     tensors={A: Tensor(shape=(2, 6)), B: Tensor(shape=(4, 2))},
 )
 POISON = 99
+MARK = "mark.weight"
+"""In place of A, for full weights that the SDK must not take for an adapter."""
 
 
 def next_token(prefix, mark):
@@ -95,8 +97,8 @@ class ScriptedBackend:
         self.mark = None
         await asyncio.sleep(self.step_seconds * 20)
         self.held = file and file.read_bytes()
-        marked = file and A in (tensors := TensorFile([self.held])).specs
-        mark = np.frombuffer(tensors.read(A), np.float32)[0] if marked else 0
+        marked = file and {A, MARK} & (tensors := TensorFile([self.held])).specs.keys()
+        mark = np.frombuffer(tensors.read(*marked), np.float32)[0] if marked else 0
         if mark == POISON and self.mortal:
             self.dead = True
             raise OSError("half-way")
