@@ -43,11 +43,11 @@ async def check_dialects(door, wanted, images):
             assert json.loads(re.search(r'"prompt_token_ids": ?(\[.*?\])', reply.text)[1]) == wanted
 
 
-async def check_episode(door, model, processor, images):
+async def check_episode(door, model, processor, images, **options):
     """Each turn brings one more image."""
     app, messages = httpx.ASGITransport(create_app(door.service)), []
     http = httpx.AsyncClient(transport=app, base_url="http://here")
-    async with http, door.client().episode(**SHORT) as episode:
+    async with http, door.client().episode(**SHORT | options) as episode:
         for image in images:
             messages.append(with_urls(asking([image])))
             reply = await poster(http, episode.key)("/v1/chat/completions", {"messages": messages})
@@ -140,6 +140,7 @@ async def test_images_are_exact(name, tmp_path):
             assert (
                 seen_gap(base, processor, [one, two], group.prompt_token_ids, group.samples[0]) > 2
             )
+        await check_episode(door, trained, processor, [one, small], policy="p")
 
         before = fleet.delivered
         running = asyncio.create_task(check(base, [one, two], max_tokens=300))
