@@ -15,8 +15,8 @@ import psutil
 
 import rollserve
 from tests.support.adapters import CONFIG, tensors
-from tests.support.scripted import assert_scripted, next_token
-from tests.support.scripted_app import full_weights
+from tests.support.scripted import assert_scripted, full_tensors, next_token
+from tests.support.scripted_app import UNCHANGING
 from tests.support.service import wait_for
 
 POLICIES = ("left", "right")
@@ -44,7 +44,7 @@ class Run:
 
     async def push(self, policy, mark):
         client = self.clients[mark // 5 % 2]  # A delta builds on its own client's last push.
-        given = (full_weights(mark),) if self.full else (tensors(mark), CONFIG)
+        given = (full_tensors(mark) | UNCHANGING,) if self.full else (tensors(mark), CONFIG)
         version = await client.push(policy, *given, metadata={"mark": mark})
         assert version == len(self.marks[policy]) + 1
         self.marks[policy][version] = mark

@@ -34,7 +34,7 @@ from rollserve.replica.group_runner import GroupRunner
 from rollserve.replica.source import Source
 from rollserve.settings import Settings
 from tests.support.adapters import CONFIG, weights
-from tests.support.scripted import FULL, SCRIPTED, ScriptedBackend
+from tests.support.scripted import FULL, SCRIPTED, ScriptedBackend, full_file
 
 
 def request(prompts=([1, 2],), **options):
@@ -192,8 +192,9 @@ class Cluster:
         await self.call("PutPart", upload_id=upload_id, index=index, data=data)
 
     async def publish(self, mark, policy="p"):
-        config = FULL_WEIGHTS if self.settings.full_weights else CONFIG
-        published = await self.push(weights(mark), policy=policy, config=config)
+        full = self.settings.full_weights
+        data, config = (full_file(mark), FULL_WEIGHTS) if full else (weights(mark), CONFIG)
+        published = await self.push(data, policy=policy, config=config)
         self.marks[published.version] = mark
         return published.version
 

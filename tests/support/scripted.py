@@ -9,6 +9,7 @@ import zlib
 from contextlib import asynccontextmanager
 
 import numpy as np
+from safetensors.numpy import save
 
 from rollserve.core.columns import Columns
 from rollserve.core.jobs import Chunk, Finish, Format
@@ -16,17 +17,24 @@ from rollserve.core.model import ModelRecord, Tensor
 from rollserve.core.status import EngineBuild
 from rollserve.errors import ReplicaLostError
 from rollserve.weights.tensors import TensorFile
-from tests.support.adapters import CARD, RECORD, A, B
+from tests.support.adapters import CARD, RECORD, A
 
+MARK = "mark.weight"
 SCRIPTED = RECORD.model_copy(update={"card": CARD.model_copy(update={"max_model_len": 100_000})})
 FULL = ModelRecord(
     card=SCRIPTED.card.model_copy(update={"full_weights": True, "max_loras": 0}),
     modules={},
-    tensors={A: Tensor(shape=(2, 6)), B: Tensor(shape=(4, 2))},
+    tensors={MARK: Tensor(shape=(4, 5))},
 )
 POISON = 99
-MARK = "mark.weight"
-"""In place of A, for full weights that the SDK must not take for an adapter."""
+
+
+def full_tensors(mark=0.5):
+    return {MARK: np.full((4, 5), mark, np.float32)}
+
+
+def full_file(mark=0.5):
+    return save(full_tensors(mark))
 
 
 def next_token(prefix, mark):
@@ -97,8 +105,8 @@ class ScriptedBackend:
         self.mark = None
         await asyncio.sleep(self.step_seconds * 20)
         self.held = file and file.read_bytes()
-        marked = file and {A, MARK} & (tensors := TensorFile([self.held])).specs.keys()
-        mark = np.frombuffer(tensors.read(*marked), np.float32)[0] if marked else 0
+        marked = file and MARK in (tensors := TensorFile([self.held])).specs
+        mark = np.frombuffer(tensors.read(MARK), np.float32)[0] if marked else 0
         if mark == POISON and self.mortal:
             self.dead = True
             raise OSError("half-way")

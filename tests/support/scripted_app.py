@@ -12,14 +12,11 @@ from rollserve.fleet.replica import Replica
 from rollserve.registry.leases import LEASE_SECONDS
 from rollserve.settings import Settings
 from rollserve.store.bucket import Bucket
-from tests.support.scripted import FULL, MARK, SCRIPTED, ScriptedBackend
+from tests.support.scripted import FULL, SCRIPTED, ScriptedBackend
 
 PATH = f"{__name__}:application"
-
-
-def full_weights(mark):
-    """Most of them never change, so that a push is a delta."""
-    return {MARK: np.full(4, mark, np.float32), "rest.weight": np.ones(4096, np.float32)}
+UNCHANGING = {"rest.weight": np.ones(4096, np.float32)}
+"""With these among its full weights, a push is a delta."""
 
 
 class ScriptedReplica(Replica):
@@ -27,7 +24,7 @@ class ScriptedReplica(Replica):
         record = (FULL if settings.full_weights else SCRIPTED).model_copy(deep=True)
         record.card.vocab_size = 1024  # For a chat's tokens.
         if settings.full_weights:
-            record.tensors = {name: Tensor(shape=it.shape) for name, it in full_weights(0).items()}
+            record.tensors |= {name: Tensor(shape=it.shape) for name, it in UNCHANGING.items()}
         return ScriptedBackend(self.source.fetch, 0.02, record)
 
 

@@ -20,7 +20,7 @@ from rollserve.errors import (
 from rollserve.registry.rolling_update import next_moves
 from tests.support.adapters import CONFIG, weights
 from tests.support.in_process import cluster, request, samples, start, until
-from tests.support.scripted import POISON, SCRIPTED, assert_scripted
+from tests.support.scripted import POISON, SCRIPTED, assert_scripted, full_file
 
 VERSIONS = [BASE, *(VersionId("p", number) for number in range(1, 5))]
 
@@ -183,7 +183,7 @@ async def test_corrupt_weights_are_named_and_never_loaded(tmp_path):
     async with cluster(tmp_path, 0, full_weights=True) as (fleet, ingress):
         await fleet.publish(1)
         (stored,) = (tmp_path / "weights").iterdir()
-        stored.write_bytes(weights(5))
+        stored.write_bytes(full_file(5))
         for _ in range(2):
             fleet.add_replica()
         with pytest.raises(RollserveError, match=f"{stored.name}, the weights of p@1, is corrupt"):

@@ -36,7 +36,7 @@ from rollserve.weights.checkpoint import locate
 from tests.support import programs
 from tests.support.adapters import CARD, CONFIG, RECORD, weights
 from tests.support.in_process import cluster, request, start, until
-from tests.support.scripted import assert_scripted
+from tests.support.scripted import assert_scripted, full_file
 
 FORMAT_1 = Path(__file__).parents[2] / "stores/format-1"
 QUICK_RETENTION = {"keep_versions": 1, "keep_idle_seconds": 0}
@@ -217,7 +217,7 @@ async def test_a_pin_either_holds_or_is_refused_whenever_another_cluster_expires
 async def test_a_push_counts_once_however_often_it_is_sent(tmp_path):
     async with cluster(tmp_path, full_weights=True) as (fleet, _):
         for _ in range(2):
-            await fleet.push(weights(), config=FULL_WEIGHTS, idempotency_key="k")
+            await fleet.push(full_file(), config=FULL_WEIGHTS, idempotency_key="k")
         size = limits.PART_BYTES * 2
         upload = await fleet.call("BeginUpload", policy="p", config=FULL_WEIGHTS, size=size)
         for index in range(2):

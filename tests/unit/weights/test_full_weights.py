@@ -20,7 +20,7 @@ from rollserve.weights.tensors import TensorFile, header_size
 from tests.support import adapters
 from tests.support.full_models import padded
 from tests.support.in_process import cluster
-from tests.support.scripted import FULL
+from tests.support.scripted import FULL, full_file
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.0.up.weight"
 
@@ -157,14 +157,14 @@ async def test_plain_parts_are_checked_at_the_commit(tmp_path, monkeypatch):
             parts = [data[start : start + 16] for start in range(0, len(data), 16)]
             return upload.upload_id, parts
 
-        upload, parts = await begin(data := adapters.weights())
+        upload, parts = await begin(data := full_file())
         for index in [2, 1, 0, 1, *range(3, len(parts))]:
             await fleet.put_part(upload, index, parts[index])
         with pytest.raises(ConflictError, match="other bytes"):
             await fleet.put_part(upload, 1, parts[2])
         await fleet.call("CommitUpload", upload_id=upload)
 
-        upload, parts = await begin(adapters.weights(np.nan))
+        upload, parts = await begin(full_file(np.nan))
         for index, part in enumerate(parts):
             await fleet.put_part(upload, index, part)
         with pytest.raises(BadRequestError, match="holds NaN"):
