@@ -9,6 +9,8 @@ it needs no name. Invariants:
 - The first of them always has room, and none waits longer than `_LONGEST_WAIT_SECONDS`.
 - Room is kept through a tool call only while turns keep coming. A client that waits for all of its
   episodes before any goes on would otherwise leave the engine idle.
+- Turns never begin more slowly than the engine could compute their whole histories. With slow
+  tools, those that have room leave it idle, and computing again is quicker than waiting.
 """
 
 import asyncio
@@ -38,6 +40,8 @@ _PATIENCE = 0.95
 # Or once no turn has come in the time for this many.
 _MISSED_TURNS, _SHORTEST_QUIET_SECONDS = 8, 0.25
 _REVIEW_SECONDS = 0.05
+# Of the fastest prefill seen, what an engine keeps up beside its decoding and on long histories.
+_LASTING_SPEED = 0.8
 # Well below the ten minutes after which OpenAI's and Anthropic's clients give up.
 _LONGEST_WAIT_SECONDS = 300.0
 
@@ -53,9 +57,29 @@ class _Episode:
     flow: Flow = field(default_factory=Flow)
     turns: int = 0
     """How many wait or run. With none, it is in a tool call or over."""
+    waits: bool = False
     ended_at: float = 0.0
     has_room: asyncio.Event | None = None
     """None until its second turn."""
+
+
+class _PrefillSpeed:
+    """The most tokens a second that were computed since a moment when no prompt was waiting."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.fastest = 0.0
+        self._clock, self._prompts, self._tokens, self._since = clock, 0, 0, 0.0
+
+    def begin(self) -> None:
+        if not self._prompts:
+            self._tokens, self._since = 0, self._clock()
+        self._prompts += 1
+
+    def end(self, computed_tokens: int) -> None:
+        self._prompts -= 1
+        self._tokens += computed_tokens
+        if seconds := self._clock() - self._since:
+            self.fastest = max(self.fastest, self._tokens / seconds)
 
 
 @dataclass(slots=True)
@@ -65,9 +89,14 @@ class Turn:
     episode: _Episode
     tails: dict[int, tuple[int, "array[int]"]]
     """By sample, its length and its last tokens."""
+    prefill: _PrefillSpeed | None = None
+    """Set from its beginning until its first token."""
 
     def note(self, sample: int, tokens: "array[int]", cached_tokens: int) -> None:
         length, tail = self.tails[sample]
+        if self.prefill is not None:
+            self.prefill.end(length - cached_tokens)
+            self.prefill = None
         self.tails[sample] = length + len(tokens), (tail + tokens)[-2 * _MARK_TOKENS :]
         if self.episode.shared_tokens is None:
             self.episode.shared_tokens = cached_tokens
@@ -86,6 +115,9 @@ class CacheRoom:
         self._tokens = 0
         """Of the open episodes."""
         self._pauses: deque[float] = deque(maxlen=_REMEMBERED_PAUSES)
+        self._speed = _PrefillSpeed(clock)
+        self._busy_until = -math.inf
+        """When the engine would be done with the turns that have begun, if it had no cache."""
         self._reviewed_at = self._turn_came_at = -math.inf
         self._reviewing: asyncio.TimerHandle | None = None
 
@@ -106,11 +138,19 @@ class CacheRoom:
         turn.episode.turns += 1
         try:
             if episode is not None:
-                await wait_at_most(self._ask(episode, job), _LONGEST_WAIT_SECONDS)
+                has_room = self._ask(episode, job)
+                episode.waits = True
+                await wait_at_most(has_room, _LONGEST_WAIT_SECONDS)
+                self._begin(episode)
+            turn.prefill = self._speed
+            turn.prefill.begin()
             yield turn
             self._remember(turn, job.terms.cache_salt)
         finally:
+            if turn.prefill is not None:
+                turn.prefill.end(0)
             turn.episode.turns -= 1
+            turn.episode.waits = False
             turn.episode.ended_at = self._clock()
 
     def _find(self, job: GroupJob) -> _Episode | None:
@@ -147,6 +187,14 @@ class CacheRoom:
             self._review()
         return episode.has_room
 
+    def _begin(self, episode: _Episode) -> None:
+        """The engine counts as at most one whole cache behind."""
+        if episode.waits and (speed := _LASTING_SPEED * self._speed.fastest):
+            now = self._clock()
+            done_at = max(now, self._busy_until) + episode.tokens / speed
+            self._busy_until = min(done_at, now + self._room / speed)
+        episode.waits = False
+
     def _review(self) -> None:
         self._reviewed_at = self._clock()
         self._close_silent()
@@ -165,10 +213,23 @@ class CacheRoom:
             fits = not used or used + episode.tokens <= room or self._tokens <= self._room
             (episode.has_room.set if fits else episode.has_room.clear)()
             used += episode.tokens
+        self._fill_idle_time()
         if self._reviewing is not None:
             self._reviewing.cancel()
         later = asyncio.get_running_loop().call_later
         self._reviewing = later(_REVIEW_SECONDS, self._review) if used > self._room else None
+
+    def _fill_idle_time(self) -> None:
+        """With one turn each of those without room, by priority and then the longest wait."""
+        waiting = (each for each in self._open if each.waits)
+        for episode in sorted(waiting, key=lambda each: (each.flow.priority, each.ended_at)):
+            assert episode.has_room is not None
+            if self._busy_until > self._reviewed_at + _REVIEW_SECONDS:
+                return
+            self._begin(episode)
+            if not episode.has_room.is_set():
+                episode.has_room.set()  # That wakes the turn which waits now, and no later one.
+                episode.has_room.clear()
 
     def _close_silent(self) -> None:
         if not (paused := [each for each in self._open if not each.turns]):

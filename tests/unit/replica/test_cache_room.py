@@ -14,6 +14,7 @@ from rollserve.replica.cache_room import CacheRoom
 
 CACHE, START, NEW, TOOL = 40_000, 500, 50, 400
 DECODE_SECONDS, PREFILL_TOKENS_PER_SECOND = 0.5, 20_000
+DECODE_COST = 5  # Of a generated token, in those of a prompt.
 
 
 class JumpingLoop(asyncio.SelectorEventLoop):
@@ -39,7 +40,7 @@ class Engine:
         self.clock = asyncio.get_running_loop().time
         self.room = CacheRoom(CACHE * holds_back, 0, self.clock)
         self.chance, self.computed, self.waits = random.Random(seed), 0, {}
-        self._cached, self._prefill = OrderedDict(), asyncio.Lock()
+        self._cached, self._gpu = OrderedDict(), asyncio.Lock()
 
     def text(self, length):
         return array("i", self.chance.randbytes(4 * length))
@@ -50,14 +51,16 @@ class Engine:
         asked_at = self.clock()
         async with self.room.turn(job) as turn:
             self.waits.setdefault(caller, []).append(self.clock() - asked_at)
-            async with self._prefill:
+            async with self._gpu:
                 hits, self._cached[name] = self._cached.pop(name, 0), len(history) + NEW
                 while sum(self._cached.values()) > CACHE:
                     self._cached.popitem(last=False)
                 self.computed += len(history) - hits
                 await asyncio.sleep((len(history) - hits) / PREFILL_TOKENS_PER_SECOND)
-            await asyncio.sleep(DECODE_SECONDS)
             turn.note(0, new := self.text(NEW), hits)
+            async with self._gpu:
+                await asyncio.sleep(DECODE_COST * NEW / PREFILL_TOKENS_PER_SECOND)
+            await asyncio.sleep(DECODE_SECONDS)
         return history + new + self.text(TOOL)
 
     async def play(self, turns, tool_seconds, caller=""):
@@ -87,6 +90,12 @@ def test_episodes_that_do_not_fit_wait_and_so_compute_little_again(seed):
     needed = 60 * (START + 7 * TOOL)
     assert ours.computed < 1.8 * needed < 0.5 * plain.computed
     assert ours.seconds < 0.7 * plain.seconds
+
+
+@pytest.mark.parametrize("tool_seconds", [1, 2, 5, 20])
+def test_with_slow_tools_the_engine_is_not_left_idle(tool_seconds):
+    ours, plain = (run(agents(200, 8, tool_seconds), holds_back) for holds_back in (True, False))
+    assert ours.seconds < 1.2 * plain.seconds
 
 
 def test_episodes_that_fit_never_wait():
@@ -123,9 +132,9 @@ def test_none_starves_behind_episodes_that_never_end():
             while True:
                 history = (await engine.turn(history))[: len(history) + NEW]
 
-        older = asyncio.create_task(agent(engine.text(CACHE // 2)))
+        older = asyncio.create_task(agent(engine.text(CACHE // 4)))
         await asyncio.sleep(5)
-        await engine.turn(await engine.turn(engine.text(CACHE // 2)))
+        await engine.turn(await engine.turn(engine.text(CACHE * 2 // 3)))
         older.cancel()
 
     assert max(run(endless).waits[""]) == pytest.approx(300)
