@@ -36,7 +36,7 @@ ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
 if torch.cuda.is_available():  # A CPU takes too long for it.
     ARMS["rollserve with n-grams"] = Ours, {"speculative_config": models.NGRAM}
 PUSHES = 3
-_METRICS_SECONDS = 3
+METRICS_SECONDS = 3
 # A random model hardly repeats a token otherwise, so only in this case are n-grams right drafts.
 NARROW, NARROW_IDS = "eight allowed tokens", 8
 # Each arm generates other samples, so equal engines differ by sampling noise.
@@ -67,7 +67,7 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
     async def draw(prompts: list[Any], policy: str | None, **options: Any) -> list[Drawn]:
         return await server.draw(prompts, policy, ignore_eos=True, **options)
 
-    await asyncio.sleep(_METRICS_SECONDS)
+    await asyncio.sleep(METRICS_SECONDS)
     in_self_check = server.metric("spec_decode_num_accepted_tokens")
     running, policy, policies = {}, None, []
     for version in range(PUSHES + 1):
@@ -110,7 +110,7 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
     too_many = asked(prompts, 700, 11)
     samples["preemption", PUSHES] = await draw(too_many, policy, n=6, max_tokens=400)
     repeats = server.name != UNDRAFTED or await repeats_itself(server, policy)
-    await asyncio.sleep(_METRICS_SECONDS)
+    await asyncio.sleep(METRICS_SECONDS)
     preemptions = server.metric("num_preemptions") - before
     accepted = server.metric("spec_decode_num_accepted_tokens") - in_self_check
     return Outcome(samples, preemptions, accepted, repeats)

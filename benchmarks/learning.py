@@ -3,12 +3,13 @@
     python -m benchmarks.learning
 
 It fails unless the reward rises, and logprobs are as near to PEFT's as those of `vllm serve`, both
-for the base model and for the adapter that was learned.
+for the base model and for the adapter that was learned. It also gives what drafts gain.
 """
 
 import asyncio
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import mean
@@ -20,13 +21,33 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollserve
 from benchmarks import models
-from benchmarks.agreement import NOISE, PEER, gaps
+from benchmarks.agreement import METRICS_SECONDS, NOISE, PEER, gaps
 from benchmarks.figures import OURS
-from benchmarks.servers import Ours, Stock
+from benchmarks.servers import Ours, Prompt, Stock
 from examples import grpo
 
 _LEAST_GAIN = 0.3
 _TOPICS = ("rivers", "chess", "bread", "the moon", "prime numbers", "owls", "trains", "jazz")
+_ESSAYS = [f"Tell me about {each}." for each in _TOPICS]
+_SUMS = [
+    f"A baker sells {3 + day} loaves an hour for {2 + day % 4} dollars each. What does she earn in "
+    f"{5 + day} hours? Work it out step by step."
+    for day in range(8)
+]
+
+
+def tokens_a_step(server: Ours, prompts: list[Prompt], n: int) -> float:
+    """For a sample, with one group at a time at temperature 1."""
+
+    def accepted() -> float:
+        time.sleep(METRICS_SECONDS)
+        return server.metric("spec_decode_num_accepted_tokens")
+
+    before, tokens = accepted(), 0
+    for prompt in prompts:
+        group = asyncio.run(server.draw([prompt], None, n=n, max_tokens=384))
+        tokens += sum(len(ids) for _, ids, _ in group)
+    return tokens / (tokens - (accepted() - before))
 
 
 def main(*, model: str = models.TOKENIZER, samples: int = 16, logs: Path | None = None) -> None:
@@ -51,11 +72,21 @@ def main(*, model: str = models.TOKENIZER, samples: int = 16, logs: Path | None 
         on_peer = asyncio.run(peer.push(get_peft_model_state_dict(trained), config))
 
         chat = AutoTokenizer.from_pretrained(model).apply_chat_template
-        asked = ([{"role": "user", "content": f"Tell me about {each}."}] for each in _TOPICS)
-        prompts = [(chat(each, add_generation_prompt=True).input_ids, {}) for each in asked]
+        essays, sums = (
+            [
+                (
+                    chat([{"role": "user", "content": each}], add_generation_prompt=True).input_ids,
+                    {},
+                )
+                for each in texts
+            ]
+            for texts in (_ESSAYS, _SUMS)
+        )
+        for kind, prompts in {"open questions": essays, "arithmetic": sums}.items():
+            print(f"with drafts, {kind}: {tokens_a_step(ours, prompts, samples):.2f} tokens a step")
 
         def gap(server: Ours | Stock, policy: str | None) -> float:
-            drawn = server.draw(prompts, policy, n=samples, max_tokens=128, ignore_eos=True)
+            drawn = server.draw(essays, policy, n=samples, max_tokens=128, ignore_eos=True)
             return float(gaps(trained, asyncio.run(drawn)).mean())
 
         found = {"the learned adapter": (gap(ours, grpo.POLICY), gap(peer, on_peer))}
