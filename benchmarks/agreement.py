@@ -42,7 +42,7 @@ NARROW, NARROW_IDS = "eight allowed tokens", 8
 # Each arm generates other samples, so equal engines differ by sampling noise.
 NOISE, NOISE_OF_LARGEST = 1.1, 2
 # By shape, so little that the last case overfills it.
-KV_CACHE_GIB = {"small": 1 / 16, "small-hybrid": 1 / 16, "small-windows": 1 / 2}
+KV_CACHE_GIB = {"small": 1 / 16, "small-hybrid": 1 / 16, "small-windows": 3 / 16}
 # One sample at a time, since in bfloat16 the batch changes the last bits.
 REPEATABLE = [
     {"max_tokens": 100, "logprobs": 5, "prompt_logprobs": 2},

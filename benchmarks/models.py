@@ -103,6 +103,10 @@ def save_model(folder: Path, shape: str, tokenizer: str) -> Any:
     config = save_config(folder, shape, tokenizer)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # Gemma 4 leaves attention's scale to these. At 1, rounding alone moves logprobs by 0.4.
+    for name, weight in model.named_parameters():
+        if config.model_type == "gemma4_text" and name.endswith("q_norm.weight"):
+            weight.data.fill_(len(weight) ** -0.5)
     model.save_pretrained(folder)
     return model
 
