@@ -143,7 +143,7 @@ class ModelRunner(_Stock):
     def sample_tokens(self, grammars: Any) -> Any:
         plan, self._report = self._plan, StepReport()
         names, batch, first, result = list(plan.ends), None, None, None
-        self.sampler.masks = masks = Masks(self.output_copy_stream)
+        self.sampler.masks = masks = Masks(self.sampler.masks)
         if plan.kind is not StepKind.BURST:
             if self.execute_model_state is None:  # The step has failed, which vLLM reports.
                 return None

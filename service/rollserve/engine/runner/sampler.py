@@ -56,7 +56,7 @@ class Sampler(sampler.Sampler):
         )
         self._edits, self._masks, self._untruncated = np.zeros((3, runner.max_num_reqs), bool)
         self._forced: dict[int, Any] = {}
-        self.masks = Masks(runner.output_copy_stream)
+        self.masks = Masks()
         """The runner puts new ones here for each step."""
         if uses_kernels:
             self._compile_kernels(runner.vocab_size, runner.dtype)
