@@ -128,8 +128,11 @@ bench: install
 	$(BIN)/python -m benchmarks.timing
 	$(BIN)/python -m benchmarks.episodes
 ifeq ($(DEVICE),gpu)
-	$(THROUGHPUT) batch agent few steady pushes --kv-cache-gib 11
+	$(THROUGHPUT) episodes --shape qwen3-4b
+	$(THROUGHPUT) batch agent few steady --kv-cache-gib 11
+	$(THROUGHPUT) reason pushes --kv-cache-gib 12
 	$(THROUGHPUT) half-batch few-agents few --shape qwen3.5-4b
+	$(THROUGHPUT) batch few-agents --shape gemma4-e4b --kv-cache-gib 11
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.reloading
