@@ -56,7 +56,9 @@ async def test_a_compiled_model_has_our_head_and_embedding(tuned, tmp_path):
 @pytest.mark.parametrize("name", NOISY)
 async def test_a_hybrid_without_its_linear_attention_routes_exactly(name, tmp_path):
     family = changed(FAMILIES[name], layer_types=["full_attention"] * 2)
-    await check(replace(family, needs_gpu=False), tmp_path)
+    # vLLM's prefix cache would look for the recurrent state that this model lacks.
+    uncached = {"enable_prefix_caching": False}
+    await check(replace(family, needs_gpu=False), tmp_path, engine_args=uncached)
 
 
 @pytest.mark.long

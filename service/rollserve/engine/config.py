@@ -185,8 +185,7 @@ def _fit_to_model(arguments: Any, settings: Settings) -> None:
                 "transformers does. Lower it, or give both a RoPE that is the same at every length."
             )
         arguments.max_model_len = exact
-    kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
-    if model.is_hybrid and kinds != {"full_attention"}:
+    if model.is_hybrid:
         arguments.prefix_match_unit = given.get("prefix_match_unit", _HYBRID_PREFIX_TOKENS)
     heads = {
         model.model_arch_config[at].head_size for at in range(model.get_total_num_hidden_layers())
