@@ -68,7 +68,7 @@ gpu-kernels:
 
 gpu-models:
 	$(BIN)/pytest -q -m "" -n 8 --tb=short -k "not test_a_family_in and not each_tensor" \
-		$(patsubst %,tests/models/test_%.py,experts families full_weights hybrid_cache)
+		$(patsubst %,tests/models/test_%.py,experts families full_weights hybrid_cache) tests/patches
 
 agreement-%:
 	$(BIN)/python -m benchmarks.agreement --jobs 3 --shape $*

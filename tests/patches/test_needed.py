@@ -13,10 +13,11 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from rollserve.engine import patches
 from rollserve.engine.patches import parsers
-from rollserve.errors import RollserveError
+from rollserve.errors import RollserveError, StartError
 from tests.support import models
 from tests.support.families import FAMILIES, save_family
 from tests.support.parity import ON_GPU, PROMPT, measure, small_engine
+from tests.support.seeing import save_seeing
 
 # tests/models holds each of these to PEFT with the patch.
 FAMILY_OF = {
@@ -29,6 +30,7 @@ FAMILY_OF = {
     "lora:reach_aliases": "Qwen2-MoE",
     "lora:split_packed_adapters": "Qwen3.5, text",
     "models:keep_mlp_fused": "GLM-4",
+    "models:take_flat_tower_names": "Gemma 3",
 }
 
 
@@ -46,7 +48,7 @@ def test_each_patch_has_a_test():
 @pytest.mark.parametrize(
     "name", [name for name, own in FAMILY_OF.items() if FAMILIES[own].needs_gpu == ON_GPU]
 )
-async def test_without_its_patch_a_family_is_wrong_or_does_not_run(name, tmp_path):
+async def test_without_its_patch_a_family_does_not_start_or_refuses_a_layer(name, tmp_path):
     try:
         with without(name):
             found = await measure(FAMILIES[FAMILY_OF[name]], tmp_path)
@@ -54,9 +56,29 @@ async def test_without_its_patch_a_family_is_wrong_or_does_not_run(name, tmp_pat
         print(error)
     else:
         print(found)
-        assert max(found.gaps.values()) > 1 or found.refused != sorted(
-            FAMILIES[FAMILY_OF[name]].refused
-        )
+        assert max(found.gaps.values()) < 1
+        assert set(found.refused) > set(FAMILIES[FAMILY_OF[name]].refused)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "family", "message"),
+    [("lora:forget_slots", "Qwen3-MoE", "an adapter")]
+    if ON_GPU
+    else [
+        ("cpu:leave_base_rows_alone", "Qwen3", "beside an adapter"),
+        ("cpu:see_whole_images", "Gemma 3", "after an image"),
+    ],
+)
+async def test_without_its_patch_the_self_check_names_the_fault(name, family, message, tmp_path):
+    if "image" in message:
+        save_seeing(family, tmp_path)
+    else:
+        save_family(FAMILIES[family], tmp_path)
+    options = {"max_loras": 1, "expert_adapters": ON_GPU}
+    with without(name), pytest.raises(StartError, match=f"self-check failed: .*{message} are"):
+        async with small_engine(FAMILIES[family], tmp_path, compiled=False, **options):
+            pass
 
 
 @pytest.mark.long

@@ -38,6 +38,8 @@ _CAUSES = {
     "after an image": "vLLM's tower or processor differs; max_images 0 would serve text alone",
     "in decoding": "a decode kernel, a CUDA graph or the KV cache; try --no-tuned",
     "after a prefix hit": "the prefix cache, or drafts; try without either",
+    "beside an adapter": "vLLM gives a step's adapter to samples that did not ask for it",
+    "after an adapter": "vLLM keeps a step's adapter for the next",
     "after a reload": "vLLM does not reload this model as it first loads it",
 }
 
@@ -95,19 +97,21 @@ class Check:
                 unchanged[probe.sees] = await self._score(probe, loaded)
         changes: dict[str, float] = {}
         faults = {}
+        of_vllm = [e for e in tried if not tried[e].sees and not self._is_ours(kinds[e])]
         for kind, probe in tried.items():
             if probe.sees in unchanged:
                 async with load(probes.make_adapter(probe.layers)) as loaded:
                     # Decoding takes other kernels, but they are the same for all linear layers.
-                    decodes = not changes or experts.is_for_experts(next(iter(probe.layers)))
+                    decodes = kind in of_vllm[:1] or _EXPERTS in kind.split(".")
                     found, faults[kind] = await self._try(probe, loaded, decodes)
+                    if decodes and first.logprobs and not faults[kind]:
+                        await self._base_beside(first, loaded)
                 changes[kind] = probes.gap(found, unchanged[probe.sees])
             elif record.card.max_images:
                 faults[kind] = "could not try its adapter on an image"
         remains = probes.gap(await self._score(first), before)
         for kind in (each for each in changes if not changes[each] > _MARGIN * remains):
             faults[kind] = "found that vLLM ignores its adapter"
-        of_vllm = [e for e in changes if not tried[e].sees and not self._is_ours(kinds[e])]
         _check_takes_effect(max(changes[each] for each in of_vllm or changes), remains)
         for kind in filter(faults.get, list(faults)):
             if _EXPERTS in kind.split(".") or all(map(faults.get, of_vllm)):
@@ -115,6 +119,14 @@ class Check:
             logs.warn("layer withdrawn", kind=kind, reason=faults[kind])
             targets = {record.modules[name].target for name in kinds[kind]}
             record.refuse(targets, f"the self-check {faults[kind]}")
+
+    async def _base_beside(self, probe: Probe, loaded: Any) -> None:
+        """An adapter must not reach the other samples of its step, or the step after it."""
+        if self._decodes:
+            runs = (self._decode(probe, uuid.uuid4().hex, each) for each in (None, loaded))
+            self._hold(probe, (await asyncio.gather(*runs))[0], "beside an adapter")
+        await self._score(probe, loaded)
+        self._hold(probe, await self._score(probe), "after an adapter")
 
     def _is_ours(self, layers: dict[str, Layer]) -> bool:
         module = self._record.modules.get(next(iter(layers)))
