@@ -9,8 +9,8 @@ it needs no name. Invariants:
 - The first of them always has room, and none waits longer than `_LONGEST_WAIT_SECONDS`.
 - Room is kept through a tool call only while turns keep coming. A client that waits for all of its
   episodes before any goes on would otherwise leave the engine idle.
-- Turns never begin more slowly than the engine could compute their whole histories. With slow
-  tools, those that have room leave it idle, and computing again is quicker than waiting.
+- With slow tools, those that have room leave the engine idle. Others then go on as fast as it can
+  compute their whole histories again, until running turns fill most of the cache.
 """
 
 import asyncio
@@ -42,6 +42,8 @@ _MISSED_TURNS, _SHORTEST_QUIET_SECONDS = 8, 0.25
 _REVIEW_SECONDS = 0.05
 # Of the fastest prefill seen, what an engine keeps up beside its decoding and on long histories.
 _LASTING_SPEED = 0.8
+# With this much of the room in turns that run, decoding keeps the engine busy.
+_BUSY_SHARE = 0.8
 # Well below the ten minutes after which OpenAI's and Anthropic's clients give up.
 _LONGEST_WAIT_SECONDS = 300.0
 
@@ -222,10 +224,13 @@ class CacheRoom:
     def _fill_idle_time(self) -> None:
         """With one turn each of those without room, by priority and then the longest wait."""
         waiting = (each for each in self._open if each.waits)
+        running = sum(each.tokens for each in self._open if each.turns and not each.waits)
         for episode in sorted(waiting, key=lambda each: (each.flow.priority, each.ended_at)):
             assert episode.has_room is not None
-            if self._busy_until > self._reviewed_at + _REVIEW_SECONDS:
+            is_behind = self._busy_until > self._reviewed_at + _REVIEW_SECONDS
+            if is_behind or running > _BUSY_SHARE * self._room:
                 return
+            running += episode.tokens
             self._begin(episode)
             if not episode.has_room.is_set():
                 episode.has_room.set()  # That wakes the turn which waits now, and no later one.

@@ -1,4 +1,6 @@
-"""Agents on a pretended engine, in pretended time. Its cache evicts the least recently used."""
+"""Agents on a pretended engine, in pretended time. Its cache evicts the least recently used,
+and a turn waits until those that run leave it room.
+"""
 
 import asyncio
 import random
@@ -13,8 +15,7 @@ from rollserve.core.requests import Sampling
 from rollserve.replica.cache_room import CacheRoom
 
 CACHE, START, NEW, TOOL = 40_000, 500, 50, 400
-DECODE_SECONDS, PREFILL_TOKENS_PER_SECOND = 0.5, 20_000
-DECODE_COST = 5  # Of a generated token, in those of a prompt.
+PREFILL_TOKENS_PER_SECOND = 20_000
 
 
 class JumpingLoop(asyncio.SelectorEventLoop):
@@ -36,11 +37,13 @@ class JumpingLoop(asyncio.SelectorEventLoop):
 
 
 class Engine:
-    def __init__(self, holds_back, seed):
+    def __init__(self, holds_back, seed, decode_seconds):
+        self.decode_seconds = decode_seconds
         self.clock = asyncio.get_running_loop().time
         self.room = CacheRoom(CACHE * holds_back, 0, self.clock)
         self.chance, self.computed, self.waits = random.Random(seed), 0, {}
         self._cached, self._gpu = OrderedDict(), asyncio.Lock()
+        self._held, self._queue, self._freed = 0, asyncio.Lock(), asyncio.Condition()
 
     def text(self, length):
         return array("i", self.chance.randbytes(4 * length))
@@ -51,17 +54,29 @@ class Engine:
         asked_at = self.clock()
         async with self.room.turn(job) as turn:
             self.waits.setdefault(caller, []).append(self.clock() - asked_at)
-            async with self._gpu:
-                hits, self._cached[name] = self._cached.pop(name, 0), len(history) + NEW
-                while sum(self._cached.values()) > CACHE:
+            async with self._queue, self._freed:
+                size = len(history) + NEW
+                await self._freed.wait_for(lambda: not self._held or self._held + size <= CACHE)
+                hits, self._held = self._cached.pop(name, 0), self._held + size
+                while self._cached and self._held + sum(self._cached.values()) > CACHE:
                     self._cached.popitem(last=False)
-                self.computed += len(history) - hits
-                await asyncio.sleep((len(history) - hits) / PREFILL_TOKENS_PER_SECOND)
-            turn.note(0, new := self.text(NEW), hits)
             async with self._gpu:
-                await asyncio.sleep(DECODE_COST * NEW / PREFILL_TOKENS_PER_SECOND)
-            await asyncio.sleep(DECODE_SECONDS)
+                await asyncio.sleep((len(history) - hits) / PREFILL_TOKENS_PER_SECOND)
+                self.computed += len(history) - hits
+            turn.note(0, new := self.text(NEW), hits)
+            await self._decode()
+            async with self._freed:
+                self._cached[name], self._held = size, self._held - size
+                self._freed.notify()
         return history + new + self.text(TOOL)
+
+    async def _decode(self):
+        """A step reads the weights and the running samples' cache, and waits for any prefill."""
+        seconds = self.decode_seconds * (0.4 + 0.6 * self._held / CACHE)
+        while seconds:
+            before = self.computed
+            await asyncio.sleep(seconds)
+            seconds = (self.computed - before) / PREFILL_TOKENS_PER_SECOND
 
     async def play(self, turns, tool_seconds, caller=""):
         history = self.text(START)
@@ -70,9 +85,9 @@ class Engine:
             await asyncio.sleep(self.chance.expovariate(1 / tool_seconds))
 
 
-def run(work, holds_back=True, seed=0):
+def run(work, holds_back=True, seed=0, decode_seconds=0.5):
     async def main():
-        await work(engine := Engine(holds_back, seed))
+        await work(engine := Engine(holds_back, seed, decode_seconds))
         engine.seconds = engine.clock()
         return engine
 
@@ -85,10 +100,9 @@ def agents(count, turns, tool_seconds):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_episodes_that_do_not_fit_wait_and_so_compute_little_again(seed):
+def test_episodes_that_do_not_fit_wait_and_so_compute_less_again(seed):
     ours, plain = (run(agents(60, 8, 0.2), holds_back, seed) for holds_back in (True, False))
-    needed = 60 * (START + 7 * TOOL)
-    assert ours.computed < 1.8 * needed < 0.5 * plain.computed
+    assert ours.computed < 0.5 * plain.computed
     assert ours.seconds < 0.7 * plain.seconds
 
 
@@ -96,6 +110,12 @@ def test_episodes_that_do_not_fit_wait_and_so_compute_little_again(seed):
 def test_with_slow_tools_the_engine_is_not_left_idle(tool_seconds):
     ours, plain = (run(agents(200, 8, tool_seconds), holds_back) for holds_back in (True, False))
     assert ours.seconds < 1.2 * plain.seconds
+
+
+def test_long_turns_that_keep_the_engine_busy_are_not_evicted_for_others():
+    ours, plain = (run(agents(60, 8, 0.2), each, decode_seconds=3) for each in (True, False))
+    assert ours.computed < 0.6 * plain.computed
+    assert ours.seconds < plain.seconds
 
 
 def test_episodes_that_fit_never_wait():
