@@ -30,7 +30,6 @@ FAMILY_OF = {
     "lora:reach_aliases": "Qwen2-MoE",
     "lora:split_packed_adapters": "Qwen3.5, text",
     "models:keep_mlp_fused": "GLM-4",
-    "models:take_flat_tower_names": "Gemma 3",
 }
 
 
