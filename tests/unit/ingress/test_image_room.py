@@ -65,7 +65,8 @@ async def test_a_full_room_holds_back_no_other_key_and_is_free_after_a_disconnec
     async with seeing(tmp_path, 1000) as (fleet, door, prompt, ahead):
         fleet.groups.clear()  # No replica takes them.
         batch = start(door, [prompt] * 40)
-        await until(lambda: len(ahead) == 4)
+        rooms = door.service.ingress.tokenizer._image_rooms
+        await until(lambda: sum(room.held for room in rooms.values()) == 4000)
         same, other = start(door, [prompt]), start(door, [prompt], "other")
         await until(lambda: len(ahead) == 5)
         batch.cancel()
