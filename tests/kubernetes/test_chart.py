@@ -17,6 +17,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 )
 from ray.serve.schema import ServeDeploySchema
 
+from rollserve.core import limits
 from rollserve.settings import Settings
 from tests.support import programs
 from tests.support.chart import (
@@ -131,6 +132,11 @@ def test_every_value_has_a_comment_and_a_place_in_the_schema():
 def test_typos_and_impossible_values_are_refused_by_name(values, named):
     with pytest.raises(HelmError, match=named):
         render(**values)
+
+
+def test_a_connection_stays_open_for_as_long_as_its_reader_may_pause():
+    config = yaml.safe_load(service_spec(render())["serveConfigV2"])
+    assert config["http_options"]["keep_alive_timeout_s"] == limits.READER_PAUSE_SECONDS
 
 
 def test_scaling_changes_in_place_and_a_chart_version_changes_nothing(tmp_path):

@@ -103,7 +103,9 @@ class Run:
             groups = self.clients[index % 2].stream(prompts, policy=policy, max_tokens=2)
             read = [await anext(groups)]
             await self.reach(rollouts * (index + 1) // times)
-            self.others += [(policy, [*read, *[group async for group in groups]], len(prompts))]
+            read += [group async for group in groups]
+            assert {group.error and group.error.message for group in read} == {None}
+            self.others.append((policy, read, len(prompts)))
 
     async def keep_being_greedy(self, times, rollouts):
         key = self.cluster.keys["api-key"]

@@ -45,7 +45,7 @@ spec:
     http_options:
       host: {{ toJson $v.host }}
       port: {{ int $v.port }}
-      keep_alive_timeout_s: 75
+      keep_alive_timeout_s: 3600
     grpc_options:
       port: {{ int $v.grpcPort }}
       grpc_servicer_functions: [rollserve.api.grpc.add_services]

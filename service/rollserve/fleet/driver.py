@@ -16,15 +16,13 @@ import httpx
 import ray
 from ray import serve
 
-from rollserve.core import addresses
+from rollserve.core import addresses, limits
 from rollserve.errors import RollserveError, StartError
 from rollserve.fleet import app, proxy, registry
 from rollserve.fleet.local import adopt_orphans, clean_up
 from rollserve.settings import Settings
 
 _POLL_SECONDS = 0.25
-# Longer than clients keep an idle connection, so that it is never closed under a new request.
-_KEEP_ALIVE_SECONDS = 75
 
 Tell = Callable[[str, str], None]
 
@@ -53,7 +51,9 @@ def _start(settings: Settings, folder: str, tell: Tell) -> None:
         http_options={
             "host": settings.host,
             "port": settings.port,
-            "keep_alive_timeout_s": _KEEP_ALIVE_SECONDS,
+            # This counts from when the kernel has a reply's end. Linux resets a closed connection
+            # that nobody reads after about five minutes, and drops what is unsent.
+            "keep_alive_timeout_s": limits.READER_PAUSE_SECONDS,
         },
         grpc_options={"port": settings.grpc_port, "grpc_servicer_functions": app.GRPC_SERVICES},
         logging_config=app.LOGGING,

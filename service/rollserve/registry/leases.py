@@ -97,6 +97,10 @@ class Leases:
     def drop_stale(self) -> None:
         for ingress, holder in list(self._holders.items()):
             if self._clock() - holder.heard_at > LEASE_SECONDS:
+                # A caller asks again for these versions, but only once it reads on.
+                for lease in holder.leases:
+                    for version in self._leases[lease.request_id][lease.part][1].versions:
+                        self.touch(version, limits.READER_PAUSE_SECONDS)
                 self.renew(ingress, {}, complete=True)
                 del self._holders[ingress]
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollserve.core.limits import READER_PAUSE_SECONDS
 from rollserve.core.messages import Claim, LeaseId, Origin
 from rollserve.core.policies import VersionId
 from rollserve.errors import ConflictError, NotFoundError, OverloadedError, QueueDrainingError
@@ -52,8 +53,10 @@ def test_a_version_is_held_while_its_ingress_renews(leases, time):
         assert leases.idle_seconds(VERSION) == 0
     time.now += LEASE_SECONDS + 1
     leases.drop_stale()
+    time.now += READER_PAUSE_SECONDS  # Its callers may not have noticed yet.
+    assert (len(leases), leases.samples, leases.idle_seconds(VERSION)) == (0, 0, 0)
     time.now += 7
-    assert (len(leases), leases.samples, leases.idle_seconds(VERSION)) == (0, 0, 7)
+    assert leases.idle_seconds(VERSION) == 7
 
 
 def test_a_new_registry_waits_to_hear_what_is_in_use(leases, time):
