@@ -121,7 +121,7 @@ spec:
     http_options:
       host: "0.0.0.0"
       port: 8000
-      keep_alive_timeout_s: 75
+      keep_alive_timeout_s: 3600
     grpc_options:
       port: 9000
       grpc_servicer_functions: [rollserve.api.grpc.add_services]

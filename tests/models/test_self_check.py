@@ -57,7 +57,7 @@ async def test_a_trained_model_raises_no_alarm(model, dtype):
 
 @pytest.mark.long
 async def test_small_faults_show_in_bfloat16_on_trained_weights():
-    """It prints the smallest of each kind that does, for docs/models.md."""
+    """It prints the smallest of each kind that does, for docs/vllm.md."""
     options = {"dtype": "bfloat16", "max_model_len": 2048, "max_loras": 0, "engine_args": SMALL}
     async with plantable_engine(SMOL, **options) as (_, check):
 
