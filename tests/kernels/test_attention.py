@@ -25,7 +25,7 @@ def batch(seed, rows, most_pages, page):
     return table.astype(np.int32), lengths.astype(np.int32)
 
 
-def assert_covers(plan, table, lengths):
+def assert_covers(plan, table, lengths, window=0):
     seen, results = np.zeros((len(lengths), lengths.max()), int), []
     for leader, first, count, start, end, part in plan.tasks:
         positions = np.arange(start, min(end, lengths[leader]))
@@ -35,16 +35,19 @@ def assert_covers(plan, table, lengths):
             assert part < plan.offsets[row + 1] - plan.offsets[row]
             seen[row, positions] += 1
             results.append(plan.offsets[row] + part)
-    assert (seen == (np.arange(seen.shape[1]) < lengths[:, None])).all()
+    back = lengths[:, None] - np.arange(seen.shape[1])
+    assert (seen == (back > 0))[back <= (window or np.inf)].all()
     assert sorted(results) == list(range(plan.offsets[-1]))
 
 
 @settings(deadline=None, derandomize=True)
-@given(st.integers(), st.integers(1, 40), st.integers(1, 60), st.integers(2, 9), st.integers(1, 99))
-def test_a_plan_covers_each_position_once_within_its_bounds(seed, rows, pages, tile, wanted):
+@given(st.integers(), st.integers(1, 40), st.integers(1, 60), st.integers(2, 9), st.data())
+def test_a_plan_covers_each_position_once_within_its_bounds(seed, rows, pages, tile, data):
     table, lengths = batch(seed, rows, pages, 16)
-    plan = attention_plan.make_plan(table, lengths, 16, tile, wanted)
-    assert_covers(plan, table, lengths + 5)
+    wanted, window = data.draw(st.integers(1, 99)), data.draw(st.just(0) | st.integers(1, 500))
+    plan = attention_plan.make_plan(table, lengths, 16, tile, wanted, window)
+    for grown in (0, 5):
+        assert_covers(plan, table, lengths + grown, window)
     assert plan.tasks[:, 2].max() <= tile
     assert plan.offsets[-1] <= attention_plan.most_results(rows, wanted, tile)
     assert len(plan.tasks) <= attention_plan.most_tasks(rows, wanted)
@@ -84,6 +87,22 @@ def test_shuffled_groups_behind_one_system_prompt_read_their_prompts_once():
     assert (np.minimum(tasks[:, 4], 801) - tasks[:, 3]).sum() == 5 * 800 + 28
 
 
+def test_groups_read_their_window_once_though_what_lies_before_it_is_alike_in_all():
+    table = np.zeros((16, 257), np.int32)
+    table[:, 224:256] = np.arange(1, 33) + np.arange(16)[:, None] // 8 * 32
+    table[:, 256] = np.arange(100, 116)
+    tasks = attention_plan.make_plan(table, np.full(16, 4097), 16, 16, 1, 512).tasks
+    assert (np.minimum(tasks[:, 4], 4097) - tasks[:, 3]).sum() == 2 * 512 + 16
+
+
+@pytest.mark.parametrize("rows", [7, 34, 50, 64, 98])
+def test_long_rows_keep_all_of_the_gpu_busy_to_the_end(rows):
+    table, ends = np.arange(rows * 501, dtype=np.int32).reshape(rows, -1), np.zeros(99)
+    for *_, start, end, _ in attention_plan.make_plan(table, np.full(rows, 8000), 16, 9, 99).tasks:
+        ends[ends.argmin()] += min(end, 8000) - start
+    assert ends.max() < 1.15 * ends.mean()
+
+
 # On a GPU also the shards that tensor parallelism 2 and 8 make of 28 and 64 heads.
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "page"),
@@ -93,19 +112,23 @@ def test_shuffled_groups_behind_one_system_prompt_read_their_prompts_once():
         + [(14, 2, 64, 16), (16, 2, 256, 528), (8, 2, 512, 16)],
     ),
 )
-def test_rows_attend_to_their_own_pages(device, heads, kv_heads, size, page):
+@pytest.mark.parametrize("window", [0, 100])
+def test_rows_attend_to_their_own_pages(device, heads, kv_heads, size, page, window):
     most_rows, most_tokens = (150, 3000) if ON_GPU else (7, 400)
-    attend = attention.DecodeAttention(heads, kv_heads, size, page, most_rows + 2, 20, device)
+    shape = heads, kv_heads, size, page, window
+    attend = attention.DecodeAttention(*shape, most_rows + 2, 20, device)
     for rows in (most_rows, 1):
         table, lengths = batch(rows, rows, most_tokens // page, page)
-        attend.plan(table, lengths)
+        attend.plan(table, (lengths - np.arange(rows) % 3 * 70).clip(1))  # They have grown since.
         table, lengths = torch.tensor(table), torch.tensor(lengths)
         cache = torch.randn(table.max() + 1, kv_heads, page, 2 * size, dtype=HALF)
-        cache[0] = torch.nan
+        freed = torch.ones(len(cache), dtype=torch.bool)
+        for pages, length in zip(table, lengths, strict=True):
+            freed[pages[max(0, length - (window or length)) // page : -(-length // page)]] = False
+        cache[freed] = torch.nan
         cache = cache.transpose(1, 2).split(size, -1)
         query = (2 * torch.randn(rows + 2, heads + 2, size)).to(HALF)[:, :heads]
         attend(query, cache, table, lengths, size**-0.5, out := torch.full_like(query, torch.nan))
-        assert_near(
-            out[:rows], attention.reference(query[:rows], cache, table, lengths, size**-0.5)
-        )
+        wanted = attention.reference(query[:rows], cache, table, lengths, size**-0.5, window)
+        assert_near(out[:rows], wanted)
         assert not out[rows:].any()

@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 import torch
 import vllm
-from vllm.config import StructuredOutputsConfig, VllmConfig
+from vllm.config import AttentionConfig, StructuredOutputsConfig, VllmConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader.utils import get_model_cls
@@ -43,6 +43,7 @@ _HYBRID_PREFIX_TOKENS = 16
 # The drafter, the attention and the LoRA kernels have run only on these cards.
 _HOPPER = 90
 _GRAPH_TOKENS = 2048
+_FLASH_HEAD = 256  # The largest that FlashAttention 3 takes.
 
 _log = logging.getLogger(__name__)
 
@@ -192,6 +193,10 @@ def _fit_to_model(arguments: Any, settings: Settings) -> None:
     }
     if len(heads) > 1 and current_platform.is_cuda() and "attention" not in repr(given.keys()):
         arguments.attention_backend = "TRITON_ATTN"  # vLLM would take FlashAttention 4, untested.
+        halves = model.dtype != torch.float32 and arguments.kv_cache_dtype == "auto"
+        if _has_kernels() and halves and min(heads) <= _FLASH_HEAD and not model.is_mm_prefix_lm:
+            windows = {"sliding_window": "FLASH_ATTN"}
+            arguments.attention_config = AttentionConfig(backend_per_kind=windows)
     if model.is_mm_prefix_lm and current_platform.is_cpu():  # See patches/cpu.py.
         arguments.enable_chunked_prefill = False
     if not arguments.enable_lora:

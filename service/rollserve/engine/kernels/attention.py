@@ -15,6 +15,7 @@ from rollserve.engine.kernels import attention_plan
 _TASK_FIELDS = tl.constexpr(attention_plan.TASK_FIELDS)
 _PROGRAMS_PER_CORE = 3
 _JOINED_AT_ONCE = 8
+_LOWEST = tl.constexpr(-1e30)
 # By the size of a head, from a search on a Hopper: the queries and the positions that a program
 # takes at once, its stages and its warps. A row has a query for each head that shares its KV head.
 _TILES = dict.fromkeys([32, 64, 128, 256], (64, 32, 5, 4)) | {512: (32, 32, 2, 4)}
@@ -30,11 +31,12 @@ def reference(
     table: torch.Tensor,
     lengths: torch.Tensor,
     scale: float,
+    window: int,
 ) -> torch.Tensor:
     outputs = []
     for own, pages, length in zip(query.float(), table, lengths, strict=True):
         seen = torch.stack([each[pages] for each in cache]).flatten(1, 2)[:, :length].float()
-        keys, values = seen.repeat_interleave(len(own) // seen.shape[2], 2)
+        keys, values = seen[:, -window:].repeat_interleave(len(own) // seen.shape[2], 2)
         weights = (torch.einsum("hd,thd->ht", own, keys) * scale).softmax(-1)
         outputs.append(torch.einsum("ht,thd->hd", weights, values))
     return torch.stack(outputs)
@@ -49,11 +51,13 @@ class DecodeAttention:
         kv_heads: int,
         size: int,
         page: int,
+        window: int,
         most_rows: int,
         cores: int,
         device: torch.device,
     ) -> None:
-        self._page = page
+        """A `window` of 0 is none."""
+        self._page, self.window = page, window
         self._tile = _TILES[size][0] // (heads // kv_heads)
         self._wanted = math.ceil(cores * _PROGRAMS_PER_CORE / kv_heads)
         tasks = attention_plan.most_tasks(most_rows, self._wanted) * attention_plan.TASK_FIELDS
@@ -65,7 +69,8 @@ class DecodeAttention:
     def plan(self, table: attention_plan.Ints, lengths: attention_plan.Ints) -> None:
         if self._made is not None and self._made.holds(table, lengths):
             return
-        made = attention_plan.make_plan(table, lengths, self._page, self._tile, self._wanted)
+        sizes = self._page, self._tile, self._wanted, self.window
+        made = attention_plan.make_plan(table, lengths, *sizes)
         staged = torch.zeros_like(self._plan, device="cpu", pin_memory=self._plan.is_cuda)
         tasks, order, offsets = (each.numpy() for each in staged.split(self._sizes))
         tasks[: made.tasks.size], order[: len(lengths)] = made.tasks.ravel(), made.order
@@ -99,12 +104,8 @@ class DecodeAttention:
             (self._tasks, self._order, self._offsets),
             (means, masses),
             scale * math.log2(math.e),
-            heads // kv_heads,
-            size,
-            self._page,
-            max(16, triton.next_power_of_2(heads // kv_heads)),
-            queries,
-            step,
+            *(heads // kv_heads, size, self._page, self.window),
+            *(max(16, triton.next_power_of_2(heads // kv_heads)), queries, step),
             num_stages=stages,
             num_warps=warps,
         )
@@ -123,16 +124,43 @@ def _attend(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
     NARROW: tl.constexpr,
     WIDE: tl.constexpr,
     STEP: tl.constexpr,
 ):
     count = tl.load(plan[0] + tl.program_id(1) * _TASK_FIELDS + 2)
     if count * GROUP > NARROW:
-        _do_task(queries, cache, pages, plan, results, scale, count, GROUP, SIZE, PAGE, WIDE, STEP)
+        _do_task(
+            queries,
+            cache,
+            pages,
+            plan,
+            results,
+            scale,
+            count,
+            GROUP,
+            SIZE,
+            PAGE,
+            WINDOW,
+            WIDE,
+            STEP,
+        )
     elif count > 0:
         _do_task(
-            queries, cache, pages, plan, results, scale, count, GROUP, SIZE, PAGE, NARROW, STEP
+            queries,
+            cache,
+            pages,
+            plan,
+            results,
+            scale,
+            count,
+            GROUP,
+            SIZE,
+            PAGE,
+            WINDOW,
+            NARROW,
+            STEP,
         )
 
 
@@ -148,6 +176,7 @@ def _do_task(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
     LANES: tl.constexpr,
     STEP: tl.constexpr,
 ):
@@ -165,7 +194,10 @@ def _do_task(
     used, heads = lanes < count * GROUP, kv_head * GROUP + lanes % GROUP
     rows = tl.load(order + first + lanes // GROUP, used, 0)
     q = tl.load(query + (rows * row_stride + heads * head_stride)[:, None] + dims, used[:, None], 0)
-    top = tl.full((LANES,), float("-inf"), tl.float32)
+    if WINDOW:  # Pages before every row's window may hold anything by now.
+        opens = tl.load(lengths + rows, used, end + WINDOW) - WINDOW
+        start = tl.maximum(start, tl.min(opens))
+    top = tl.full((LANES,), _LOWEST, tl.float32)
     mass, total = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, SIZE), tl.float32)
     for at in range(start, end, STEP):
         positions = at + tl.arange(0, STEP)
@@ -175,11 +207,14 @@ def _do_task(
         k = tl.load(keys + places + dims, inside[:, None], 0)
         v = tl.load(values + places + dims, inside[:, None], 0)
         scores = tl.where(inside[None, :], tl.dot(q, tl.trans(k)) * scale, float("-inf"))
+        if WINDOW:
+            scores = tl.where(positions[None, :] >= opens[:, None], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total = tl.dot(weights.to(v.dtype), v, total * shrink[:, None])
         mass, top = mass * shrink + tl.sum(weights, 1), new_top
 
+    mass = tl.maximum(mass, 1)  # It is less only if the window has left the task behind.
     result = tl.load(offsets + rows, used, 0) + tl.load(task + 5)
     result = result * (tl.num_programs(0) * GROUP) + heads
     tl.store(means + result[:, None] * SIZE + dims, total / mass[:, None], used[:, None])

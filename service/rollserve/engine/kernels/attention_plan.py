@@ -1,8 +1,8 @@
 """Divides a decode step's attention into tasks, so that rows which share KV pages read them once.
 
 A task is a range of positions for one row, or for a tile of rows that have the same pages there.
-A row's tasks cover each of its positions once. Only the page table says who shares what, so
-separate requests and later turns gain as a group's samples do.
+A row's tasks cover each position in its window once. Only the page table says who shares what,
+so separate requests and later turns gain as a group's samples do.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ Ints = np.ndarray[Any, np.dtype[np.int32]]
 TASK_FIELDS = 6
 # A task's length is a multiple of the kernel's step, and long enough to be worth its result.
 _STEP, _SHORTEST = 64, 128
+# A range is not cut unless it is longer than this part of a share.
+_WHOLE = 0.5
 # A row leaves its neighbour if they share less than this part of what the next pair does.
 _WEAK_LINK = 0.75
 _ENDLESS = 2**30
@@ -49,11 +51,14 @@ def most_results(rows: int, wanted: int, tile: int) -> int:
     return 2 * rows + wanted * tile
 
 
-def make_plan(table: Ints, lengths: Ints, page: int, tile: int, wanted: int) -> Plan:
-    """A `tile` is the most rows in a task. Ranges are split until about `wanted` tasks result."""
+def make_plan(
+    table: Ints, lengths: Ints, page: int, tile: int, wanted: int, window: int = 0
+) -> Plan:
+    """A `tile` is the most rows in a task, and the GPU runs `wanted` tasks at once."""
     rows = len(lengths)
     order, links = _neighbours(table, (lengths - 1) // page)
-    firsts = _tile_starts(links, tile)
+    unseen = (lengths[order] - (window or _ENDLESS)).clip(0) // _STEP * _STEP
+    firsts = _tile_starts((links * page - np.maximum(unseen[1:], unseen[:-1])).clip(0), tile)
     counts = np.diff(firsts, append=rows)
     inner = np.append(links, 0)
     inner[firsts + counts - 1] = np.where(counts > 1, _ENDLESS, 0)
@@ -62,17 +67,16 @@ def make_plan(table: Ints, lengths: Ints, page: int, tile: int, wanted: int) -> 
     # The ranges to cover: each tile's shared one, and then each row's own.
     first = np.concatenate([firsts, np.arange(rows)])
     count = np.concatenate([counts, np.ones(rows, int)])
-    start = np.concatenate([np.zeros_like(shared), np.repeat(shared, counts)])
-    size = np.concatenate([shared, lengths[order]]) - start
-    parts = _divide_up(size, max(_SHORTEST, _divide_up(size.sum(), wanted * _STEP) * _STEP))
-    part_size = _divide_up(size, np.maximum(parts, 1) * _STEP) * _STEP
-    parts = _divide_up(size, np.maximum(part_size, 1))
+    own_start = np.maximum(np.repeat(shared, counts), unseen)
+    start = np.concatenate([np.minimum.reduceat(unseen, firsts).clip(max=shared), own_start])
+    stop = np.concatenate([shared, lengths[order]])
+    of, skipped, size = _cut(_divide_up(stop - start, _STEP), wanted)
+    parts = np.bincount(of)
     earlier = np.concatenate([np.zeros_like(shared), np.repeat(parts[: len(firsts)], counts)])
 
-    of = np.repeat(np.arange(len(parts)), parts)
-    part = np.arange(len(of)) - np.repeat(parts.cumsum() - parts, parts)
-    begin = start[of] + part * part_size[of]
-    end = np.minimum(begin + part_size[of], (start + size)[of])
+    part = np.arange(len(of)) - (parts.cumsum() - parts)[of]
+    begin = start[of] + skipped * _STEP
+    end = np.minimum(begin + size * _STEP, stop[of])
     longest_first = np.argsort(begin - end, kind="stable")
     end[(count[of] == 1) & (part == parts[of] - 1)] = _ENDLESS
     tasks = np.stack([order[first[of]], first[of], count[of], begin, end, earlier[of] + part], 1)
@@ -80,6 +84,17 @@ def make_plan(table: Ints, lengths: Ints, page: int, tile: int, wanted: int) -> 
     results[order + 1] = (earlier + parts)[len(firsts) :]
     read_once = table[:, : shared.max() // page].copy()
     return Plan(tasks[longest_first], order, results.cumsum(), read_once, lengths.copy())
+
+
+def _cut(sizes: Any, wanted: int) -> tuple[Any, Any, Any]:
+    """Lays ranges end to end, and cuts that into `wanted` even shares. Gives each piece's range,
+    its start in that and its size. Even pieces of each range would leave the last wave half empty.
+    """
+    ends = sizes.cumsum()
+    cuts = np.arange(0, ends[-1], share := max(_SHORTEST // _STEP, _divide_up(ends[-1], wanted)))
+    cuts = np.union1d(cuts[sizes[ends.searchsorted(cuts, "right")] > share * _WHOLE], ends - sizes)
+    of = ends.searchsorted(cuts, "right")
+    return of, cuts - (ends - sizes)[of], np.diff(cuts, append=ends[-1])
 
 
 def _neighbours(table: Ints, full_pages: Ints) -> tuple[Any, Any]:

@@ -27,7 +27,7 @@ class Impl(AttentionImpl):
     def is_covered(self) -> bool:
         return (
             self.attn_type == AttentionType.DECODER
-            and self.sliding_window == (-1, -1)
+            and self.sliding_window[1] <= 0
             and getattr(self, "chunk_lookback", -1) < 0
             and self.kv_cache_dtype in ("auto", "float16", "bfloat16")
             and self.alibi_slopes is None
@@ -111,7 +111,7 @@ class SharedPages:
     """Plans our kernel's work, from a copy on the host of the page tables that it reads."""
 
     def __init__(self, runner: Any) -> None:
-        self._builders: list[tuple[int, Builder]] = []
+        self._builders: list[tuple[int, Builder, attention.DecodeAttention]] = []
         self._tables: dict[int, Ints] = {}
         self._ends = np.zeros((len(runner.attn_groups), runner.max_num_reqs), int)
         self._splits = not runner.model_config.is_mm_prefix_lm  # Its images' places go by row.
@@ -120,6 +120,7 @@ class SharedPages:
         if (
             compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
             or runner.dtype.itemsize > 2
+            or runner.model_config.rswa_window
         ):
             return
         for number, groups in enumerate(runner.attn_groups):
@@ -143,33 +144,32 @@ class SharedPages:
     def plan(self, slots: Ints, lengths: Ints, beside_prefill: bool = False) -> None:
         """For a step's first rows. Their `lengths` may be too short, but never too long."""
         lengths = lengths.clip(1)
-        if beside_prefill and not (self._splits and lengths.sum() >= _WORTH_A_SPLIT_TOKENS):
-            slots = slots[:0]
-        for number, builder in self._builders:
-            builder.leading_rows = len(slots) if beside_prefill else 0
-            if builder.attend is not None and len(slots):
+        for number, builder, attend in self._builders:
+            read = lengths.clip(1, attend.window or None).sum()
+            splits = beside_prefill and self._splits and read >= _WORTH_A_SPLIT_TOKENS
+            builder.leading_rows = len(slots) if splits else 0
+            if splits or not beside_prefill:
                 pages = lengths.max() // builder.block_size + 1
-                builder.attend.plan(self._tables[number][slots, :pages], lengths)
+                attend.plan(self._tables[number][slots, :pages], lengths)
 
     def clear(self) -> None:
         """Before a step on vLLM's dummy inputs, which no plan fits."""
-        for _, builder in self._builders:
+        for _, builder, attend in self._builders:
             builder.leading_rows = 0
-            if builder.attend is not None:
-                builder.attend.clear()
+            attend.clear()
 
     def _cover(self, runner: Any, number: int, builder: Builder, impl: Impl) -> None:
         cores = torch.cuda.get_device_properties(runner.device).multi_processor_count
         shape = impl.num_heads, impl.num_kv_heads, impl.head_size, builder.block_size
         builder.attend = attention.DecodeAttention(
-            *shape, runner.max_num_reqs, cores, runner.device
+            *shape, impl.sliding_window[0] + 1, runner.max_num_reqs, cores, runner.device
         )
-        self._builders.append((number, builder))
+        self._builders.append((number, builder, builder.attend))
         table = runner.block_tables.block_tables[number].gpu
         self._tables.setdefault(number, np.zeros(table.shape, np.int32))
 
 
 def _are_covered(layers: list[Any], page: int, group: Any) -> bool:
-    shapes = {(each.impl.num_heads, each.impl.num_kv_heads) for each in layers}
+    shapes = {(e.impl.num_heads, e.impl.num_kv_heads, e.impl.sliding_window) for e in layers}
     whole_pages = group.get_metadata_builder(0).block_size == page
     return whole_pages and len(shapes) == 1 and all(each.impl.is_covered for each in layers)
