@@ -69,7 +69,7 @@ async def test_small_faults_show_in_bfloat16_on_trained_weights():
             return False
 
         for fault in ("theta", "attention_scale", "logit_scale"):
-            for share in (0.01, 0.02, 0.05, 0.1, 0.2):
+            for share in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1):
                 if caught := await shows(fault, 1 + share):
                     break
             print(fault, share)

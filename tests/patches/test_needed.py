@@ -60,11 +60,10 @@ async def test_without_its_patch_a_family_does_not_start_or_refuses_a_layer(name
 
 
 @pytest.mark.long
+@pytest.mark.skipif(ON_GPU, reason="only a CPU has these faults")
 @pytest.mark.parametrize(
     ("name", "family", "message"),
-    [("lora:forget_slots", "Qwen3-MoE", "an adapter")]
-    if ON_GPU
-    else [
+    [
         ("cpu:leave_base_rows_alone", "Qwen3", "beside an adapter"),
         ("cpu:see_whole_images", "Gemma 3", "after an image"),
     ],
@@ -74,9 +73,8 @@ async def test_without_its_patch_the_self_check_names_the_fault(name, family, me
         save_seeing(family, tmp_path)
     else:
         save_family(FAMILIES[family], tmp_path)
-    options = {"max_loras": 1, "expert_adapters": ON_GPU}
     with without(name), pytest.raises(StartError, match=f"self-check failed: .*{message} are"):
-        async with small_engine(FAMILIES[family], tmp_path, compiled=False, **options):
+        async with small_engine(FAMILIES[family], tmp_path, compiled=False, max_loras=1):
             pass
 
 
@@ -140,21 +138,6 @@ def test_take_flat_tower_names():
     assert (
         "vision_model" not in Gemma3ForConditionalGeneration.hf_to_vllm_mapper.apply_list(names)[0]
     )
-
-
-def test_forget_slots():
-    from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
-
-    def slots_after_a_step_without_adapters():
-        slots = LoRAKernelMeta.make(2, 4, "cpu")
-        for given in ([1, 0, 1], [-1, -1, -1]):
-            slots.prepare_tensors(torch.tensor(given))
-        return slots.meta_args(3, False)[0].tolist()
-
-    assert slots_after_a_step_without_adapters() == [1, 0, 1]
-    with mock.patch.object(LoRAKernelMeta, "_reset", LoRAKernelMeta._reset):
-        patches._call("lora:forget_slots")
-        assert slots_after_a_step_without_adapters() == [-1, -1, -1]
 
 
 def test_leave_base_rows_alone():

@@ -126,7 +126,8 @@ class Check:
             runs = (self._decode(probe, uuid.uuid4().hex, each) for each in (None, loaded))
             self._hold(probe, (await asyncio.gather(*runs))[0], "beside an adapter")
         await self._score(probe, loaded)
-        self._hold(probe, await self._score(probe), "after an adapter")
+        after = self._decode(probe, uuid.uuid4().hex) if self._decodes else self._score(probe)
+        self._hold(probe, await after, "after an adapter")
 
     def _is_ours(self, layers: dict[str, Layer]) -> bool:
         module = self._record.modules.get(next(iter(layers)))

@@ -13,12 +13,12 @@ import triton.language as tl
 from rollserve.engine.kernels import attention_plan
 
 _TASK_FIELDS = tl.constexpr(attention_plan.TASK_FIELDS)
-_PROGRAMS_PER_CORE = 3
+_PROGRAMS_PER_CORE = 2  # As many as its registers and shared memory hold.
 _JOINED_AT_ONCE = 8
 _LOWEST = tl.constexpr(-1e30)
 # By the size of a head, from a search on a Hopper: the queries and the positions that a program
 # takes at once, its stages and its warps. A row has a query for each head that shares its KV head.
-_TILES = dict.fromkeys([32, 64, 128, 256], (64, 32, 5, 4)) | {512: (32, 32, 2, 4)}
+_TILES = dict.fromkeys([32, 64, 128], (64, 64, 5, 4)) | {256: (32, 32, 5, 4), 512: (32, 32, 3, 4)}
 
 
 def covers(heads: int, kv_heads: int, head_size: int) -> bool:

@@ -14,8 +14,6 @@ Ints = np.ndarray[Any, np.dtype[np.int32]]
 TASK_FIELDS = 6
 # A task's length is a multiple of the kernel's step, and long enough to be worth its result.
 _STEP, _SHORTEST = 64, 128
-# A range is not cut unless it is longer than this part of a share.
-_WHOLE = 0.5
 # A row leaves its neighbour if they share less than this part of what the next pair does.
 _WEAK_LINK = 0.75
 _ENDLESS = 2**30
@@ -88,11 +86,11 @@ def make_plan(
 
 def _cut(sizes: Any, wanted: int) -> tuple[Any, Any, Any]:
     """Lays ranges end to end, and cuts that into `wanted` even shares. Gives each piece's range,
-    its start in that and its size. Even pieces of each range would leave the last wave half empty.
+    its start in that and its size. Even pieces of each range may leave the last wave half empty.
     """
     ends = sizes.cumsum()
-    cuts = np.arange(0, ends[-1], share := max(_SHORTEST // _STEP, _divide_up(ends[-1], wanted)))
-    cuts = np.union1d(cuts[sizes[ends.searchsorted(cuts, "right")] > share * _WHOLE], ends - sizes)
+    share = max(_SHORTEST // _STEP, _divide_up(ends[-1], wanted))
+    cuts = np.union1d(np.arange(0, ends[-1], share), ends - sizes)
     of = ends.searchsorted(cuts, "right")
     return of, cuts - (ends - sizes)[of], np.diff(cuts, append=ends[-1])
 

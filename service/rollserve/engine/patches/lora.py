@@ -5,18 +5,6 @@ from typing import Any
 import torch
 from vllm.lora import model_manager
 from vllm.lora.layers import ColumnParallelLinearWithLoRA, MergedColumnParallelLinearWithLoRA
-from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
-
-
-def forget_slots() -> None:
-    """In a step without adapters vLLM leaves each token's last slot, which its experts then use."""
-    reset = LoRAKernelMeta._reset
-
-    def reset_slots_too(self: Any) -> None:
-        reset(self)
-        self.token_lora_mapping.fill_(-1)
-
-    LoRAKernelMeta._reset = reset_slots_too
 
 
 def reach_aliases() -> None:
