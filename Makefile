@@ -131,8 +131,9 @@ ifeq ($(DEVICE),gpu)
 	$(THROUGHPUT) episodes --shape qwen3-4b
 	$(THROUGHPUT) batch agent few steady --kv-cache-gib 11
 	$(THROUGHPUT) reason pushes --kv-cache-gib 12
-	$(THROUGHPUT) half-batch few-agents few --shape qwen3.5-4b
+	$(THROUGHPUT) episodes-32 half-batch few-agents few --shape qwen3.5-4b
 	$(THROUGHPUT) batch few-agents --shape gemma4-e4b --kv-cache-gib 11
+	$(THROUGHPUT) few-agents batch+routes --shape 35b-a3b --kv-cache-gib 10
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.reloading
