@@ -48,7 +48,9 @@ async def test_each_planted_fault_is_named(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("model", [SMOL, "HuggingFaceTB/SmolVLM-256M-Instruct"])
 async def test_a_trained_model_raises_no_alarm(model, dtype):
-    options = {"dtype": dtype, "max_model_len": 2048, "engine_args": SMALL}
+    whole = {"mm_processor_kwargs": {"do_image_splitting": False}}  # A tile takes a CPU seconds.
+    arguments = SMALL | ({} if model == SMOL else whole)
+    options = {"dtype": dtype, "max_model_len": 2048, "engine_args": arguments}
     async with plantable_engine(model, **options) as (engine, _):
         print(model, dtype, engine.build.agreement, engine.record.refused)
         assert engine.build.warnings == []

@@ -10,6 +10,7 @@ import copy
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -47,7 +48,10 @@ def save(name, folder):
     own |= {"num_attention_heads": 8}
     known = AutoConfig.for_model(family.model_type).get_text_config().to_dict()
     own |= {key: 8 for key in EXPERT_COUNTS if known.get(key) or key in family.options}
-    own |= {"num_key_value_heads": 8} if family.options.get("num_key_value_heads") == 4 else {}
+    if family.options.get("num_key_value_heads") == 4 or name == "gpt-oss":  # vLLM copies none.
+        own["num_key_value_heads"] = 8
+    if tower := family.tower:
+        family = replace(family, tower=tower | {key: 8 for key in tower if key.endswith("heads")})
     model, layers = save_family(changed(family, **own), folder), {}
     of_text = set(model.get_decoder().modules())
     for key, module in model.named_modules():
