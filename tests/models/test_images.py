@@ -13,8 +13,9 @@ from rollserve.api.rest import create_app
 from rollserve.client.images import as_url, with_urls
 from tests.support.dialects import poster
 from tests.support.engine import real_cluster
+from tests.support.families import FAMILIES, changed
 from tests.support.in_process import request, until
-from tests.support.models import with_adapter
+from tests.support.models import TOLERANCE, gap, with_adapter
 from tests.support.parity import kinds
 from tests.support.seeing import asking, picture, processed, save_seeing, seen_gap
 
@@ -181,3 +182,22 @@ async def test_full_weights_reach_the_tower(name, tmp_path):
         await fleet.push_model(trained)
         found, control = await gaps(trained, base, policy="p")
         assert found < 1 < control
+
+
+@pytest.mark.long
+async def test_qwen3_vl_is_exact_when_compiled_and_with_yarn(tmp_path, monkeypatch):
+    """Compiling may trace away the features that its tower gives to later layers."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    rope = (family := FAMILIES["Qwen3-VL"]).options["rope_parameters"] | yarn
+    longer = changed(family, rope_parameters=rope, max_position_embeddings=4096)
+    monkeypatch.setitem(FAMILIES, "Qwen3-VL", longer)
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "0")
+    base, processor = save_seeing("Qwen3-VL", tmp_path / "model")
+    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8, "enforce_eager": False}
+    settings = {"engine_args": arguments, "max_loras": 0, "dtype": "float32"}
+    images, text = [picture(1)], [10 + at * at % 199 for at in range(3000)]
+    async with real_cluster(tmp_path / "model", tmp_path / "store", **settings) as (fleet, door):
+        assert fleet.backend._llm.vllm_config.compilation_config.mode > 0
+        seen, read = (await door.run(request([[asking(images)], text], **SHORT))).groups
+    assert seen_gap(base, processor, images, seen.prompt_token_ids, seen.samples[0]) < 1
+    assert gap(base, read) < TOLERANCE
