@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
 
-from rollserve.engine.kernels import lora
+from rollserve.engine.kernels import few_tokens, lora
 from tests.support.kernels import HALF, assert_near, cases
 
 # A 7B model's layers, whole and as the shards of tensor parallelism 2 and 8.
@@ -23,24 +23,67 @@ SHAPES = cases(
     + [(300, rank, *LAYERS[0]) for rank in (16, 64, 320)]
     + [(250, 32, 2560, [2048, 2048, 4096, 4096]), (250, 32, 2560, [32, 32])],
 )
+FEW = cases(
+    [(1, 16, 40, [24]), (19, 48, 2120, [100, 8, 70]), (40, 16, 200, [72, 72])],
+    [(tokens, 32, *layer) for tokens in (3, 64) for layer in LAYERS]
+    + [(128, rank, *LAYERS[0]) for rank in (16, 64, 320)]
+    + [(32, 32, 2560, [2048, 2048, 4096, 4096]), (24, 32, 2560, [10240, 10240])],
+)
+
+
+def adapters(rank, inputs, sizes):
+    """No token has slot 1."""
+    a = (torch.randn(4, len(sizes) * rank, inputs) / inputs**0.5).to(HALF)
+    b = (torch.randn(4, sum(sizes), rank) / rank**0.5).to(HALF)
+    a[1], b[1] = torch.nan, torch.nan
+    return a, b
+
+
+def mixtures(tokens):
+    for choices in ([2], [-1, 0, 2, 3], [-1]):
+        yield torch.tensor(choices, dtype=torch.int32)[torch.randint(len(choices), (tokens,))]
+
+
+def gated(y, sizes):
+    if len(sizes) == 2:
+        gate, up = y.chunk(2, 1)
+        yield lora.SILU, F.silu(gate) * up
+        yield lora.GELU, F.gelu(gate, approximate="tanh") * up
 
 
 @pytest.mark.parametrize(("tokens", "rank", "inputs", "sizes"), SHAPES)
 def test_each_token_gets_its_own_adapter(device, tokens, rank, inputs, sizes):
-    a = (torch.randn(4, len(sizes) * rank, inputs) / inputs**0.5).to(HALF)
-    b = (torch.randn(4, sum(sizes), rank) / rank**0.5).to(HALF)
-    a[1], b[1] = torch.nan, torch.nan
+    a, b = adapters(rank, inputs, sizes)
     x, base = torch.randn(tokens, inputs).to(HALF), torch.randn(tokens, sum(sizes)).to(HALF)
     tickets = lora.make_tickets(device)
-    for choices in ([2], [-1, 0, 2, 3], [-1]):
-        slots = torch.tensor(choices, dtype=torch.int32)[torch.randint(len(choices), (tokens,))]
+    for slots in mixtures(tokens):
         wanted = base + lora.reference(x, a, b, slots, sizes)
         low = lora.shrink(x, a, slots, tickets)
         assert torch.equal(low, lora.shrink(x, a, slots, tickets))
-        lora.expand(y := base.clone(), low, b, slots, sizes)
+        y = lora.expand(base.clone(), low, b, slots, sizes)
         assert_near(y, wanted)
         assert torch.equal(y[slots < 0], base[slots < 0])
-        if len(sizes) == 2:
-            gate, up = wanted.chunk(2, 1)
-            for gelu, opened in enumerate([F.silu(gate), F.gelu(gate, approximate="tanh")]):
-                assert_near(lora.expand_gated(base, low, b, slots, bool(gelu)), opened * up)
+        for gate, opened in gated(wanted, sizes):
+            assert_near(lora.expand(base, low, b, slots, sizes, gate), opened)
+
+
+@pytest.mark.parametrize(("tokens", "rank", "inputs", "sizes"), FEW)
+def test_a_few_tokens_get_the_base_product_in_the_same_kernel(device, tokens, rank, inputs, sizes):
+    a, b = adapters(rank, inputs, sizes)
+    weight = (torch.randn(sum(sizes), inputs) / inputs**0.5).to(HALF)
+    x, bias = torch.randn(tokens, inputs).to(HALF), torch.randn(sum(sizes)).to(HALF)
+    assert few_tokens.covers(x, weight)
+    for slots, own_bias in zip(mixtures(tokens), [None, bias, bias], strict=True):
+        wanted = x.float() @ weight.float().T + lora.reference(x, a, b, slots, sizes)
+        wanted += 0 if own_bias is None else bias
+        for gate, opened in [(lora.NO_GATE, wanted), *gated(wanted, sizes)]:
+            products = few_tokens.multiply(x, weight, a, slots)
+            assert_near(lora.expand(*products, b, slots, sizes, gate, own_bias), opened)
+
+
+def test_what_the_copy_engine_cannot_read_is_left_to_cublas(device):
+    x, weight = torch.zeros(2, 64, dtype=HALF), torch.zeros(64, 64, dtype=HALF)
+    assert few_tokens.covers(x, weight)
+    assert not few_tokens.covers(x, weight.T)
+    assert not few_tokens.covers(x[:1, 4:36], weight[:, :32].clone())
+    assert not few_tokens.covers(x[:, :12].clone(), weight[:, :12].clone())

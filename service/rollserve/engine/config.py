@@ -43,6 +43,9 @@ _HYBRID_PREFIX_TOKENS = 16
 # The drafter, the attention and the LoRA kernels have run only on these cards.
 _HOPPER = 90
 _GRAPH_TOKENS = 2048
+# A larger step gets a graph too while the host would launch it more slowly than the GPU runs it:
+# up to about this many tokens, times the hidden size squared, for each rank.
+_GRAPH_WORK = 2**36
 _FLASH_HEAD = 256  # The largest that FlashAttention 3 takes.
 
 _log = logging.getLogger(__name__)
@@ -148,7 +151,7 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
     _check(config, settings)
     config.scheduler_config.policy = "fcfs"
     if settings.tuned and not (config.speculative_config or "cudagraph" in repr(given)):
-        _capture_prefills(config.compilation_config, config.scheduler_config.max_num_batched_tokens)
+        _capture_prefills(config)
     if config.structured_outputs_config.backend == "auto":
         config.structured_outputs_config.backend = grammars.BACKEND
     # Inductor pads a product's columns where that times faster. vLLM's experts then read their
@@ -159,13 +162,17 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
     return config
 
 
-def _capture_prefills(compilation: Any, most_tokens: int) -> None:
+def _capture_prefills(config: VllmConfig) -> None:
     """vLLM's CUDA graphs end at 512 tokens, and a step with an agent's turn is larger. Launching it
     kernel by kernel takes longer than running it. Fewer graphs in between make up for the new ones.
     """
+    compilation, ranks = config.compilation_config, config.parallel_config.tensor_parallel_size
+    light = _GRAPH_WORK * ranks // config.model_config.get_hidden_size() ** 2
+    most = min(config.scheduler_config.max_num_batched_tokens, max(_GRAPH_TOKENS, light))
     if stock := compilation.cudagraph_capture_sizes:
         kept = {size for size in stock if size <= 128 or size % (16 if size < 256 else 32) == 0}
-        larger = range(128, min(most_tokens, _GRAPH_TOKENS) + 1, 128)
+        larger = [*range(128, 2048, 128), *range(2048, 4096, 512), *range(4096, 8193, 1024)]
+        larger = [size for size in larger if size <= most]
         compilation.cudagraph_capture_sizes = sizes = sorted({*kept, stock[-1], *larger})
         compilation.max_cudagraph_capture_size = sizes[-1]
 

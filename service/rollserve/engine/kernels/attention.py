@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from rollserve.engine.kernels import attention_plan
+from rollserve.engine.kernels.overlap import wait_for_inputs
 
 _TASK_FIELDS = tl.constexpr(attention_plan.TASK_FIELDS)
 _PROGRAMS_PER_CORE = 2  # As many as its registers and shared memory hold.
@@ -108,9 +109,10 @@ class DecodeAttention:
             *(max(16, triton.next_power_of_2(heads // kv_heads)), queries, step),
             num_stages=stages,
             num_warps=warps,
+            launch_pdl=True,
         )
         joined = means, masses, self._offsets, output, *output.stride()[:2]
-        _join[(rows, heads)](*joined, size, _JOINED_AT_ONCE, num_warps=1)
+        _join[(rows, heads)](*joined, size, _JOINED_AT_ONCE, num_warps=1, launch_pdl=True)
 
 
 @triton.jit
@@ -129,6 +131,7 @@ def _attend(
     WIDE: tl.constexpr,
     STEP: tl.constexpr,
 ):
+    wait_for_inputs()
     count = tl.load(plan[0] + tl.program_id(1) * _TASK_FIELDS + 2)
     if count * GROUP > NARROW:
         _do_task(
@@ -228,6 +231,7 @@ def _join(
     """`masses` are logarithms to base 2."""
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
     start, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    wait_for_inputs()
     top, mass = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
     total = tl.zeros((SIZE,), tl.float32)
     for at in range(start, end, STEP):

@@ -15,16 +15,22 @@ import torch
 import triton
 import triton.language as tl
 
+from rollserve.engine.kernels.overlap import prefetch, wait_for_inputs
+
 MOST_PARTS = 4
 RANK_MULTIPLE = 16
+NO_GATE, SILU, GELU = range(3)
 
 _NONE = tl.constexpr(2**20)
+_SILU, _GELU = tl.constexpr(SILU), tl.constexpr(GELU)
 # The most programs among which sums are split, and so the most tiles that have split sums.
 _PROGRAMS = 132
 _MOST_SPLITS = 32
 # By the most tokens in a step, from a search on an H100: a tile's tokens, outputs and inputs.
 _SHRINKING = {32: (16, 32, 256), 512: (32, 32, 256), 2**31: (64, 64, 128)}
-_EXPANDED_AT_ONCE = 64
+_FEW_OUTPUTS = 2**19
+# With more, few programs start early, and the others would only wait longer for their first load.
+_PREFETCHED_TOKENS = 128
 
 
 def reference(
@@ -65,37 +71,33 @@ def shrink(
 
 
 def expand(
-    y: torch.Tensor, low: torch.Tensor, b: torch.Tensor, slots: torch.Tensor, sizes: list[int]
-) -> None:
-    """Adds to `y`, whose parts have these `sizes`."""
-    rows, width = _expanded_rows(y), _EXPANDED_AT_ONCE
-    ends = [*accumulate(sizes), *[y.shape[1]] * MOST_PARTS][:MOST_PARTS]
-    grid = sum(triton.cdiv(size, width) for size in sizes), triton.cdiv(len(y), rows)
-    _expand[grid](
-        *(y, low, b, slots, len(y), y.stride(0), low.stride(0), *ends),
-        *(b.shape[2], _rank_step(b), rows, width),
-    )
-
-
-def expand_gated(
-    y: torch.Tensor, low: torch.Tensor, b: torch.Tensor, slots: torch.Tensor, gelu: bool
+    y: torch.Tensor,
+    low: torch.Tensor,
+    b: torch.Tensor,
+    slots: torch.Tensor,
+    sizes: list[int],
+    gate: int = NO_GATE,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Adds to both halves of `y`, and gives the first one's SiLU or GELU times the second."""
-    rows, width = _expanded_rows(y), _EXPANDED_AT_ONCE
-    output = y.new_empty(len(y), half := y.shape[1] // 2)
-    _expand_gated[(triton.cdiv(half, width), triton.cdiv(len(y), rows))](
-        *(y, low, b, slots, output, len(y), y.stride(0), low.stride(0), half),
-        *(b.shape[2], _rank_step(b), rows, width, gelu),
+    """Gives the layer's output, whose parts have these `sizes`. It may overwrite `y` with that.
+
+    `y` and `low` may come in splits, as from `linear.multiply`. With a `gate`, SILU or GELU,
+    the output is that function of the first part, times the second.
+    """
+    y, low = (each.view(-1, *each.shape[-2:]) for each in (y, low))
+    (splits, tokens, outputs), rank = y.shape, b.shape[2]
+    sizes = sizes[:1] if gate else sizes
+    output = b.new_empty(tokens, sum(sizes)) if gate or splits > 1 else y[0]
+    rows, width = (16, 64) if tokens * outputs <= _FEW_OUTPUTS else (32, 128)
+    ends = [*accumulate(sizes), *[outputs] * MOST_PARTS][:MOST_PARTS]
+    _expand[(sum(triton.cdiv(size, width) for size in sizes), triton.cdiv(tokens, rows))](
+        (y, y.stride(0), y.stride(1), bias),
+        (low, low.stride(0), low.stride(1)),
+        *(b, slots, output, output.stride(0), tokens, *ends, splits),
+        *(rank, min(64, rank & -rank), rows, width, gate, tokens <= _PREFETCHED_TOKENS),
+        launch_pdl=True,
     )
     return output
-
-
-def _expanded_rows(y: torch.Tensor) -> int:
-    return 16 if len(y) <= 32 else 32
-
-
-def _rank_step(b: torch.Tensor) -> int:
-    return min(64, b.shape[2] & -b.shape[2])
 
 
 @triton.jit
@@ -160,17 +162,23 @@ def _shrink(
 
 
 @triton.jit
+def _summed(places, wanted, stride, SPLITS: tl.constexpr):
+    total = tl.load(places, wanted, 0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(places + split * stride, wanted, 0)
+    return total
+
+
+@triton.jit
 def _add(
-    total, low, matrix, slot, own, outs, end, slot_stride, RANK: tl.constexpr, STEP: tl.constexpr
+    total, low, b, slot, own, inside, SPLITS: tl.constexpr, RANK: tl.constexpr, STEP: tl.constexpr
 ):
-    """For the rows of one slot. `low` points at each row's numbers for this part."""
+    """For the rows of one slot. `low` and `b` point at each row's and each output's numbers."""
     for at in tl.static_range(0, RANK, STEP):
-        ranks = at + tl.arange(0, STEP)
-        given = tl.load(low + ranks[None, :], ((own == slot) & (slot >= 0))[:, None], 0)
-        places = slot.to(tl.int64) * slot_stride + outs * RANK + ranks[:, None]
-        total = tl.dot(
-            given, tl.load(matrix + places, (outs < end) & (slot >= 0), 0), total, "ieee"
-        )
+        ranks, wanted = at + tl.arange(0, STEP), (own == slot) & (slot >= 0)
+        given = _summed(low[0] + ranks[None, :], wanted[:, None], low[1], SPLITS)
+        weights = tl.load(b[0] + slot.to(tl.int64) * b[1] + ranks[:, None], inside & (slot >= 0), 0)
+        total = tl.dot(given.to(weights.dtype), weights, total, "ieee")
     return total
 
 
@@ -184,21 +192,24 @@ def _next_part(tile, part, start, end, next_end, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expand(
-    y,
-    low,
+    base,
+    shrunk,
     b,
     slots,
+    output,
+    output_stride,
     tokens,
-    y_stride,
-    low_stride,
     first_end,
     second_end,
     third_end,
     outputs,
+    SPLITS: tl.constexpr,
     RANK: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    GATE: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):
     rows, present, own = _rows(slots, tokens, ROWS)
     # Each part has whole tiles, so this walks past the parts before this tile's own.
@@ -208,52 +219,36 @@ def _expand(
     tile, part, start, end = _next_part(tile, part, start, end, third_end, WIDTH)
     tile, part, start, end = _next_part(tile, part, start, end, outputs, WIDTH)
     outs = start + tile * WIDTH + tl.arange(0, WIDTH)[None, :]
-    places, inside = y + rows * y_stride + outs, present & (outs < end)
-    base, low = tl.load(places, inside), low + rows * low_stride + part * RANK
-    added = tl.zeros((ROWS, WIDTH), tl.float32)
+    inside, slot = outs < end, tl.load(slots + tl.program_id(1) * ROWS)
+    if PREFETCH:
+        ahead = b + (tl.maximum(slot, 0).to(tl.int64) * outputs + tl.minimum(outs, end - 1)) * RANK
+        prefetch(ahead)
+        if GATE:
+            prefetch(ahead + end * RANK)
+    wait_for_inputs()
+
+    y, low = base[0] + rows * base[2] + outs, shrunk[0] + rows * shrunk[2] + part * RANK
+    first_low, first_b = (low, shrunk[1]), (b + outs * RANK, outputs * RANK)
+    up_low, up_b = (low + RANK, shrunk[1]), (b + (end + outs) * RANK, outputs * RANK)
+    total = _summed(y, present & inside, base[1], SPLITS)
+    up = _summed(y + end, present & inside, base[1], SPLITS) if GATE else total
+    if base[3] is not None:
+        total += tl.load(base[3] + outs, inside, 0)
+        if GATE:
+            up += tl.load(base[3] + end + outs, inside, 0)
     # Most tiles have one slot. Outside the loop, its loads go out together with the others.
-    slot = tl.load(slots + tl.program_id(1) * ROWS)
-    added = _add(added, low, b, slot, own, outs, end, outputs * RANK, RANK, STEP)
+    total = _add(total, first_low, first_b, slot, own, inside, SPLITS, RANK, STEP)
+    if GATE:
+        up = _add(up, up_low, up_b, slot, own, inside, SPLITS, RANK, STEP)
     own = tl.where(own == slot, -1, own)
     slot = _next_slot(own, -1)
     while slot < _NONE:
-        added = _add(added, low, b, slot, own, outs, end, outputs * RANK, RANK, STEP)
+        total = _add(total, first_low, first_b, slot, own, inside, SPLITS, RANK, STEP)
+        if GATE:
+            up = _add(up, up_low, up_b, slot, own, inside, SPLITS, RANK, STEP)
         slot = _next_slot(own, slot)
-    tl.store(places, base + added, inside)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _expand_gated(
-    y,
-    low,
-    b,
-    slots,
-    output,
-    tokens,
-    y_stride,
-    low_stride,
-    half,
-    RANK: tl.constexpr,
-    STEP: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    GELU: tl.constexpr,
-):
-    rows, present, own = _rows(slots, tokens, ROWS)
-    outs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    places, inside = y + rows * y_stride + outs, present & (outs < half)
-    gate = tl.load(places, inside).to(tl.float32)
-    up = tl.load(places + half, inside).to(tl.float32)
-    low, up_b, size = low + rows * low_stride, b + half * RANK, 2 * half * RANK
-    slot = tl.load(slots + tl.program_id(1) * ROWS)
-    gate = _add(gate, low, b, slot, own, outs, half, size, RANK, STEP)
-    up = _add(up, low + RANK, up_b, slot, own, outs, half, size, RANK, STEP)
-    own = tl.where(own == slot, -1, own)
-    slot = _next_slot(own, -1)
-    while slot < _NONE:
-        gate = _add(gate, low, b, slot, own, outs, half, size, RANK, STEP)
-        up = _add(up, low + RANK, up_b, slot, own, outs, half, size, RANK, STEP)
-        slot = _next_slot(own, slot)
-    # GELU's approximation with tanh, written with a sigmoid.
-    opening = 1.5957691216 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
-    tl.store(output + rows * half + outs, gate * tl.sigmoid(opening) * up, inside)
+    if GATE == _SILU:
+        total *= tl.sigmoid(total) * up
+    if GATE == _GELU:  # Its approximation with tanh, written with a sigmoid.
+        total *= tl.sigmoid(1.5957691216 * total * (1 + 0.044715 * total * total)) * up
+    tl.store(output + rows * output_stride + outs, total, present & inside)

@@ -88,7 +88,13 @@ class Builder(AttentionMetadataBuilder):
 class FlashImpl(Impl, flash_attn.FlashAttentionImpl): ...
 
 
-class FlashBuilder(Builder, flash_attn.FlashAttentionMetadataBuilder): ...
+class FlashBuilder(Builder, flash_attn.FlashAttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM gives each step that a CUDA graph could hold 32 splits, with a buffer for each. Our
+        graphs hold large prefills, whose buffers would take gigabytes, but not their attention."""
+        super().__init__(*args, **kwargs)
+        if self.compilation_config.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL:
+            self.max_cudagraph_size = self.vllm_config.scheduler_config.max_num_seqs
 
 
 class FlashBackend(flash_attn.FlashAttentionBackend):
