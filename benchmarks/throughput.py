@@ -55,9 +55,10 @@ _WITH_PLAIN_PEER = ("pushes", "chat", "load")
 
 _PUSH_SECONDS = 3.0
 _SETTLE_SECONDS = 0.3
-# The peer at its best. It then takes adapters only at its start.
+# The peer at its best for many tokens a step. It then takes adapters only at its start.
 _BEST = {"api_server_count": 4, "stream_interval": 32}
-_PEER_VARIABLES = {"dual": "VLLM_LORA_ENABLE_DUAL_STREAM", "rust": "VLLM_USE_RUST_FRONTEND"}
+_RUST = {"VLLM_USE_RUST_FRONTEND": "1"}
+_PEER_VARIABLES = {"rust": _RUST, "dual": _RUST | {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}}
 _PLAIN = "vllm serve"
 _POLICY = "bench"
 
@@ -71,7 +72,7 @@ class Arm(NamedTuple):
 ARMS = {
     OURS: Arm(OURS),
     "best": Arm(BEST),
-    "dual": Arm("vllm serve with two LoRA streams"),
+    "dual": Arm("vllm serve with its Rust front end and two LoRA streams"),
     "rust": Arm("vllm serve with its Rust front end"),
     "ngram": Arm("vllm serve with ngram"),
     "ngram_gpu": Arm("vllm serve with ngram_gpu"),
@@ -208,8 +209,8 @@ def main(
             ARMS["best"].server: (Stock, best, {}),
             _PLAIN: (Stock, settings, {}),
         }
-        for arm, variable in _PEER_VARIABLES.items():
-            kinds[ARMS[arm].server] = partial(Stock, **{variable: "1"}), best, {}
+        for arm, variables in _PEER_VARIABLES.items():
+            kinds[ARMS[arm].server] = partial(Stock, **variables), best, {}
         for method in ("ngram", "ngram_gpu"):
             drafting = {"speculative_config": models.NGRAM | {"method": method}}
             kinds[ARMS[method].server] = Stock, best, drafting

@@ -15,7 +15,7 @@ from rollserve.engine.kernels.overlap import wait_for_inputs
 
 _TASK_FIELDS = tl.constexpr(attention_plan.TASK_FIELDS)
 _PROGRAMS_PER_CORE = 2  # As many as its registers and shared memory hold.
-_JOINED_AT_ONCE = 8
+_JOINED_HEADS, _JOINED_RESULTS = 4, 4  # By one program, at once.
 _LOWEST = tl.constexpr(-1e30)
 # By the size of a head, from a search on a Hopper: the queries and the positions that a program
 # takes at once, its stages and its warps. A row has a query for each head that shares its KV head.
@@ -112,7 +112,10 @@ class DecodeAttention:
             launch_pdl=True,
         )
         joined = means, masses, self._offsets, output, *output.stride()[:2]
-        _join[(rows, heads)](*joined, size, _JOINED_AT_ONCE, num_warps=1, launch_pdl=True)
+        together = math.gcd(heads, _JOINED_HEADS)
+        _join[(rows, heads // together)](
+            *joined, size, together, _JOINED_RESULTS, num_warps=together, launch_pdl=True
+        )
 
 
 @triton.jit
@@ -226,21 +229,29 @@ def _do_task(
 
 @triton.jit
 def _join(
-    means, masses, offsets, output, row_stride, head_stride, SIZE: tl.constexpr, STEP: tl.constexpr
+    means,
+    masses,
+    offsets,
+    output,
+    row_stride,
+    head_stride,
+    SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    STEP: tl.constexpr,
 ):
     """`masses` are logarithms to base 2."""
-    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
-    start, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    row, places = tl.program_id(0), tl.program_id(1) * HEADS * SIZE + tl.arange(0, HEADS * SIZE)
+    heads, start, end = places // SIZE, tl.load(offsets + row), tl.load(offsets + row + 1)
     wait_for_inputs()
-    top, mass = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
-    total = tl.zeros((SIZE,), tl.float32)
+    mass = tl.zeros((HEADS * SIZE,), tl.float32)
+    top, total = mass + _LOWEST, mass
     for at in range(start, end, STEP):
-        inside = at + tl.arange(0, STEP) < end
-        results = (at + tl.arange(0, STEP)) * tl.num_programs(1) + head
-        logs = tl.load(masses + results, inside, float("-inf"))
-        parts = tl.load(means + results[:, None] * SIZE + dims[None, :], inside[:, None], 0)
-        new_top = tl.maximum(top, tl.max(logs))
-        weights, shrink = tl.exp2(logs - new_top), tl.exp2(top - new_top)
-        total = total * shrink + tl.sum(parts * weights[:, None], 0)
-        mass, top = mass * shrink + tl.sum(weights), new_top
-    tl.store(output + row * row_stride + head * head_stride + dims, total / tl.maximum(mass, 1))
+        for each in tl.static_range(STEP):  # So that their loads go out together.
+            first = (at + each) * tl.num_programs(1) * HEADS
+            log = tl.load(masses + first + heads, at + each < end, float("-inf"))
+            part = tl.load(means + first * SIZE + places, at + each < end, 0)
+            new_top = tl.maximum(top, log)
+            weight, shrink = tl.exp2(log - new_top), tl.exp2(top - new_top)
+            total, mass, top = total * shrink + part * weight, mass * shrink + weight, new_top
+    output += row * row_stride + heads * head_stride + places % SIZE
+    tl.store(output, total / tl.maximum(mass, 1))

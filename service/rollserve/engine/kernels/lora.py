@@ -3,7 +3,7 @@
 Two kernels serve all parts of a fused layer at once. The first takes the input down to the rank,
 and the second takes that up and adds it, in a gated MLP together with the activation. A tile of
 tokens goes through each slot that it has, so tokens need no sorting. Sums have a fixed order, so a
-result repeats to the last bit.
+result repeats to the last bit. For a few tokens, `few_tokens.multiply` replaces the first.
 
 - `a` is [slots, parts x rank, inputs], and `b` is [slots, outputs, rank].
 - `slots` has each token's slot, or -1 for the base model.
@@ -28,7 +28,7 @@ _PROGRAMS = 132
 _MOST_SPLITS = 32
 # By the most tokens in a step, from a search on an H100: a tile's tokens, outputs and inputs.
 _SHRINKING = {32: (16, 32, 256), 512: (32, 32, 256), 2**31: (64, 64, 128)}
-_FEW_OUTPUTS = 2**19
+_EXPANDED_AT_ONCE, _FEW_OUTPUTS = 64, 2**19
 # With more, few programs start early, and the others would only wait longer for their first load.
 _PREFETCHED_TOKENS = 128
 
@@ -81,20 +81,20 @@ def expand(
 ) -> torch.Tensor:
     """Gives the layer's output, whose parts have these `sizes`. It may overwrite `y` with that.
 
-    `y` and `low` may come in splits, as from `linear.multiply`. With a `gate`, SILU or GELU,
+    `y` and `low` may come in splits, as from `few_tokens.multiply`. With a `gate`, SILU or GELU,
     the output is that function of the first part, times the second.
     """
     y, low = (each.view(-1, *each.shape[-2:]) for each in (y, low))
     (splits, tokens, outputs), rank = y.shape, b.shape[2]
     sizes = sizes[:1] if gate else sizes
     output = b.new_empty(tokens, sum(sizes)) if gate or splits > 1 else y[0]
-    rows, width = (16, 64) if tokens * outputs <= _FEW_OUTPUTS else (32, 128)
+    rows, width = 16 if tokens <= 32 or tokens * outputs <= _FEW_OUTPUTS else 64, _EXPANDED_AT_ONCE
     ends = [*accumulate(sizes), *[outputs] * MOST_PARTS][:MOST_PARTS]
     _expand[(sum(triton.cdiv(size, width) for size in sizes), triton.cdiv(tokens, rows))](
         (y, y.stride(0), y.stride(1), bias),
         (low, low.stride(0), low.stride(1)),
         *(b, slots, output, output.stride(0), tokens, *ends, splits),
-        *(rank, min(64, rank & -rank), rows, width, gate, tokens <= _PREFETCHED_TOKENS),
+        *(rank, rows, width, gate, tokens <= _PREFETCHED_TOKENS),
         launch_pdl=True,
     )
     return output
@@ -170,16 +170,24 @@ def _summed(places, wanted, stride, SPLITS: tl.constexpr):
 
 
 @triton.jit
-def _add(
-    total, low, b, slot, own, inside, SPLITS: tl.constexpr, RANK: tl.constexpr, STEP: tl.constexpr
-):
-    """For the rows of one slot. `low` and `b` point at each row's and each output's numbers."""
-    for at in tl.static_range(0, RANK, STEP):
-        ranks, wanted = at + tl.arange(0, STEP), (own == slot) & (slot >= 0)
-        given = _summed(low[0] + ranks[None, :], wanted[:, None], low[1], SPLITS)
-        weights = tl.load(b[0] + slot.to(tl.int64) * b[1] + ranks[:, None], inside & (slot >= 0), 0)
-        total = tl.dot(given.to(weights.dtype), weights, total, "ieee")
-    return total
+def _add(totals, low, b, slot, own, SPLITS: tl.constexpr, RANK: tl.constexpr, GATE: tl.constexpr):
+    """For the rows of one slot. With a gate, the second of the `totals` is the second part's."""
+    first, second = totals
+    rows, split_stride = low
+    outs, inside, slot_stride, part_stride = b
+    step: tl.constexpr = min(64, RANK & -RANK)
+    wanted, inside = ((own == slot) & (slot >= 0))[:, None], inside & (slot >= 0)
+    for at in tl.static_range(0, RANK, step):
+        ranks = at + tl.arange(0, step)
+        places = outs + slot.to(tl.int64) * slot_stride + ranks[:, None]
+        given = _summed(rows + ranks[None, :], wanted, split_stride, SPLITS)
+        weights = tl.load(places, inside, 0)
+        if GATE:
+            more = _summed(rows + RANK + ranks[None, :], wanted, split_stride, SPLITS)
+            more_weights = tl.load(places + part_stride, inside, 0)
+            second = tl.dot(more.to(weights.dtype), more_weights, second, "ieee")
+        first = tl.dot(given.to(weights.dtype), weights, first, "ieee")
+    return first, second
 
 
 @triton.jit
@@ -205,7 +213,6 @@ def _expand(
     outputs,
     SPLITS: tl.constexpr,
     RANK: tl.constexpr,
-    STEP: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     GATE: tl.constexpr,
@@ -227,28 +234,24 @@ def _expand(
             prefetch(ahead + end * RANK)
     wait_for_inputs()
 
-    y, low = base[0] + rows * base[2] + outs, shrunk[0] + rows * shrunk[2] + part * RANK
-    first_low, first_b = (low, shrunk[1]), (b + outs * RANK, outputs * RANK)
-    up_low, up_b = (low + RANK, shrunk[1]), (b + (end + outs) * RANK, outputs * RANK)
-    total = _summed(y, present & inside, base[1], SPLITS)
-    up = _summed(y + end, present & inside, base[1], SPLITS) if GATE else total
-    if base[3] is not None:
-        total += tl.load(base[3] + outs, inside, 0)
-        if GATE:
-            up += tl.load(base[3] + end + outs, inside, 0)
+    y, split_stride, row_stride, bias = base
+    y, stored = y + rows * row_stride + outs, present & inside
+    first = _summed(y, stored, split_stride, SPLITS)
+    second = _summed(y + end, stored, split_stride, SPLITS) if GATE else first
+    low = shrunk[0] + rows * shrunk[2] + part * RANK, shrunk[1]
+    matrix = b + outs * RANK, inside, outputs * RANK, end * RANK
     # Most tiles have one slot. Outside the loop, its loads go out together with the others.
-    total = _add(total, first_low, first_b, slot, own, inside, SPLITS, RANK, STEP)
-    if GATE:
-        up = _add(up, up_low, up_b, slot, own, inside, SPLITS, RANK, STEP)
+    first, second = _add((first, second), low, matrix, slot, own, SPLITS, RANK, GATE)
     own = tl.where(own == slot, -1, own)
     slot = _next_slot(own, -1)
     while slot < _NONE:
-        total = _add(total, first_low, first_b, slot, own, inside, SPLITS, RANK, STEP)
-        if GATE:
-            up = _add(up, up_low, up_b, slot, own, inside, SPLITS, RANK, STEP)
+        first, second = _add((first, second), low, matrix, slot, own, SPLITS, RANK, GATE)
         slot = _next_slot(own, slot)
+    if bias is not None:
+        first += tl.load(bias + outs, inside, 0)
+        second += tl.load(bias + end + outs, inside & (GATE > 0), 0)
     if GATE == _SILU:
-        total *= tl.sigmoid(total) * up
+        first *= tl.sigmoid(first) * second
     if GATE == _GELU:  # Its approximation with tanh, written with a sigmoid.
-        total *= tl.sigmoid(1.5957691216 * total * (1 + 0.044715 * total * total)) * up
-    tl.store(output + rows * output_stride + outs, total, present & inside)
+        first *= tl.sigmoid(1.5957691216 * first * (1 + 0.044715 * first * first)) * second
+    tl.store(output + rows * output_stride + outs, first, stored)
