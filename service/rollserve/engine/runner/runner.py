@@ -32,7 +32,7 @@ class ModelRunner(_Stock):
         self.adapters: Adapters | None = None
         self.drafts: Drafts | None = None
         self.routes: Routes | None = None
-        self._scorer = Scorer(self._logits_of)
+        self._scorer, self._masks = Scorer(self._logits_of), Masks()
         self._plan, self._report, self._ended = StepPlan(), StepReport(), Mark(device)
 
     @property
@@ -143,7 +143,7 @@ class ModelRunner(_Stock):
     def sample_tokens(self, grammars: Any) -> Any:
         plan, self._report = self._plan, StepReport()
         names, batch, first, result = list(plan.ends), None, None, None
-        self.sampler.masks = masks = Masks(self.sampler.masks)
+        self.sampler.masks = self._masks = masks = Masks(self._masks)
         if plan.kind is not StepKind.BURST:
             if self.execute_model_state is None:  # The step has failed, which vLLM reports.
                 return None
