@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -68,3 +69,26 @@ def test_a_reload_has_room_for_a_whole_layer_of_experts():
         model_config=SimpleNamespace(dtype=torch.bfloat16),
     )
     assert 4.8e9 < reload.bytes_in_flight(torch.nn.ModuleList([experts]), given) < 6e9
+
+
+@pytest.mark.parametrize(
+    ("hidden", "ranks", "step", "largest"),
+    [
+        (2560, 1, 8192, 8192),
+        (2560, 1, 1000, 896),
+        (5120, 1, 8192, 2560),
+        (8192, 1, 8192, 2048),
+        (8192, 8, 16384, 8192),
+    ],
+)
+def test_the_lighter_a_rank_the_larger_its_prefills_with_a_graph(hidden, ranks, step, largest):
+    given = SimpleNamespace(
+        compilation_config=(graphs := SimpleNamespace(cudagraph_capture_sizes=[1, 8, 248, 512])),
+        parallel_config=SimpleNamespace(tensor_parallel_size=ranks),
+        model_config=SimpleNamespace(get_hidden_size=lambda: hidden),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=step),
+    )
+    config._capture_prefills(given)
+    sizes = graphs.cudagraph_capture_sizes
+    assert sizes[-1] == graphs.max_cudagraph_capture_size == largest
+    assert all(more <= 1.25 * less for less, more in pairwise(sizes) if less >= 512)

@@ -204,7 +204,7 @@ def _do_task(
         opens = tl.load(lengths + rows, used, end + WINDOW) - WINDOW
         start = tl.maximum(start, tl.min(opens))
     top = tl.full((LANES,), _LOWEST, tl.float32)
-    mass, total = tl.zeros((LANES,), tl.float32), tl.zeros((LANES, SIZE), tl.float32)
+    mass, total = tl.zeros((LANES, STEP), tl.float32), tl.zeros((LANES, SIZE), tl.float32)
     for at in range(start, end, STEP):
         positions = at + tl.arange(0, STEP)
         inside = positions < end
@@ -218,9 +218,9 @@ def _do_task(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total = tl.dot(weights.to(v.dtype), v, total * shrink[:, None])
-        mass, top = mass * shrink + tl.sum(weights, 1), new_top
+        mass, top = mass * shrink[:, None] + weights, new_top
 
-    mass = tl.maximum(mass, 1)  # It is less only if the window has left the task behind.
+    mass = tl.maximum(tl.sum(mass, 1), 1)  # Less only if the window has left the task behind.
     result = tl.load(offsets + rows, used, 0) + tl.load(task + 5)
     result = result * (tl.num_programs(0) * GROUP) + heads
     tl.store(means + result[:, None] * SIZE + dims, total / mass[:, None], used[:, None])
