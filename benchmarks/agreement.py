@@ -23,10 +23,10 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
 from benchmarks import models
-from benchmarks.figures import OURS
+from benchmarks.figures import OURS, PEER
 from benchmarks.servers import Drawn, Ours, Stock
 
-PEER, UNDRAFTED = "vllm serve", "rollserve without drafts"
+UNDRAFTED = "rollserve without drafts"
 ARMS: dict[str, tuple[type[Ours | Stock], dict[str, Any]]] = {
     PEER: (Stock, {}),
     OURS: (Ours, {}),

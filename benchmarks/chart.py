@@ -1,6 +1,6 @@
 """Draws the README's chart from the figures that `benchmarks.throughput --output` wrote.
 
-It leaves out the rows whose text is a stand-in's.
+Each row has its fastest peer. It leaves out the rows whose text is a stand-in's.
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import cyclopts
 
-from benchmarks.figures import BEST, OURS
+from benchmarks.figures import OURS, PEER
 
 _LEFT, _LONGEST, _BAR, _ROW = 170, 350, 18, 52
 _COLOURS = "#0969da", "#8c959f"
@@ -20,9 +20,9 @@ def main(figures: Path, chart: Path) -> None:
     given = json.loads(figures.read_text())
     rows = {}
     for name, arms in given["figures"].items():
-        if name.endswith(", tokens/s") and BEST in arms and "predictable" not in name:
-            medians = statistics.median(arms[OURS]), statistics.median(arms[BEST])
-            rows[name.removesuffix(", tokens/s")] = medians
+        peers = [statistics.median(each) for arm, each in arms.items() if arm.startswith(PEER)]
+        if name.endswith(", tokens/s") and peers and "predictable" not in name:
+            rows[name.removesuffix(", tokens/s")] = statistics.median(arms[OURS]), max(peers)
     scale, height = _LONGEST / max(map(max, rows.values())), 44 + _ROW * len(rows)
     title = escape(f"Tokens per second, {given['hardware']}")
     shapes = [

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-OURS, BEST = "rollserve", "vllm serve at its best"
+OURS, PEER = "rollserve", "vllm serve"
 
 
 def alternating(arms: Sequence[T], rounds: int) -> Iterator[T]:

@@ -21,8 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollserve
 from benchmarks import models
-from benchmarks.agreement import METRICS_SECONDS, NOISE, PEER, gaps
-from benchmarks.figures import OURS
+from benchmarks.agreement import METRICS_SECONDS, NOISE, gaps
+from benchmarks.figures import OURS, PEER
 from benchmarks.servers import Ours, Prompt, Stock
 from examples import grpo
 

@@ -2,8 +2,9 @@
 
     python -m benchmarks.throughput [ROW[+ARM ...] ...]
 
-A row without arms is held against `vllm serve` at its best. The servers share the first GPU, each
-taking 36 GB, and take turns. The rows that run by default need three.
+A row without arms has `python`, which is `vllm serve` at its best for large batches. For small ones
+`dual` is faster. The servers share the first GPU, each taking 36 GB, and take turns. The rows that
+run by default need three.
 Without a GPU, tiny workloads check that the benchmark runs.
 """
 
@@ -21,7 +22,7 @@ import numpy as np
 import torch
 
 from benchmarks import chat, models
-from benchmarks.figures import BEST, OURS, Figures, alternating
+from benchmarks.figures import OURS, PEER, Figures, alternating
 from benchmarks.servers import Ours, Stock, save_adapter
 from benchmarks.workloads import Episodes, Workload
 
@@ -55,11 +56,9 @@ _WITH_PLAIN_PEER = ("pushes", "chat", "load")
 
 _PUSH_SECONDS = 3.0
 _SETTLE_SECONDS = 0.3
-# The peer at its best for many tokens a step. It then takes adapters only at its start.
 _BEST = {"api_server_count": 4, "stream_interval": 32}
 _RUST = {"VLLM_USE_RUST_FRONTEND": "1"}
 _PEER_VARIABLES = {"rust": _RUST, "dual": _RUST | {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}}
-_PLAIN = "vllm serve"
 _POLICY = "bench"
 
 
@@ -71,7 +70,7 @@ class Arm(NamedTuple):
 
 ARMS = {
     OURS: Arm(OURS),
-    "best": Arm(BEST),
+    "python": Arm("vllm serve with four API servers"),
     "dual": Arm("vllm serve with its Rust front end and two LoRA streams"),
     "rust": Arm("vllm serve with its Rust front end"),
     "ngram": Arm("vllm serve with ngram"),
@@ -162,10 +161,10 @@ def main(
     Rank 0 turns LoRA off. The figures are added to `output`. The store is in `logs`, which is in
     tmpfs by default.
     """
-    arms = {row: own or ["best"] for row, *own in (each.split("+") for each in rows or ROWS)}
+    arms = {row: own or ["python"] for row, *own in (each.split("+") for each in rows or ROWS)}
     workloads = {row: ROWS[row] for row in arms}
     wanted = {OURS} | {
-        _PLAIN if row in _WITH_PLAIN_PEER else ARMS[each].server
+        PEER if row in _WITH_PLAIN_PEER else ARMS[each].server
         for row, own in arms.items()
         for each in own
     }
@@ -206,8 +205,8 @@ def main(
             OURS: (Ours, own, {}),
             ARMS["undrafted"].server: (Ours, own | {"drafts": False}, {}),
             ARMS["routes"].server: (Ours, own, {"enable_return_routed_experts": True}),
-            ARMS["best"].server: (Stock, best, {}),
-            _PLAIN: (Stock, settings, {}),
+            ARMS["python"].server: (Stock, best, {}),
+            PEER: (Stock, settings, {}),
         }
         for arm, variables in _PEER_VARIABLES.items():
             kinds[ARMS[arm].server] = partial(Stock, **variables), best, {}
@@ -225,7 +224,7 @@ def main(
                 asyncio.run(server.push(*adapters[0]))
         for row, workload in workloads.items():
             if row in _WITH_PLAIN_PEER:
-                pair = [servers[OURS], servers[_PLAIN]]
+                pair = [servers[OURS], servers[PEER]]
                 asyncio.run(comparison.with_plain_peer(row, workload, pair))
             else:
                 asyncio.run(
