@@ -136,49 +136,16 @@ def _attend(
 ):
     wait_for_inputs()
     count = tl.load(plan[0] + tl.program_id(1) * _TASK_FIELDS + 2)
+    given = queries, cache, pages, plan, results, scale, count
     if count * GROUP > NARROW:
-        _do_task(
-            queries,
-            cache,
-            pages,
-            plan,
-            results,
-            scale,
-            count,
-            GROUP,
-            SIZE,
-            PAGE,
-            WINDOW,
-            WIDE,
-            STEP,
-        )
+        _do_task(given, GROUP, SIZE, PAGE, WINDOW, WIDE, STEP)
     elif count > 0:
-        _do_task(
-            queries,
-            cache,
-            pages,
-            plan,
-            results,
-            scale,
-            count,
-            GROUP,
-            SIZE,
-            PAGE,
-            WINDOW,
-            NARROW,
-            STEP,
-        )
+        _do_task(given, GROUP, SIZE, PAGE, WINDOW, NARROW, STEP)
 
 
 @triton.jit
 def _do_task(
-    queries,
-    cache,
-    pages,
-    plan,
-    results,
-    scale,
-    count,
+    given,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
@@ -186,6 +153,7 @@ def _do_task(
     LANES: tl.constexpr,
     STEP: tl.constexpr,
 ):
+    queries, cache, pages, plan, results, scale, count = given
     query, row_stride, head_stride = queries
     keys, values, page_stride, place_stride, kv_head_stride = cache
     table, table_stride, lengths = pages

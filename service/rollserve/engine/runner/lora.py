@@ -30,7 +30,7 @@ _GATED_FORWARDS = [each.forward for each in (Gemma3MLP, Gemma4MLP, LlamaMLP, Qwe
 # With more tokens, the base product leaves none of the GPU free.
 _BESIDE_TOKENS = 512
 
-Step = list[Tensor]
+Operands = list[Tensor]
 """A layer's A and B, the tokens' slots, its tickets, and whether any token has an adapter."""
 
 
@@ -39,16 +39,16 @@ def _side_stream() -> Any:
     return torch.cuda.Stream()
 
 
-def _shrink(x: Tensor, step: Step) -> Tensor:
-    a, _, slots, tickets, active = step
+def _shrink(x: Tensor, operands: Operands) -> Tensor:
+    a, _, slots, tickets, active = operands
     return lora.shrink(x, a, slots, tickets) if active.item() else x.new_empty(len(x), a.shape[1])
 
 
 def _linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, step: Step, sizes: list[int], gate: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, operands: Operands, sizes: list[int], gate: int
 ) -> Tensor:
     """A whole layer that is not quantized."""
-    a, b, slots, _, active = step
+    a, b, slots, _, active = operands
     if active.item() and few_tokens.covers(x, weight):
         return lora.expand(*few_tokens.multiply(x, weight, a, slots), b, slots, sizes, gate, bias)
     # Outside a CUDA graph, changing streams would cost the host more than it saves.
@@ -57,20 +57,22 @@ def _linear(
         side.wait_stream(main)
         y = torch.nn.functional.linear(x, weight, bias)  # First, since it needs whole cores.
         with torch.cuda.stream(side):
-            low = _shrink(x, step)
+            low = _shrink(x, operands)
         main.wait_stream(side)
         return lora.expand(y, low, b, slots, sizes, gate)
-    return _adapted(x, torch.nn.functional.linear(x, weight, bias), step, sizes, gate)
+    return _adapted(x, torch.nn.functional.linear(x, weight, bias), operands, sizes, gate)
 
 
-def _adapted(x: Tensor, y: Tensor, step: Step, sizes: list[int], gate: int) -> Tensor:
+def _adapted(x: Tensor, y: Tensor, operands: Operands, sizes: list[int], gate: int) -> Tensor:
     """Without a gate, this is `y` itself."""
-    _, b, slots, _, active = step
-    return lora.expand(y, _shrink(x, step), b, slots, sizes, gate) if gate or active.item() else y
+    _, b, slots, _, active = operands
+    return (
+        lora.expand(y, _shrink(x, operands), b, slots, sizes, gate) if gate or active.item() else y
+    )
 
 
-def _add(x: Tensor, y: Tensor, step: Step, sizes: list[int]) -> None:
-    _adapted(x, y, step, sizes, lora.NO_GATE)
+def _add(x: Tensor, y: Tensor, operands: Operands, sizes: list[int]) -> None:
+    _adapted(x, y, operands, sizes, lora.NO_GATE)
 
 
 def _output_like(x: Tensor, *rest: Any) -> Tensor:
@@ -96,13 +98,19 @@ class _WithKernels:
         self.all_b = like.new_zeros(slots, sum(sizes), padded)
         self.lora_a_stacked = self.all_a[:, None].split(padded, 2)
         self.lora_b_stacked = self.all_b[:, None].split(sizes, 2)
-        self.step = [self.all_a, self.all_b, token_slots, lora.make_tickets(like.device), active]
+        self.operands = [
+            self.all_a,
+            self.all_b,
+            token_slots,
+            lora.make_tickets(like.device),
+            active,
+        ]
         self.sizes, self.gate = sizes, lora.NO_GATE
         stock.lora_a_stacked = stock.lora_b_stacked = ()  # Their memory is needed for the next.
 
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         flat, base = x.reshape(-1, x.shape[-1]).contiguous(), self.base_layer
-        ops, own = torch.ops.rollserve, (self.step, self.sizes)
+        ops, own = torch.ops.rollserve, (self.operands, self.sizes)
         if x.is_cuda and type(base.quant_method) is linear.UnquantizedLinearMethod:
             y = ops.linear_with_lora(flat, base.weight, bias, *own, self.gate)
         elif self.gate:
@@ -154,4 +162,4 @@ def compile_kernels(ours: list[Any], most_tokens: int) -> None:
     """vLLM's warm-up has no large step with an adapter, so a batch would have to compile that."""
     for layer in {each.all_a.shape: each for each in ours if each.all_a.is_cuda}.values():
         x = layer.all_a.new_zeros(most_tokens, layer.all_a.shape[2])
-        lora.shrink(x, layer.all_a, *layer.step[2:4])
+        lora.shrink(x, layer.all_a, *layer.operands[2:4])
