@@ -60,7 +60,8 @@ def test_each_token_gets_its_own_adapter(device, tokens, rank, inputs, sizes):
         wanted = base + lora.reference(x, a, b, slots, sizes)
         low = lora.shrink(x, a, slots, tickets)
         assert torch.equal(low, lora.shrink(x, a, slots, tickets))
-        y = lora.expand(base.clone(), low, b, slots, sizes)
+        given = lora.expand(y := base.clone(), low, b, slots, sizes)
+        assert torch.equal(given, y)
         assert_near(y, wanted)
         assert torch.equal(y[slots < 0], base[slots < 0])
         for gate, opened in gated(wanted, sizes):

@@ -79,10 +79,11 @@ def expand(
     gate: int = NO_GATE,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Gives the layer's output, whose parts have these `sizes`. It may overwrite `y` with that.
+    """Gives the layer's output, whose parts have these `sizes`.
 
     `y` and `low` may come in splits, as from `few_tokens.multiply`. With a `gate`, SILU or GELU,
-    the output is that function of the first part, times the second.
+    the output is that function of the first part, times the second. With neither splits nor a
+    gate, it is written over `y`.
     """
     y, low = (each.view(-1, *each.shape[-2:]) for each in (y, low))
     (splits, tokens, outputs), rank = y.shape, b.shape[2]

@@ -47,7 +47,8 @@ def _shrink(x: Tensor, operands: Operands) -> Tensor:
 def _linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, operands: Operands, sizes: list[int], gate: int
 ) -> Tensor:
-    """A whole layer that is not quantized."""
+    """A whole layer that is not quantized. Inductor knows nothing of streams, and reuses the memory
+    of an operator's inputs as it returns, so the side stream's work must end in this one."""
     a, b, slots, _, active = operands
     if active.item() and few_tokens.covers(x, weight):
         return lora.expand(*few_tokens.multiply(x, weight, a, slots), b, slots, sizes, gate, bias)
@@ -66,9 +67,9 @@ def _linear(
 def _adapted(x: Tensor, y: Tensor, operands: Operands, sizes: list[int], gate: int) -> Tensor:
     """Without a gate, this is `y` itself."""
     _, b, slots, _, active = operands
-    return (
-        lora.expand(y, _shrink(x, operands), b, slots, sizes, gate) if gate or active.item() else y
-    )
+    if not (gate or active.item()):
+        return y
+    return lora.expand(y, _shrink(x, operands), b, slots, sizes, gate)
 
 
 def _add(x: Tensor, y: Tensor, operands: Operands, sizes: list[int]) -> None:
@@ -98,19 +99,13 @@ class _WithKernels:
         self.all_b = like.new_zeros(slots, sum(sizes), padded)
         self.lora_a_stacked = self.all_a[:, None].split(padded, 2)
         self.lora_b_stacked = self.all_b[:, None].split(sizes, 2)
-        self.operands = [
-            self.all_a,
-            self.all_b,
-            token_slots,
-            lora.make_tickets(like.device),
-            active,
-        ]
-        self.sizes, self.gate = sizes, lora.NO_GATE
+        tickets, self.gate = lora.make_tickets(like.device), lora.NO_GATE
+        self.operands = [self.all_a, self.all_b, token_slots, tickets, active]
         stock.lora_a_stacked = stock.lora_b_stacked = ()  # Their memory is needed for the next.
 
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         flat, base = x.reshape(-1, x.shape[-1]).contiguous(), self.base_layer
-        ops, own = torch.ops.rollserve, (self.operands, self.sizes)
+        ops, own = torch.ops.rollserve, (self.operands, list(self.output_slices))
         if x.is_cuda and type(base.quant_method) is linear.UnquantizedLinearMethod:
             y = ops.linear_with_lora(flat, base.weight, bias, *own, self.gate)
         elif self.gate:
@@ -161,5 +156,5 @@ def fuse_activations(model: Any) -> None:
 def compile_kernels(ours: list[Any], most_tokens: int) -> None:
     """vLLM's warm-up has no large step with an adapter, so a batch would have to compile that."""
     for layer in {each.all_a.shape: each for each in ours if each.all_a.is_cuda}.values():
-        x = layer.all_a.new_zeros(most_tokens, layer.all_a.shape[2])
-        lora.shrink(x, layer.all_a, *layer.operands[2:4])
+        a, _, slots, tickets, _ = layer.operands
+        lora.shrink(a.new_zeros(most_tokens, a.shape[2]), a, slots, tickets)

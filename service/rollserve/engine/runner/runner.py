@@ -143,7 +143,7 @@ class ModelRunner(_Stock):
     def sample_tokens(self, grammars: Any) -> Any:
         plan, self._report = self._plan, StepReport()
         names, batch, first, result = list(plan.ends), None, None, None
-        self.sampler.masks = self._masks = masks = Masks(self._masks)
+        self.sampler.masks = self._masks = Masks(self._masks)
         if plan.kind is not StepKind.BURST:
             if self.execute_model_state is None:  # The step has failed, which vLLM reports.
                 return None
@@ -155,7 +155,7 @@ class ModelRunner(_Stock):
             began = Mark(self.device)
             idle_from = began if first is not None else self._ended
             result = BurstResult(list(plan.ends), *burst.run(), idle_from, began)
-        extras = [masks.deliver, *([self.routes.end_step(batch)] if self.routes else [])]
+        extras = [self._masks.deliver, *([self.routes.end_step(batch)] if self.routes else [])]
         self._ended = Mark(self.device)
         return StepOutput(first, result, self._report, self._ended, extras)
 
