@@ -19,7 +19,7 @@ _OWNED_ENGINE_ARGS = {
     "distributed_executor_backend": "a replica runs on one node",
     "enable_batch_sharded_sampling": "the service has its own sampler",
     "enable_lora": "use the max_loras setting",
-    "kv_sharing_fast_prefill": "it gives wrong prompt logprobs",
+    "kv_sharing_fast_prefill": "the service turns it on where it is exact",
     "logprobs_mode": "logprobs are always those of the distribution sampled from",
     "max_cpu_loras": "use the max_loras setting",
     "max_logprobs": "the limit is fixed",

@@ -171,3 +171,22 @@ async def test_a_hybrids_state_stays_right_through_hits_bursts_and_block_boundar
     assert [each.cached_tokens for each in samples] == [0, block - 16, 0, block - 16]
     for (ids, _), sample in zip(asked, samples, strict=True):
         models.assert_matches(base, ids, sample.token_ids.tolist(), sample.logprobs)
+
+
+async def test_a_prefill_skips_the_layers_without_keys_unless_it_is_scored(tmp_path):
+    base = save_family(FAMILIES["Gemma 4, shared keys"], tmp_path)
+    trained = [models.with_adapter(base, seed) for seed in (1, 2)]
+    async with bare_engine(tmp_path, **options()) as bare:
+        assert bare.config.cache_config.kv_sharing_fast_prefill
+        adapters = [*[await bare.push(each) for each in trained], None]
+        # They arrive while the first step runs, and so share one, and the last is cut in two.
+        prompts = [PROMPT[:3], PROMPT[::-1], PROMPT, PROMPT[5:] * 2]
+        cases = list(zip(prompts, [2, 0, 1, 0], strict=True))
+        samples = await asyncio.gather(
+            *(bare.sample(ids, adapters[at], max_tokens=2) for ids, at in cases)
+        )
+        scored = await bare.sample(PROMPT, adapters[0], max_tokens=1, prompt_logprobs=0)
+    for (ids, at), sample in zip(cases, samples, strict=True):
+        model = [*trained, base][at]
+        models.assert_matches(model, ids, sample.token_ids.tolist(), sample.logprobs)
+    models.assert_matches(trained[0], PROMPT[:1], PROMPT[1:], scored.prompt_scores.logprobs[1:])

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 
 from rollserve.engine.kernels import few_tokens, lora
+from rollserve.engine.runner import lora as layers
 from tests.support.kernels import HALF, assert_near, cases
 
 # A 7B model's layers, whole and as the shards of tensor parallelism 2 and 8.
@@ -23,9 +24,16 @@ SHAPES = cases(
     + [(300, rank, *LAYERS[0]) for rank in (16, 64, 320)]
     + [(250, 32, 2560, [2048, 2048, 4096, 4096]), (250, 32, 2560, [32, 32])],
 )
-FEW = cases(
-    [(1, 16, 40, [24]), (19, 48, 2120, [100, 8, 70]), (40, 16, 200, [72, 72])],
-    [(tokens, 32, *layer) for tokens in (3, 64) for layer in LAYERS]
+# The fourth has too many tokens for our own product, and the fifth for one that includes A.
+LAYERS_AS_A_WHOLE = cases(
+    [
+        (1, 16, 40, [24]),
+        (19, 48, 2120, [100, 8, 70]),
+        (40, 16, 200, [72, 72]),
+        (130, 16, 40, [40, 40]),
+        (140, 256, 40, [24, 24]),
+    ],
+    [(tokens, 32, *layer) for tokens in (3, 64, 250, 2100) for layer in LAYERS]
     + [(128, rank, *LAYERS[0]) for rank in (16, 64, 320)]
     + [(32, 32, 2560, [2048, 2048, 4096, 4096]), (24, 32, 2560, [10240, 10240])],
 )
@@ -68,23 +76,24 @@ def test_each_token_gets_its_own_adapter(device, tokens, rank, inputs, sizes):
             assert_near(lora.expand(base, low, b, slots, sizes, gate), opened)
 
 
-@pytest.mark.parametrize(("tokens", "rank", "inputs", "sizes"), FEW)
-def test_a_few_tokens_get_the_base_product_in_the_same_kernel(device, tokens, rank, inputs, sizes):
+@pytest.mark.parametrize(("tokens", "rank", "inputs", "sizes"), LAYERS_AS_A_WHOLE)
+def test_a_whole_layer_is_right_whichever_kernel_has_its_product(
+    device, tokens, rank, inputs, sizes
+):
     a, b = adapters(rank, inputs, sizes)
     weight = (torch.randn(sum(sizes), inputs) / inputs**0.5).to(HALF)
     x, bias = torch.randn(tokens, inputs).to(HALF), torch.randn(sum(sizes)).to(HALF)
-    assert few_tokens.covers(x, weight)
+    joined, tickets = torch.cat([weight, *a]), lora.make_tickets(device)
     for slots, own_bias in zip(mixtures(tokens), [None, bias, bias], strict=True):
         wanted = x.float() @ weight.float().T + lora.reference(x, a, b, slots, sizes)
         wanted += 0 if own_bias is None else bias
+        operands = [a, b, slots, tickets, (slots >= 0).any().cpu()]
         for gate, opened in [(lora.NO_GATE, wanted), *gated(wanted, sizes)]:
-            products = few_tokens.multiply(x, weight, a, slots)
-            assert_near(lora.expand(*products, b, slots, sizes, gate, own_bias), opened)
+            assert_near(layers._linear(x, joined, own_bias, operands, sizes, gate), opened)
 
 
 def test_what_the_copy_engine_cannot_read_is_left_to_cublas(device):
-    x, weight = torch.zeros(2, 64, dtype=HALF), torch.zeros(64, 64, dtype=HALF)
-    assert few_tokens.covers(x, weight)
-    assert not few_tokens.covers(x, weight.T)
-    assert not few_tokens.covers(x[:1, 4:36], weight[:, :32].clone())
-    assert not few_tokens.covers(x[:, :12].clone(), weight[:, :12].clone())
+    x = torch.zeros(2, 64, dtype=HALF)
+    assert few_tokens.covers(x, 64)
+    assert not few_tokens.covers(x[:1, 4:36], 64)
+    assert not few_tokens.covers(x[:, :12].clone(), 64)

@@ -150,6 +150,7 @@ def configure(settings: Settings, folder: Path, replica: int) -> VllmConfig:
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     _check(config, settings)
     config.scheduler_config.policy = "fcfs"
+    config.cache_config.kv_sharing_fast_prefill = kernels and not replays and _has_tail(config)
     if settings.tuned and not (config.speculative_config or "cudagraph" in repr(given)):
         _capture_prefills(config)
     if config.structured_outputs_config.backend == "auto":
@@ -175,6 +176,14 @@ def _capture_prefills(config: VllmConfig) -> None:
         larger = [size for size in larger if size <= most]
         compilation.cudagraph_capture_sizes = sizes = sorted({*kept, stock[-1], *larger})
         compilation.max_cudagraph_capture_size = sizes[-1]
+
+
+def _has_tail(config: VllmConfig) -> bool:
+    """Whether a prefill can skip the layers that only read other layers' KV."""
+    model, text = config.model_config, config.model_config.hf_text_config
+    shares = text.model_type == "gemma4_text" and text.num_kv_shared_layers
+    whole = config.speculative_config or model.is_mm_prefix_lm
+    return bool(shares and not whole and not vllm.envs.VLLM_USE_BREAKABLE_CUDAGRAPH)
 
 
 def _has_kernels() -> bool:

@@ -3,7 +3,8 @@
 Two kernels serve all parts of a fused layer at once. The first takes the input down to the rank,
 and the second takes that up and adds it, in a gated MLP together with the activation. A tile of
 tokens goes through each slot that it has, so tokens need no sorting. Sums have a fixed order, so a
-result repeats to the last bit. For a few tokens, `few_tokens.multiply` replaces the first.
+result repeats to the last bit. Where `a` stands below the base's weights, their product can
+replace the first.
 
 - `a` is [slots, parts x rank, inputs], and `b` is [slots, outputs, rank].
 - `slots` has each token's slot, or -1 for the base model.
@@ -15,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rollserve.engine.kernels.overlap import prefetch, wait_for_inputs
+from rollserve.engine.kernels.overlap import CORES, prefetch, wait_for_inputs
 
 MOST_PARTS = 4
 RANK_MULTIPLE = 16
@@ -23,8 +24,6 @@ NO_GATE, SILU, GELU = range(3)
 
 _NONE = tl.constexpr(2**20)
 _SILU, _GELU = tl.constexpr(SILU), tl.constexpr(GELU)
-# The most programs among which sums are split, and so the most tiles that have split sums.
-_PROGRAMS = 132
 _MOST_SPLITS = 32
 # By the most tokens in a step, from a search on an H100: a tile's tokens, outputs and inputs.
 _SHRINKING = {32: (16, 32, 256), 512: (32, 32, 256), 2**31: (64, 64, 128)}
@@ -46,8 +45,8 @@ def reference(
 
 
 def make_tickets(device: torch.device) -> torch.Tensor:
-    """Counters that `shrink` leaves at zero. Calls that share them must not overlap."""
-    return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
+    """One for each tile whose sums `shrink` may split. Calls that share them must not overlap."""
+    return torch.zeros(CORES, dtype=torch.int32, device=device)
 
 
 def shrink(
@@ -58,7 +57,7 @@ def shrink(
     width, step = min(width, triton.next_power_of_2(columns)), step * 2 // x.element_size()
     grid = triton.cdiv(columns, width), triton.cdiv(tokens, rows)
     steps = triton.cdiv(inputs, step)
-    splits = max(1, min(_MOST_SPLITS, steps // 2, _PROGRAMS // (grid[0] * grid[1])))
+    splits = max(1, min(_MOST_SPLITS, steps // 2, CORES // (grid[0] * grid[1])))
     span = triton.cdiv(steps, splits) * step
     splits = triton.cdiv(inputs, span)
     low = x.new_empty(tokens, columns)
@@ -72,7 +71,7 @@ def shrink(
 
 def expand(
     y: torch.Tensor,
-    low: torch.Tensor,
+    low: torch.Tensor | None,
     b: torch.Tensor,
     slots: torch.Tensor,
     sizes: list[int],
@@ -81,19 +80,20 @@ def expand(
 ) -> torch.Tensor:
     """Gives the layer's output, whose parts have these `sizes`.
 
-    `y` and `low` may come in splits, as from `few_tokens.multiply`. With a `gate`, SILU or GELU,
-    the output is that function of the first part, times the second. With neither splits nor a
-    gate, it is written over `y`.
+    Without `low`, `y` goes on with the columns of every slot's A, and may come in splits. With a
+    `gate`, SILU or GELU, the output is that function of the first part, times the second. With
+    `low` and no gate, it is written over `y`.
     """
-    y, low = (each.view(-1, *each.shape[-2:]) for each in (y, low))
-    (splits, tokens, outputs), rank = y.shape, b.shape[2]
-    sizes = sizes[:1] if gate else sizes
-    output = b.new_empty(tokens, sum(sizes)) if gate or splits > 1 else y[0]
+    y, (_, outputs, rank) = y.view(-1, *y.shape[-2:]), b.shape
+    splits, tokens, _ = y.shape
+    shrunk = (y[0, 0, outputs:], y.stride(1)) if low is None else (low, low.stride(0))
+    slot_stride, sizes = len(sizes) * rank * (low is None), sizes[:1] if gate else sizes
+    output = b.new_empty(tokens, sum(sizes)) if gate or low is None else y[0]
     rows, width = 16 if tokens <= 32 or tokens * outputs <= _FEW_OUTPUTS else 64, _EXPANDED_AT_ONCE
     ends = [*accumulate(sizes), *[outputs] * MOST_PARTS][:MOST_PARTS]
     _expand[(sum(triton.cdiv(size, width) for size in sizes), triton.cdiv(tokens, rows))](
         (y, y.stride(0), y.stride(1), bias),
-        (low, low.stride(0), low.stride(1)),
+        (*shrunk, slot_stride),
         *(b, slots, output, output.stride(0), tokens, *ends, splits),
         *(rank, rows, width, gate, tokens <= _PREFETCHED_TOKENS),
         launch_pdl=True,
@@ -174,7 +174,7 @@ def _summed(places, wanted, stride, SPLITS: tl.constexpr):
 def _add(totals, low, b, slot, own, SPLITS: tl.constexpr, RANK: tl.constexpr, GATE: tl.constexpr):
     """For the rows of one slot. With a gate, the second of the `totals` is the second part's."""
     first, second = totals
-    rows, split_stride = low
+    rows, split_stride = low[0] + slot * low[1], low[2]
     outs, inside, slot_stride, part_stride = b
     step: tl.constexpr = min(64, RANK & -RANK)
     wanted, inside = ((own == slot) & (slot >= 0))[:, None], inside & (slot >= 0)
@@ -239,7 +239,7 @@ def _expand(
     y, stored = y + rows * row_stride + outs, present & inside
     first = _summed(y, stored, split_stride, SPLITS)
     second = _summed(y + end, stored, split_stride, SPLITS) if GATE else first
-    low = shrunk[0] + rows * shrunk[2] + part * RANK, shrunk[1]
+    low = shrunk[0] + rows * shrunk[1] + part * RANK, shrunk[2], split_stride
     matrix = b + outs * RANK, inside, outputs * RANK, end * RANK
     # Most tiles have one slot. Outside the loop, its loads go out together with the others.
     first, second = _add((first, second), low, matrix, slot, own, SPLITS, RANK, GATE)

@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+CORES = 132
+"""Those of an H100 or H200, which the kernels' tiles are chosen to fill."""
+
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 

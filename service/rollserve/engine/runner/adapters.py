@@ -10,6 +10,7 @@ from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.gemma4 import Gemma4CrossDecoderLayers
 from vllm.model_executor.models.utils import extract_layer_index
 
 from rollserve.core.model import Experts
@@ -27,9 +28,10 @@ class Adapters(LRUCacheLoRAModelManager):
         mapper = getattr(self.model, "hf_to_vllm_mapper", None)
         self.name_mapper = mapper and mapper.get_rename_mapper()
         """From transformers' names for modules to vLLM's, or None if they are the same."""
-        self.token_slots = torch.full(
-            [self.max_num_batched_tokens], -1, dtype=torch.int32, device=self.device
+        self._slots = torch.full(
+            [2, self.max_num_batched_tokens], -1, dtype=torch.int32, device=self.device
         )
+        self.token_slots, self._tail_slots = self._slots
         # On the host, so that a graph which is captured without adapters has no kernel for them.
         self._any_adapter = torch.zeros(1, dtype=torch.bool, device="cpu")
         stock = [each for each in self.modules.values() if self._reads_text(each)]
@@ -47,14 +49,18 @@ class Adapters(LRUCacheLoRAModelManager):
         self.modules[key.removesuffix(".lora_A.weight")] = module
         return module
 
-    def route_tokens(self, adapters: Sequence[int]) -> None:
-        """Takes the adapter of each token in the next step. 0 is the base model."""
-        ids, slots = np.asarray(adapters), np.full(len(self.token_slots), -1, np.int32)
+    def route_tokens(self, adapters: Sequence[int], in_tail: Sequence[int] | None) -> None:
+        """Takes the adapter of each token in the next step, and of each that goes on through the
+        model's tail, unless all do. 0 is the base model."""
+        ids, slots = np.zeros(self._slots.shape, int), np.full(self._slots.shape, -1, np.int32)
+        ids[:, : len(adapters)] = adapters
+        if in_tail is not None:
+            ids[1, : len(in_tail)] = in_tail
         for slot, adapter in enumerate(self.lora_index_to_id):
             if adapter is not None:
-                slots[: len(ids)][ids == adapter] = slot
+                slots[ids == adapter] = slot
         self._any_adapter.numpy()[0] = ids.any()
-        self.token_slots.copy_(to_device(slots, torch.int32, self.device))
+        self._slots.copy_(to_device(slots, torch.int32, self.device))
 
     def _create_lora_modules(self) -> None:
         """vLLM leaves the head and the embedding to us, and the experts unless they are wanted."""
@@ -76,8 +82,11 @@ class Adapters(LRUCacheLoRAModelManager):
         return layer.punica_wrapper is next(iter(self.punica_wrapper_mapping.values()))
 
     def _take_over(self, stock: list[Any]) -> list[Any]:
+        tails = [each for each in self.model.modules() if type(each) is Gemma4CrossDecoderLayers]
+        slots = {each: self._tail_slots for tail in tails for each in tail.modules()}
         made = {
-            each: lora.with_kernels(each, self.token_slots, self._any_adapter) for each in stock
+            each: lora.with_kernels(each, slots.get(each, self.token_slots), self._any_adapter)
+            for each in stock
         }
         ours = {old: new for old, new in made.items() if new is not None}
         replace_modules(self.model, ours)

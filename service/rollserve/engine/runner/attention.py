@@ -14,7 +14,7 @@ from rollserve.engine.kernels import attention
 from rollserve.engine.kernels.attention_plan import Ints
 
 # Beside a prefill there is no CUDA graph, so two more launches must save more than they cost.
-_WORTH_A_SPLIT_TOKENS = 65_536
+_SPLIT_TOKENS = 65_536
 
 
 def register() -> None:
@@ -23,6 +23,9 @@ def register() -> None:
 
 
 class Impl(AttentionImpl):
+    attend: attention.DecodeAttention | None = None
+    """Set where our kernel covers all layers of this one's group."""
+
     @property
     def is_covered(self) -> bool:
         return (
@@ -47,41 +50,39 @@ class Impl(AttentionImpl):
         output: torch.Tensor,
         **more: Any,
     ) -> Any:
-        attend, rest = getattr(attn_metadata, "rollserve_split", (None, None))
-        if attend is None:
+        rest = getattr(attn_metadata, "rollserve_rest", None)
+        if not (self.attend and (rest or getattr(attn_metadata, "max_query_len", 0) == 1)):
             return super().forward(
                 layer, query, key, value, kv_cache, attn_metadata, output, **more
             )
         rows = attn_metadata.num_actual_tokens - (rest.num_actual_tokens if rest else 0)
         cache = kv_cache.transpose(1, 2).split(self.head_size, -1)
         pages, lengths = attn_metadata.block_table, attn_metadata.seq_lens
-        attend(query[:rows], cache, pages, lengths, self.scale, output)
+        self.attend(query[:rows], cache, pages, lengths, self.scale, output)
         if rest is not None:
             super().forward(layer, query[rows:], key, value, kv_cache, rest, output[rows:])
         return output
 
 
 class Builder(AttentionMetadataBuilder):
-    attend: attention.DecodeAttention | None = None
-    """Set where our kernel covers all of this builder's layers."""
+    is_covered = False
     leading_rows = 0
     """In a step with a prefill, how many rows at its start are planned for our kernel."""
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **more: Any) -> Any:
-        decodes = common_attn_metadata.max_query_len == 1
-        if self.attend is None or not (decodes or self.leading_rows):
-            return super().build(common_prefix_len, common_attn_metadata, **more)
-        built, rest = super().build(common_prefix_len, common_attn_metadata, fast_build=True), None
-        if not decodes:
-            rows = self.leading_rows
-            rest = dataclasses.replace(
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        decodes, rows = common_attn_metadata.max_query_len == 1, self.leading_rows
+        is_ours = self.is_covered and bool(decodes or rows)
+        built = super().build(common_prefix_len, common_attn_metadata, fast_build or is_ours)
+        if is_ours and not decodes:
+            built.rollserve_rest = dataclasses.replace(
                 built,
                 num_actual_tokens=built.num_actual_tokens - rows,
                 query_start_loc=built.query_start_loc[rows:] - rows,
                 seq_lens=built.seq_lens[rows:].clone(),
                 block_table=built.block_table[rows:],
             )
-        built.rollserve_split = self.attend, rest
         return built
 
 
@@ -133,10 +134,9 @@ class SharedPages:
             for group in groups:
                 layers = [compilation.static_forward_context[each] for each in group.layer_names]
                 page = runner.block_tables.block_sizes[number]
-                if group.backend in (FlashBackend, TritonBackend) and _are_covered(
-                    layers, page, group
-                ):
-                    self._cover(runner, number, group.get_metadata_builder(0), layers[0].impl)
+                builder = group.get_metadata_builder(0)
+                if isinstance(builder, Builder) and _are_covered(layers, page, builder):
+                    self._cover(runner, number, builder, [each.impl for each in layers])
 
     def __bool__(self) -> bool:
         return bool(self._builders)
@@ -147,16 +147,17 @@ class SharedPages:
             self._ends[number, slot] = end = start + len(blocks[number])
             table[slot, start:end] = blocks[number]
 
-    def plan(self, slots: Ints, lengths: Ints, beside_prefill: bool = False) -> None:
-        """For a step's first rows. Their `lengths` may be too short, but never too long."""
-        lengths = lengths.clip(1)
+    def plan(self, slots: Ints, lengths: Ints, prefills: int = 0, trims_tail: bool = False) -> None:
+        """For a step whose last rows are `prefills`. `lengths` may be too short, never too long."""
         for number, builder, attend in self._builders:
-            read = lengths.clip(1, attend.window or None).sum()
-            splits = beside_prefill and self._splits and read >= _WORTH_A_SPLIT_TOKENS
-            builder.leading_rows = len(slots) if splits else 0
-            if splits or not beside_prefill:
-                pages = lengths.max() // builder.block_size + 1
-                attend.plan(self._tables[number][slots, :pages], lengths)
+            in_tail = type(builder) not in (FlashBuilder, TritonBuilder)  # vLLM makes subclasses.
+            rows = len(slots) - (0 if in_tail and trims_tail else prefills)
+            own = lengths[:rows].clip(1)
+            splits = self._splits and own.clip(1, attend.window or None).sum() >= _SPLIT_TOKENS
+            builder.leading_rows = rows if splits else 0
+            if splits or rows == len(slots):
+                pages = own.max() // builder.block_size + 1
+                attend.plan(self._tables[number][slots[:rows], :pages], own)
 
     def clear(self) -> None:
         """Before a step on vLLM's dummy inputs, which no plan fits."""
@@ -164,18 +165,21 @@ class SharedPages:
             builder.leading_rows = 0
             attend.clear()
 
-    def _cover(self, runner: Any, number: int, builder: Builder, impl: Impl) -> None:
+    def _cover(self, runner: Any, number: int, builder: Builder, impls: list[Impl]) -> None:
         cores = torch.cuda.get_device_properties(runner.device).multi_processor_count
+        impl, builder.is_covered = impls[0], True
         shape = impl.num_heads, impl.num_kv_heads, impl.head_size, builder.block_size
-        builder.attend = attention.DecodeAttention(
+        attend = attention.DecodeAttention(
             *shape, impl.sliding_window[0] + 1, runner.max_num_reqs, cores, runner.device
         )
-        self._builders.append((number, builder, builder.attend))
+        for each in impls:
+            each.attend = attend
+        self._builders.append((number, builder, attend))
         table = runner.block_tables.block_tables[number].gpu
         self._tables.setdefault(number, np.zeros(table.shape, np.int32))
 
 
-def _are_covered(layers: list[Any], page: int, group: Any) -> bool:
+def _are_covered(layers: list[Any], page: int, builder: Builder) -> bool:
     shapes = {(e.impl.num_heads, e.impl.num_kv_heads, e.impl.sliding_window) for e in layers}
-    whole_pages = group.get_metadata_builder(0).block_size == page
+    whole_pages = builder.block_size == page
     return whole_pages and len(shapes) == 1 and all(each.impl.is_covered for each in layers)

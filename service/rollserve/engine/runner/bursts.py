@@ -88,7 +88,7 @@ class Burst:
         return (
             to_host(torch.stack(ids).view(shape)),
             to_host(torch.stack(logprobs).view(shape)),
-            to_host(torch.stack(right)) if self._guessing else None,
+            to_host(torch.stack(right).flatten(1).int()) if self._guessing else None,
         )
 
     def _describe_rows(self, names: list[str], slots: Any, ends: Any, adapters: int) -> Any:
@@ -134,8 +134,9 @@ class Burst:
         drawn, right = ids[:, 0].reshape(-1, width).contiguous(), None
         gained, failed = self._ones, self._zeros
         if guesses is not None:
-            right = (drawn[:, : guesses.shape[1]] == guesses).cumprod(1).sum(1, dtype=torch.int32)
+            right = drawn[:, : guesses.shape[1]] == guesses
             if width > 1:
+                right = right.cumprod(1).sum(1, dtype=torch.int32)
                 gained, failed = right + 1, width - 1 - right
         runner.postprocess_sampled(slots, drawn, gained, failed, batch.query_start_loc)
         self._by_row.num_computed_tokens_np += width

@@ -1,6 +1,5 @@
 """vLLM's linear LoRA layers with our kernels. vLLM still shards adapters and fills the slots."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from vllm.model_executor.models.gemma4 import Gemma4MLP
 from vllm.model_executor.models.llama import LlamaMLP
 from vllm.model_executor.models.qwen2 import Qwen2MLP
 from vllm.model_executor.models.qwen2_moe import Qwen2MoeMLP
+from vllm.model_executor.offloader import NoopOffloader, get_offloader
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from rollserve.engine.kernels import few_tokens, lora
@@ -27,49 +27,36 @@ _PLAIN_LAYERS = (
 )
 # These give `gate_up_proj`'s output to `act_fn` and to nothing else.
 _GATED_FORWARDS = [each.forward for each in (Gemma3MLP, Gemma4MLP, LlamaMLP, Qwen2MLP, Qwen2MoeMLP)]
-# With more tokens, the base product leaves none of the GPU free.
-_BESIDE_TOKENS = 512
+# Up to this many tokens times rows of all slots' A, a wider product costs less than `shrink`.
+_JOINED_WORK = 2**18
 
 Operands = list[Tensor]
 """A layer's A and B, the tokens' slots, its tickets, and whether any token has an adapter."""
 
 
-@cache
-def _side_stream() -> Any:
-    return torch.cuda.Stream()
-
-
-def _shrink(x: Tensor, operands: Operands) -> Tensor:
-    a, _, slots, tickets, active = operands
-    return lora.shrink(x, a, slots, tickets) if active.item() else x.new_empty(len(x), a.shape[1])
-
-
 def _linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, operands: Operands, sizes: list[int], gate: int
+    x: Tensor, joined: Tensor, bias: Tensor | None, operands: Operands, sizes: list[int], gate: int
 ) -> Tensor:
-    """A whole layer that is not quantized. Inductor knows nothing of streams, and reuses the memory
-    of an operator's inputs as it returns, so the side stream's work must end in this one."""
+    """A whole layer that is not quantized. `joined` is the base's weights, and below them A."""
     a, b, slots, _, active = operands
-    if active.item() and few_tokens.covers(x, weight):
-        return lora.expand(*few_tokens.multiply(x, weight, a, slots), b, slots, sizes, gate, bias)
-    # Outside a CUDA graph, changing streams would cost the host more than it saves.
-    if active.item() and len(x) <= _BESIDE_TOKENS and torch.cuda.is_current_stream_capturing():
-        main, side = torch.cuda.current_stream(), _side_stream()
-        side.wait_stream(main)
-        y = torch.nn.functional.linear(x, weight, bias)  # First, since it needs whole cores.
-        with torch.cuda.stream(side):
-            low = _shrink(x, operands)
-        main.wait_stream(side)
-        return lora.expand(y, low, b, slots, sizes, gate)
-    return _adapted(x, torch.nn.functional.linear(x, weight, bias), operands, sizes, gate)
+    outputs = sum(sizes)
+    if active.item() and few_tokens.covers(x, outputs):
+        y = few_tokens.multiply(x, joined, outputs, a.shape[1], slots)
+    elif active.item() and len(x) * (len(joined) - outputs) <= _JOINED_WORK:
+        y = x @ joined.T
+    else:
+        y = torch.nn.functional.linear(x, joined[:outputs], bias)
+        return _adapted(x, y, operands, sizes, gate)
+    return lora.expand(y, None, b, slots, sizes, gate, bias)
 
 
 def _adapted(x: Tensor, y: Tensor, operands: Operands, sizes: list[int], gate: int) -> Tensor:
     """Without a gate, this is `y` itself."""
-    _, b, slots, _, active = operands
+    a, b, slots, tickets, active = operands
     if not (gate or active.item()):
         return y
-    return lora.expand(y, _shrink(x, operands), b, slots, sizes, gate)
+    low = lora.shrink(x, a, slots, tickets) if active.item() else x.new_empty(len(x), a.shape[1])
+    return lora.expand(y, low, b, slots, sizes, gate)
 
 
 def _add(x: Tensor, y: Tensor, operands: Operands, sizes: list[int]) -> None:
@@ -86,6 +73,12 @@ direct_register_custom_op("add_lora_gated", _adapted, [], _output_like, OPERATOR
 direct_register_custom_op("add_lora", _add, ["y"], lambda *_: None, OPERATORS)
 
 
+def _may_move_weights(base: Any) -> bool:
+    """Not if they are quantized, or are kept on the host."""
+    is_plain = type(base.quant_method) is linear.UnquantizedLinearMethod
+    return is_plain and base.weight.is_cuda and type(get_offloader()) is NoopOffloader
+
+
 class _WithKernels:
     base_layer: Any
 
@@ -95,7 +88,11 @@ class _WithKernels:
         slots, _, rank, inputs = (like := stock.lora_a_stacked[0]).shape
         padded, sizes = rank + -rank % lora.RANK_MULTIPLE, list(stock.output_slices)
         self.lora_config, self.output_slices = stock.lora_config, stock.output_slices
-        self.all_a = like.new_zeros(slots, len(sizes) * padded, inputs)
+        every_a, self.joined = like.new_zeros(slots * len(sizes) * padded, inputs), None
+        if _may_move_weights(self.base_layer):
+            self.joined = torch.cat([(weight := self.base_layer.weight).data, every_a])
+            weight.data, every_a = self.joined.split([len(weight), len(every_a)])
+        self.all_a = every_a.view(slots, -1, inputs)
         self.all_b = like.new_zeros(slots, sum(sizes), padded)
         self.lora_a_stacked = self.all_a[:, None].split(padded, 2)
         self.lora_b_stacked = self.all_b[:, None].split(sizes, 2)
@@ -106,8 +103,8 @@ class _WithKernels:
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         flat, base = x.reshape(-1, x.shape[-1]).contiguous(), self.base_layer
         ops, own = torch.ops.rollserve, (self.operands, list(self.output_slices))
-        if x.is_cuda and type(base.quant_method) is linear.UnquantizedLinearMethod:
-            y = ops.linear_with_lora(flat, base.weight, bias, *own, self.gate)
+        if self.joined is not None:
+            y = ops.linear_with_lora(flat, self.joined, bias, *own, self.gate)
         elif self.gate:
             y = ops.add_lora_gated(flat, base.quant_method.apply(base, flat, bias), *own, self.gate)
         else:

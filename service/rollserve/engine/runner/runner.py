@@ -34,6 +34,9 @@ class ModelRunner(_Stock):
         self.routes: Routes | None = None
         self._scorer, self._masks = Scorer(self._logits_of), Masks()
         self._plan, self._report, self._ended = StepPlan(), StepReport(), Mark(device)
+        self._trims_tail = False
+        """Whether only each sample's last token goes through the model's tail in this step. That is
+        its last layers, if they write no KV, and vLLM calls this a fast prefill."""
 
     @property
     def takes_bursts(self) -> bool:
@@ -113,13 +116,17 @@ class ModelRunner(_Stock):
 
     def prepare_attn(self, batch: Any) -> Any:
         """vLLM has put the samples with one new token first."""
-        rows = int((batch.num_scheduled_tokens == 1).sum())
-        lengths = batch.num_computed_tokens_np[:rows] + 1 - self._plan.pending_drafts
-        self.pages.plan(batch.idx_mapping_np[:rows], lengths, rows < batch.num_reqs)
+        slots, new = batch.idx_mapping_np, batch.num_scheduled_tokens
+        if self._scorer.wants(batch) or getattr(self.adapters, "needs_stock_routing", False):
+            batch.fast_prefill = None
+        self._trims_tail = batch.fast_prefill is not None
+        lengths = batch.num_computed_tokens_np + new - self._plan.pending_drafts
+        self.pages.plan(slots, lengths, int((new > 1).sum()), self._trims_tail)
         return super().prepare_attn(batch)
 
     def route_adapters(self, names: list[str], slots: Any, width: int) -> None:
         """For a burst, in which each sample has `width` tokens with logits."""
+        self._trims_tail = False
         _, by_token, requests = self.lora_state.make_lora_inputs(names, slots, width)
         self._set_active_loras(by_token[::width], by_token, requests)
         self._route_logits(slots, width)
@@ -130,7 +137,7 @@ class ModelRunner(_Stock):
             super()._set_active_loras(by_sample, by_token, requests, *rest)
         else:
             self.lora_manager.set_active_adapters(requests, None)
-        self.adapters.route_tokens(by_token)
+        self.adapters.route_tokens(by_token, by_sample if self._trims_tail else None)
 
     def sample(self, hidden: torch.Tensor, batch: Any, *rest: Any) -> Any:
         self._report.scores = self._scorer.score(hidden, batch)

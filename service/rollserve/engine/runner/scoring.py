@@ -32,6 +32,9 @@ class Scorer:
             last = [] if ask.score_last is None else [ask.score_last]
             self._by_slot[slot] = ask, new.prefill_token_ids[1:] + last
 
+    def wants(self, batch: Any) -> bool:
+        return not self._by_slot.keys().isdisjoint(batch.idx_mapping_np[batch.is_prefilling_np])
+
     def score(self, hidden: torch.Tensor, batch: Any) -> dict[str, Scores]:
         found = {}
         for row in batch.is_prefilling_np.nonzero()[0]:
