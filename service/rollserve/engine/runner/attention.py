@@ -172,6 +172,8 @@ class SharedPages:
         attend = attention.DecodeAttention(
             *shape, impl.sliding_window[0] + 1, runner.max_num_reqs, cores, runner.device
         )
+        if attend.window:  # FlashAttention would schedule for none, if its first step were ours.
+            builder.aot_schedule = False
         for each in impls:
             each.attend = attend
         self._builders.append((number, builder, attend))

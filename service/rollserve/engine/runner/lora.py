@@ -76,7 +76,8 @@ direct_register_custom_op("add_lora", _add, ["y"], lambda *_: None, OPERATORS)
 def _may_move_weights(base: Any) -> bool:
     """Not if they are quantized, or are kept on the host."""
     is_plain = type(base.quant_method) is linear.UnquantizedLinearMethod
-    return is_plain and base.weight.is_cuda and type(get_offloader()) is NoopOffloader
+    is_matrix = is_plain and base.weight.ndim == 2  # A convolution may pose as a linear layer.
+    return is_matrix and base.weight.is_cuda and type(get_offloader()) is NoopOffloader
 
 
 class _WithKernels:
