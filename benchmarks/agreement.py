@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
     repeats: bool
 
 
-async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
+async def generate(server: Ours | Stock, adapters: list[Any], prompts: int) -> Outcome:
     def asked(count: int, length: int, seed: int) -> list[Any]:
         return [(ids, {}) for ids in models.random_prompts(count, length, seed)]
 
@@ -75,7 +75,7 @@ async def generate(server: Ours | Stock, config: Any, prompts: int) -> Outcome:
         running["pushes in mid-batch", version] = asyncio.create_task(batch)
         policies.append(policy)
         if version < PUSHES:
-            policy = await server.push(*models.random_adapter(config, version + 1))
+            policy = await server.push(*adapters[version + 1])
     samples = {case: await task for case, task in running.items()}
 
     # A kernel takes longest on rows whose neighbours are all on other versions.
@@ -159,24 +159,26 @@ def main(
         settings |= {"max_lora_rank": models.RANK, "max_loras": 8}
         engine = models.shared_engine_arguments(KV_CACHE_GIB[shape], quantization)
         engine |= {"max_num_seqs": 128} if shape == "small-hybrid" else {}  # The peer needs it.
+        # Not in the threads: making one changes torch's default dtype for a while.
+        adapters = [models.random_adapter(config, version) for version in range(PUSHES + 1)]
         arms = list(ARMS if shape == "small" else (PEER, OURS))
 
         def run(name: str) -> Outcome:
             kind, own = ARMS[name]
             with closing(kind(name, logs or folder, settings | own, engine)) as server:
                 server.wait_until_ready()
-                return asyncio.run(generate(server, config, prompts))
+                return asyncio.run(generate(server, adapters, prompts))
 
         with ThreadPoolExecutor(jobs) as pool:
             outcomes = dict(zip(arms, pool.map(run, arms), strict=True))
         base = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
 
     base.to("cuda" if torch.cuda.is_available() else "cpu")
-    reference = get_peft_model(base, LoraConfig(**models.random_adapter(config, 0)[1])).eval()
+    reference = get_peft_model(base, LoraConfig(**adapters[0][1])).eval()
     found: dict[str, dict[str, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
     for version in range(PUSHES + 1):
         if version:  # Until then B is zero, which is the base model.
-            set_peft_model_state_dict(reference, models.random_adapter(config, version)[0])
+            set_peft_model_state_dict(reference, adapters[version][0])
         for arm, outcome in outcomes.items():
             for (case, own), samples in outcome.samples.items():
                 if own == version:
