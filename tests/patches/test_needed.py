@@ -117,6 +117,34 @@ def test_allow_few_state_blocks():
         resolve()
 
 
+def test_hash_a_prompt_once():
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.request import Request
+
+    from rollserve.engine.patches import hashes
+
+    def run(make):
+        """Each pair of samples differs from the first in one way, and then each draws its own."""
+        hasher, found = make(4, counted := mock.Mock(wraps=sha256)), []
+        first = {"prompt_token_ids": [*range(9)], "lora_request": LoRARequest("p@1", 1, "/")}
+        others = [{"lora_request": LoRARequest("p@2", 2, "/")}, {"lora_request": None}]
+        others += [{"cache_salt": "s"}, {"prompt_token_ids": [*range(1, 10)]}]
+        given = {"sampling_params": SamplingParams(), "pooling_params": None}
+        for at, own in enumerate([{}, *others] * 2):
+            request = Request(str(at), block_hasher=hasher, **given | first | own)
+            request.append_output_token_ids([at] * 3)
+            found.append(request.block_hashes)
+        return found, counted.call_count
+
+    kv_cache_utils.init_none_hash(sha256)
+    wanted, calls = run(kv_cache_utils.get_request_block_hasher)
+    assert calls == 30
+    assert run(hashes.make_hasher) == (wanted, 20)
+
+
 def test_shard_as_the_base():
     from vllm.lora.layers import ColumnParallelLinearWithLoRA
 

@@ -36,6 +36,7 @@ PATCHES = {
     "cpu:see_whole_images": Patch(Place.WORKER, ("gemma3",), only_on_cpu=True),
     "cpu_kernels:replace_slow_kernels": Patch(Place.WORKER, only_on_cpu=True),
     "grammars:take_added_tokens_for_text": Patch(Place.CORE),
+    "hashes:hash_a_prompt_once": Patch(Place.CORE),
     "lora:reach_aliases": Patch(Place.WORKER),
     "lora:shard_as_the_base": Patch(Place.WORKER),
     "lora:split_packed_adapters": Patch(Place.WORKER),
