@@ -129,8 +129,7 @@ bench: install
 	$(BIN)/python -m benchmarks.episodes
 ifeq ($(DEVICE),gpu)
 	$(THROUGHPUT) episodes --shape qwen3-4b
-	$(THROUGHPUT) agent steady --kv-cache-gib 11
-	$(THROUGHPUT) batch truncated+masks pushes --kv-cache-gib 12
+	$(THROUGHPUT) batch agent steady truncated+masks load pushes --kv-cache-gib 12
 	$(THROUGHPUT) few+dual reason+dual --kv-cache-gib 12
 	$(THROUGHPUT) episodes-32 half-batch few-agents few --shape qwen3.5-4b
 	$(THROUGHPUT) batch few-agents+python+dual --shape gemma4-e4b --kv-cache-gib 11

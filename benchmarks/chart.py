@@ -21,8 +21,9 @@ def main(figures: Path, chart: Path) -> None:
     rows = {}
     for name, arms in given["figures"].items():
         peers = [statistics.median(each) for arm, each in arms.items() if arm.startswith(PEER)]
-        if name.endswith(", tokens/s") and peers and "predictable" not in name:
-            rows[name.removesuffix(", tokens/s")] = statistics.median(arms[OURS]), max(peers)
+        row, _, figure = name.partition(", ")
+        if figure in ("tokens/s", "output_throughput") and peers and "predictable" not in row:
+            rows[row] = statistics.median(arms[OURS]), max(peers)
     scale, height = _LONGEST / max(map(max, rows.values())), 44 + _ROW * len(rows)
     title = escape(f"Tokens per second, {given['hardware']}")
     shapes = [
