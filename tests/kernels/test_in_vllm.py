@@ -174,7 +174,9 @@ async def test_a_hybrids_state_stays_right_through_hits_bursts_and_block_boundar
 
 
 async def test_a_prefill_skips_the_layers_without_keys_unless_it_is_scored(tmp_path):
-    base = save_family(FAMILIES["Gemma 4, shared keys"], tmp_path)
+    """This Gemma 4 also has windows, and keys that are its values."""
+    twins = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    base = save_family(changed(FAMILIES["Gemma 4, shared keys"], **twins), tmp_path)
     trained = [models.with_adapter(base, seed) for seed in (1, 2)]
     async with bare_engine(tmp_path, **options()) as bare:
         assert bare.config.cache_config.kv_sharing_fast_prefill

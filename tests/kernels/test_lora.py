@@ -31,7 +31,7 @@ LAYERS_AS_A_WHOLE = cases(
         (19, 48, 2120, [100, 8, 70]),
         (40, 16, 200, [72, 72]),
         (130, 16, 40, [40, 40]),
-        (140, 256, 40, [24, 24]),
+        (260, 256, 40, [24]),
     ],
     [(tokens, 32, *layer) for tokens in (3, 64, 250, 2100) for layer in LAYERS]
     + [(128, rank, *LAYERS[0]) for rank in (16, 64, 320)]

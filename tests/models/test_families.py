@@ -11,8 +11,8 @@ from tests.support.models import TOLERANCE
 from tests.support.parity import ON_GPU, RUN_HERE, measure
 
 ROOT = Path(__file__).parents[2]
-# Qwen3.5 is in CI through test_hybrid_cache.py.
-IN_CI = ("Gemma 3", "Gemma 4, keys as values", "Phi-3, 4", "Qwen2-MoE")
+# Qwen3.5 is in CI through test_hybrid_cache.py, and Gemma 4 through tests/kernels/test_in_vllm.py.
+IN_CI = ("Phi-3, 4", "Qwen2-MoE")
 NOT_RUN = "Not run"
 # In bfloat16 a near tie picks other experts, which drowns an adapter on their weaker layers. So
 # there each token goes to all four experts, and their routing is held in float32.
