@@ -83,6 +83,7 @@ def test_a_whole_layer_is_right_whichever_kernel_has_its_product(
     a, b = adapters(rank, inputs, sizes)
     weight = (torch.randn(sum(sizes), inputs) / inputs**0.5).to(HALF)
     x, bias = torch.randn(tokens, inputs).to(HALF), torch.randn(sum(sizes)).to(HALF)
+    assert few_tokens.covers(x, sum(sizes)) == (tokens <= 128)
     joined, tickets = torch.cat([weight, *a]), lora.make_tickets(device)
     for slots, own_bias in zip(mixtures(tokens), [None, bias, bias], strict=True):
         wanted = x.float() @ weight.float().T + lora.reference(x, a, b, slots, sizes)

@@ -45,7 +45,8 @@ def reference(
 
 
 def make_tickets(device: torch.device) -> torch.Tensor:
-    """One for each tile whose sums `shrink` may split. Calls that share them must not overlap."""
+    """A counter for each tile whose sums `shrink` may split, which it leaves at zero. Calls that
+    share them must not overlap."""
     return torch.zeros(CORES, dtype=torch.int32, device=device)
 
 
@@ -86,14 +87,17 @@ def expand(
     """
     y, (_, outputs, rank) = y.view(-1, *y.shape[-2:]), b.shape
     splits, tokens, _ = y.shape
-    shrunk = (y[0, 0, outputs:], y.stride(1)) if low is None else (low, low.stride(0))
-    slot_stride, sizes = len(sizes) * rank * (low is None), sizes[:1] if gate else sizes
+    if low is None:  # Where it starts, and its strides by token and by slot.
+        shrunk = y[0, 0, outputs:], y.stride(1), len(sizes) * rank
+    else:
+        shrunk = low, low.stride(0), 0
+    sizes = sizes[:1] if gate else sizes
     output = b.new_empty(tokens, sum(sizes)) if gate or low is None else y[0]
     rows, width = 16 if tokens <= 32 or tokens * outputs <= _FEW_OUTPUTS else 64, _EXPANDED_AT_ONCE
     ends = [*accumulate(sizes), *[outputs] * MOST_PARTS][:MOST_PARTS]
     _expand[(sum(triton.cdiv(size, width) for size in sizes), triton.cdiv(tokens, rows))](
         (y, y.stride(0), y.stride(1), bias),
-        (*shrunk, slot_stride),
+        shrunk,
         *(b, slots, output, output.stride(0), tokens, *ends, splits),
         *(rank, rows, width, gate, tokens <= _PREFETCHED_TOKENS),
         launch_pdl=True,

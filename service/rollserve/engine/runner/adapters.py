@@ -52,13 +52,12 @@ class Adapters(LRUCacheLoRAModelManager):
     def route_tokens(self, adapters: Sequence[int], in_tail: Sequence[int] | None) -> None:
         """Takes the adapter of each token in the next step, and of each that goes on through the
         model's tail, unless all do. 0 is the base model."""
-        ids, slots = np.zeros(self._slots.shape, int), np.full(self._slots.shape, -1, np.int32)
-        ids[:, : len(adapters)] = adapters
+        ids, slots = np.tile(adapters, (2, 1)), np.full(self._slots.shape, -1, np.int32)
         if in_tail is not None:
             ids[1, : len(in_tail)] = in_tail
         for slot, adapter in enumerate(self.lora_index_to_id):
             if adapter is not None:
-                slots[ids == adapter] = slot
+                slots[:, : len(adapters)][ids == adapter] = slot
         self._any_adapter.numpy()[0] = ids.any()
         self._slots.copy_(to_device(slots, torch.int32, self.device))
 
