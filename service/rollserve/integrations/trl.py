@@ -137,13 +137,14 @@ class _Run(TrainerCallback):
         trainer, names = self._trainer, ("temperature", "top_p", "top_k", "min_p")
         options = {name: getattr(trainer, name) for name in (*names, "repetition_penalty")}
         options["max_tokens"] = trainer.max_completion_length
-        options["stop_token_ids"] = trainer.eos_token_ids
         for name, value in (trainer.args.generation_kwargs or {}).items():
             is_one_id = name == "eos_token_id" and isinstance(value, int)
             options[_OUR_NAMES.get(name, name)] = [value] if is_one_id else value
         if options.pop("do_sample", True) is False:
             options["temperature"] = 0
         options |= self._options
+        if not options.get("ignore_eos"):  # A stop id would end the sample all the same.
+            options.setdefault("stop_token_ids", trainer.eos_token_ids)
         truncates = options["top_p"] < 1 or (options["top_k"] or 0) > 0 or options["min_p"]
         if truncates and trainer.vllm_importance_sampling_correction:
             asked = "return_sampling_mask" if self.takes_masks else "return_untruncated_logprobs"

@@ -63,6 +63,13 @@ def test_a_truncated_run_is_corrected_and_logs_its_gap_at_each_step(make_trainer
     assert set(map(len, seen)) == {3}
 
 
+@pytest.mark.parametrize(("ignore_eos", "length"), [(False, 1), (True, 6)])
+def test_the_trainers_eos_ends_a_sample_unless_ignored(make_trainer, tokenizer, ignore_eos, length):
+    given = {"allowed_token_ids": [tokenizer.eos_token_id], "ignore_eos": ignore_eos}
+    make_trainer(1, seen := [], generation_kwargs=given).train()
+    assert seen == [[tokenizer.eos_token_id] * length] * 4
+
+
 def test_an_unknown_setting_is_refused_by_name(make_trainer):
     with pytest.raises(rollserve.BadRequestError, match="num_beams"):
         make_trainer(1, generation_kwargs={"num_beams": 2}).train()
