@@ -1,6 +1,7 @@
 """LoRA, the sampler and drafts inside real vLLM, in float32. Attention's kernel needs 16 bits."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.support.families import FAMILIES, changed, save_family
 from tests.support.in_process import request, until
 from tests.support.kernels import ON_GPU
 from tests.support.parity import train_all
+from tests.support.seeing import asking, picture, save_seeing, seen_gap
 
 PROMPT = list(range(10, 30))
 EXTRAS = {"return_sampling_mask": True, "return_untruncated_logprobs": True}
@@ -192,3 +194,23 @@ async def test_a_prefill_skips_the_layers_without_keys_unless_it_is_scored(tmp_p
         model = [*trained, base][at]
         models.assert_matches(model, ids, sample.token_ids.tolist(), sample.logprobs)
     models.assert_matches(trained[0], PROMPT[:1], PROMPT[1:], scored.prompt_scores.logprobs[1:])
+
+
+@pytest.mark.long
+async def test_a_prefill_that_skips_layers_sees_images(tmp_path, monkeypatch):
+    shared = replace(FAMILIES["Gemma 4"], options=FAMILIES["Gemma 4, shared keys"].options)
+    monkeypatch.setitem(FAMILIES, "Gemma 4", shared)
+    base, processor = save_seeing("Gemma 4", tmp_path / "model")
+    settings = options(max_num_batched_tokens=4096) | {"max_model_len": 128}
+    async with real_cluster(tmp_path / "model", tmp_path / "store", **settings) as (fleet, door):
+        assert fleet.backend._llm.vllm_config.cache_config.kv_sharing_fast_prefill
+        text = r".*language_model.*\.(q|o|up|down)_proj"
+        await fleet.push_model(trained := models.with_adapter(base, 1, target_modules=text))
+        images = [picture(1), picture(2)]
+        asked = request([[asking([each])] for each in images], policy="p", max_tokens=2)
+        groups = (await door.run(asked)).groups
+    for group, (own, other) in zip(groups, [images, images[::-1]], strict=True):
+        drawn = group.prompt_token_ids, group.samples[0]
+        assert seen_gap(trained, processor, [own], *drawn) < 1
+        assert seen_gap(trained, processor, [other], *drawn) > 2
+        assert seen_gap(base, processor, [own], *drawn) > 2

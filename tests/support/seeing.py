@@ -15,6 +15,8 @@ _TEMPLATE = (
 )
 _QWEN = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 _GEMMA = ["<start_of_image>", "<image_soft_token>", "<end_of_image>"]
+_GEMMA_4 = {"boi": "<|image>", "image": "<|image|>", "eoi": "<image|>", "video": "<|video|>"}
+_GEMMA_4 |= {"boa": "<|audio>", "audio": "<|audio|>", "eoa": "<audio|>"}
 
 
 def picture(seed, width=96, height=64):
@@ -45,6 +47,22 @@ def save_seeing(name, folder):
         pixels = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
         processor = transformers.Gemma3Processor(
             pixels, tokenizer, _TEMPLATE.replace("IMAGE", _GEMMA[0]), image_seq_length=4
+        )
+    elif family.model_type == "gemma4":
+        marks = {f"{each}_token": mark for each, mark in _GEMMA_4.items()}
+        tokenizer.add_tokens([*marks.values()], special_tokens=True)
+        tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.save_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=marks)
+        own = {f"{each}_id": VOCAB + place for place, each in enumerate(marks)}
+        text["vocab_size_per_layer_input"] = text["vocab_size"]
+        tower = tower | {"default_output_length": 70}
+        processor = transformers.Gemma4Processor(
+            transformers.Gemma4AudioFeatureExtractor(),
+            transformers.Gemma4ImageProcessor(max_soft_tokens=70),
+            tokenizer,
+            transformers.Gemma4VideoProcessor(),
+            _TEMPLATE.replace("IMAGE", _GEMMA_4["image"]),
         )
     else:
         tokenizer.add_tokens(_QWEN, special_tokens=True)
