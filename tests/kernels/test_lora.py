@@ -1,6 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.offloader import UVAOffloader
 
 from rollserve.engine.kernels import few_tokens, lora
 from rollserve.engine.runner import lora as layers
@@ -98,3 +102,13 @@ def test_what_the_copy_engine_cannot_read_is_left_to_cublas(device):
     assert few_tokens.covers(x, 64)
     assert not few_tokens.covers(x[:1, 4:36], 64)
     assert not few_tokens.covers(x[:, :12].clone(), 64)
+
+
+def test_only_a_plain_matrix_that_stays_on_the_gpu_is_joined_with_a(monkeypatch):
+    def moves(kind=UnquantizedLinearMethod, ndim=2):
+        weight = mock.Mock(ndim=ndim, is_cuda=True)
+        return layers._may_move_weights(mock.Mock(quant_method=object.__new__(kind), weight=weight))
+
+    assert [moves(), moves(ndim=3), moves(kind=object)] == [True, False, False]
+    monkeypatch.setattr("vllm.model_executor.offloader.base._instance", UVAOffloader(2**20))
+    assert not moves()
