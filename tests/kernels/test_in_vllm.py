@@ -207,7 +207,7 @@ async def test_a_prefill_that_skips_layers_sees_images(tmp_path, monkeypatch):
         text = r".*language_model.*\.(q|o|up|down)_proj"
         await fleet.push_model(trained := models.with_adapter(base, 1, target_modules=text))
         images = [picture(1), picture(2)]
-        asked = request([[asking([each])] for each in images], policy="p", max_tokens=2)
+        asked = request([[asking([each])] for each in images], policy="p", max_tokens=2, seed=1)
         groups = (await door.run(asked)).groups
     for group, (own, other) in zip(groups, [images, images[::-1]], strict=True):
         drawn = group.prompt_token_ids, group.samples[0]
