@@ -1,7 +1,6 @@
 """LoRA, the sampler and drafts inside real vLLM, in float32. Attention's kernel needs 16 bits."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
 import torch
@@ -198,7 +197,7 @@ async def test_a_prefill_skips_the_layers_without_keys_unless_it_is_scored(tmp_p
 
 @pytest.mark.long
 async def test_a_prefill_that_skips_layers_sees_images(tmp_path, monkeypatch):
-    shared = replace(FAMILIES["Gemma 4"], options=FAMILIES["Gemma 4, shared keys"].options)
+    shared = changed(FAMILIES["Gemma 4"], **FAMILIES["Gemma 4, shared keys"].options)
     monkeypatch.setitem(FAMILIES, "Gemma 4", shared)
     base, processor = save_seeing("Gemma 4", tmp_path / "model")
     settings = options(max_num_batched_tokens=4096) | {"max_model_len": 128}
