@@ -68,7 +68,8 @@ gpu-kernels:
 
 gpu-models:
 	$(BIN)/pytest -q -m "" -n 8 --tb=short -k "not test_a_family_in and not each_tensor" \
-		$(patsubst %,tests/models/test_%.py,experts families full_weights hybrid_cache) tests/patches
+		$(patsubst %,tests/models/test_%.py,experts families full_weights hybrid_cache) tests/patches \
+		tests/models/test_images.py::test_one_step_takes_many_images_with_and_without_an_adapter
 
 agreement-%:
 	$(BIN)/python -m benchmarks.agreement --jobs 3 --shape $*

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import re
+import statistics
 
 import httpx
 import pytest
@@ -16,7 +17,7 @@ from tests.support.engine import real_cluster
 from tests.support.families import FAMILIES, changed
 from tests.support.in_process import request, until
 from tests.support.models import TOLERANCE, gap, with_adapter
-from tests.support.parity import kinds
+from tests.support.parity import ON_GPU, kinds
 from tests.support.seeing import asking, picture, processed, save_seeing, seen_gap
 
 SHORT = {"max_tokens": 4, "ignore_eos": True}
@@ -157,6 +158,36 @@ async def test_images_are_exact(name, tmp_path):
         for group, named in zip(groups, ["image", "image_hosts", "max_images", "fit"], strict=True):
             assert (group.error.code, named in group.error.message) == ("bad_request", True)
         assert good.samples
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["Gemma 3", "Gemma 4", "Qwen2.5-VL", "Qwen3-VL", "Qwen3.5"])
+async def test_one_step_takes_many_images_with_and_without_an_adapter(name, tmp_path):
+    """The start is a GPU's, which tries the tower on as many images as a step may have."""
+    base, processor = save_seeing(name, tmp_path / "model")
+    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 4, "skip_mm_profiling": False}
+    arguments["max_num_batched_tokens"] = 512
+    arguments |= {"gpu_memory_utilization": 0.03} if ON_GPU else {}
+    settings = {"engine_args": arguments, "max_model_len": 512, "max_loras": 1, "max_lora_rank": 8}
+    settings["dtype"] = "bfloat16" if (rough := ON_GPU or name == "Qwen3.5") else "float32"
+    # Gemma 4 makes few tokens of a narrow one, and pads it for the tower.
+    images = [picture(1), *(picture(seed, 288, 16) for seed in range(2, 6))]
+    async with real_cluster(tmp_path / "model", tmp_path / "store", **settings) as (fleet, door):
+        assert not fleet.backend.build.warnings
+        offered = [each for each, _ in base.named_modules() if each in fleet.record.modules]
+        tower = [each for each in offered if each.startswith(tuple(fleet.record.tower))]
+        await fleet.push_model(trained := with_adapter(base, 1, 0.3, target_modules=tower))
+        asked = (request([[asking(images)]], policy=each, n=8, **SHORT) for each in (None, "p"))
+        replies = await asyncio.gather(*map(door.run, asked))
+    for reply, models in zip(replies, [(base, trained), (trained, base)], strict=True):
+        (group,) = reply.groups
+        seen = processor, images, group.prompt_token_ids
+        found, control = (
+            statistics.fmean(seen_gap(model, *seen, each) for each in group.samples)
+            for model in models
+        )
+        assert control > 100
+        assert found < (control / 4 if rough else 1)
 
 
 @pytest.mark.long

@@ -68,14 +68,13 @@ def save_seeing(name, folder):
         tokenizer.add_tokens(_QWEN, special_tokens=True)
         names = ["vision_start", "image", "vision_end", "video"]
         own = {f"{each}_token_id": VOCAB + place for place, each in enumerate(names)}
-        newer = family.model_type == "qwen3_vl"
+        newer = family.model_type != "qwen2_5_vl"
         sizes = {
             "patch_size": 16 if newer else 14,
             "size": {"shortest_edge": 3136, "longest_edge": 20_000},
         }
-        tower = tower | (
-            {"deepstack_visual_indexes": [0]} if newer else {"fullatt_block_indexes": [0]}
-        )
+        if family.model_type != "qwen3_5":
+            tower = tower | {"deepstack_visual_indexes" if newer else "fullatt_block_indexes": [0]}
         kind = transformers.Qwen3VLProcessor if newer else transformers.Qwen2_5_VLProcessor
         video = transformers.Qwen3VLVideoProcessor if newer else transformers.Qwen2VLVideoProcessor
         template = _TEMPLATE.replace("IMAGE", "".join(_QWEN[:3]))

@@ -53,6 +53,15 @@ print(has_flashinfer())
     assert printed.split()[-1] == str(seen)
 
 
+def test_adapters_in_float32_on_a_gpu_need_our_kernels(configured, monkeypatch):
+    gpu = SimpleNamespace(is_cpu=lambda: True, is_cuda=lambda: True)
+    monkeypatch.setattr(config, "current_platform", gpu)
+    monkeypatch.setattr(config, "_has_kernels", lambda: True)
+    assert configured(dtype="float32").lora_config
+    with pytest.raises(StartError, match="adapters in float32 need the tuned path"):
+        configured(dtype="float32", tuned=False)
+
+
 def test_sharded_adapters_on_experts_in_mxfp4_are_refused():
     given = SimpleNamespace(model_config=SimpleNamespace(quantization="gpt_oss_mxfp4"))
     config._check(given, Settings(model="m", expert_adapters=True))

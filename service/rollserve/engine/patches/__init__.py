@@ -24,6 +24,7 @@ class Patch(NamedTuple):
     only_on_cpu: bool = False
 
 
+_QWEN_TOWERS = "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"
 PATCHES = {
     "configs:keep_window_size": Patch(Place.CONFIG, ("cohere2",)),
     "configs:leave_out_disabled_experts": Patch(Place.CONFIG, ("gemma4", "gemma4_text")),
@@ -32,11 +33,13 @@ PATCHES = {
     "configs:scale_queries": Patch(Place.CONFIG, ("ministral3", "mistral3")),
     "cpu:leave_base_rows_alone": Patch(Place.WORKER, only_on_cpu=True),
     "cpu:leave_experts_to_cpu": Patch(Place.WORKER, only_on_cpu=True),
+    "cpu:place_patches_without_triton": Patch(Place.WORKER, _QWEN_TOWERS, only_on_cpu=True),
     "cpu:repack_experts": Patch(Place.WORKER, only_on_cpu=True),
     "cpu:see_whole_images": Patch(Place.WORKER, ("gemma3",), only_on_cpu=True),
     "cpu_kernels:replace_slow_kernels": Patch(Place.WORKER, only_on_cpu=True),
     "grammars:take_added_tokens_for_text": Patch(Place.CORE),
     "hashes:hash_a_prompt_once": Patch(Place.CORE),
+    "lora:make_room_for_images": Patch(Place.WORKER),
     "lora:reach_aliases": Patch(Place.WORKER),
     "lora:shard_as_the_base": Patch(Place.WORKER),
     "lora:split_packed_adapters": Patch(Place.WORKER),

@@ -30,6 +30,13 @@ def leave_experts_to_cpu() -> None:
     layer.FusedMoEConfig = lambda **given: config(**given | {"is_lora_enabled": False})
 
 
+def place_patches_without_triton() -> None:
+    """Qwen's tower finds its patches' positions in Triton, whose interpreter has no bfloat16."""
+    from vllm.model_executor.models import qwen3_vl
+
+    qwen3_vl.HAS_TRITON = False
+
+
 def repack_experts() -> None:
     """vLLM packs experts for the CPU's kernel only at the first load, and not at a reload."""
     set_up = UnquantizedFusedMoEMethod._setup_kernel
