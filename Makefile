@@ -129,10 +129,10 @@ bench: install
 	$(BIN)/python -m benchmarks.timing
 	$(BIN)/python -m benchmarks.episodes
 ifeq ($(DEVICE),gpu)
-	$(THROUGHPUT) episodes --shape qwen3-4b
+	$(THROUGHPUT) episodes+tier --shape qwen3-4b
 	$(THROUGHPUT) batch agent steady truncated+masks load pushes --kv-cache-gib 12
 	$(THROUGHPUT) few+dual reason+dual --kv-cache-gib 12
-	$(THROUGHPUT) episodes-32 half-batch few-agents few --shape qwen3.5-4b
+	$(THROUGHPUT) episodes-32 half-batch few-agents+python+dual few+dual --shape qwen3.5-4b
 	$(THROUGHPUT) batch few-agents+python+dual --shape gemma4-e4b --kv-cache-gib 11
 	$(THROUGHPUT) few-agents batch+routes --shape 35b-a3b --kv-cache-gib 10
 	$(BIN)/python -m benchmarks.agreement

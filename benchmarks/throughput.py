@@ -59,6 +59,10 @@ _SETTLE_SECONDS = 0.3
 _BEST = {"api_server_count": 4, "stream_interval": 32}
 _RUST = {"VLLM_USE_RUST_FRONTEND": "1"}
 _PEER_VARIABLES = {"rust": _RUST, "dual": _RUST | {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}}
+_HOST_TIER = {"kv_offloading_size": 28}  # GiB, in /dev/shm.
+_LARGE_GRAPHS = {
+    "cudagraph_capture_sizes": [*map(str, [1, 2, 4, *range(8, 256, 8), *range(256, 2049, 64)])]
+}
 _POLICY = "bench"
 
 
@@ -73,9 +77,12 @@ ARMS = {
     "python": Arm("vllm serve with four API servers"),
     "dual": Arm("vllm serve with its Rust front end and two LoRA streams"),
     "rust": Arm("vllm serve with its Rust front end"),
+    "tier": Arm("vllm serve with KV in host memory"),
+    "graphs": Arm("vllm serve with CUDA graphs up to 2,048 tokens"),
     "ngram": Arm("vllm serve with ngram"),
     "ngram_gpu": Arm("vllm serve with ngram_gpu"),
     "undrafted": Arm("rollserve without drafts"),
+    "own-tier": Arm("rollserve with KV in host memory"),
     "busy": Arm(OURS, busy=True),
     "masks": Arm(OURS, {"return_sampling_mask": True}),
     "routes": Arm("rollserve with routing replay", {"return_routed_experts": True}),
@@ -205,7 +212,10 @@ def main(
             OURS: (Ours, own, {}),
             ARMS["undrafted"].server: (Ours, own | {"drafts": False}, {}),
             ARMS["routes"].server: (Ours, own, {"enable_return_routed_experts": True}),
+            ARMS["own-tier"].server: (Ours, own, _HOST_TIER),
             ARMS["python"].server: (Stock, best, {}),
+            ARMS["tier"].server: (Stock, best, _HOST_TIER),
+            ARMS["graphs"].server: (Stock, best, _LARGE_GRAPHS),
             PEER: (Stock, settings, {}),
         }
         for arm, variables in _PEER_VARIABLES.items():
