@@ -2,7 +2,8 @@
 
     python -m benchmarks.registry
 
-It runs in this process, on a store in a folder. Reports are pickled, as they are on their way.
+It runs in this process, on a store in a folder. Reports are pickled, as they are on their way,
+and have the metrics of as many policies as an ingress keeps apart.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from unittest.mock import Mock
 
 import cyclopts
 
@@ -19,6 +21,8 @@ from benchmarks.scripted import HARDWARE, Pretence
 from rollserve.core.jobs import PauseNotice
 from rollserve.core.messages import Claim, IngressReport, LeaseId, LeaseRequest, Origin, Release
 from rollserve.core.policies import VersionId
+from rollserve.ingress.metrics import RolloutMetrics
+from rollserve.registry.metrics import Family, flatten
 from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
 from rollserve.store.layout import Manifest, Store, Weights
@@ -69,7 +73,15 @@ class Arm:
             LeaseId(f"{ingress}-{index}"): Claim(_ORIGIN, frozenset([version]), samples, version)
             for index in range(leases // _INGRESSES)
         }
-        return pickle.dumps(IngressReport(claims, complete, True, PauseNotice(), 0, []))
+        return pickle.dumps(IngressReport(claims, complete, True, PauseNotice(), 0, _metrics()))
+
+
+def _metrics() -> list[Family]:
+    metrics, group = RolloutMetrics(), Mock(prompt=[], samples=[])
+    for policy in range(100):
+        metrics.note_waited(owner := (str(policy), "api"), 1)
+        metrics.note_group(owner, group)
+    return flatten(metrics.registry.collect())
 
 
 async def _milliseconds(work: Callable[[], Awaitable[None]]) -> float:

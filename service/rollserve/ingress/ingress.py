@@ -33,6 +33,7 @@ from rollserve.ingress.metrics import RolloutMetrics
 from rollserve.ingress.registry_client import RegistryClient
 from rollserve.ingress.scheduler import Scheduler
 from rollserve.ingress.tokenizer import Tokenizer
+from rollserve.registry.metrics import flatten
 from rollserve.registry.registry import Registry
 from rollserve.settings import Settings
 
@@ -183,7 +184,7 @@ class Ingress:
             generating=any(each.generating for each in rollouts),
             pause=self.registry.state.pause,
             waiting_samples=sum(each.waiting_samples for each in rollouts),
-            metrics=list(self.metrics.registry.collect()),
+            metrics=flatten(self.metrics.registry.collect()),
             keys_fault=self.keys_fault,
             oldest_wait=self._oldest_wait(rollouts),
         )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
@@ -13,13 +14,33 @@ from rollserve.errors import RollserveError
 _MEMORY_SECONDS = 3600.0
 
 _Series = tuple[str, tuple[tuple[str, str], ...]]
+"""A sample's name, and its labels."""
+
+
+class Family(NamedTuple):
+    """A metric on its way here. Prometheus's own objects take far longer to unpickle and add up."""
+
+    name: str
+    documentation: str
+    type: str
+    values: dict[_Series, float]
+
+
+def flatten(metrics: Iterable[Metric]) -> list[Family]:
+    families = []
+    for each in metrics:
+        samples = (sample for sample in each.samples if not sample.name.endswith("_created"))
+        values = {(sample.name, tuple(sample.labels.items())): sample.value for sample in samples}
+        families.append(Family(each.name, each.documentation, each.type, values))
+    return families
 
 
 @dataclass
 class _Source:
     heard_at: float = 0.0
-    counted: dict[_Series, float] = field(default_factory=dict)
-    gauges: list[Metric] = field(default_factory=list)
+    counted: dict[str, dict[_Series, float]] = field(default_factory=dict)
+    """By family."""
+    gauges: list[Family] = field(default_factory=list)
 
 
 class FleetMetrics:
@@ -31,49 +52,50 @@ class FleetMetrics:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._sources: defaultdict[str, _Source] = defaultdict(_Source)
-        self._totals: dict[str, tuple[Metric, defaultdict[_Series, float]]] = {}
+        self._totals: dict[str, Family] = {}
 
-    def add(self, source_id: str, families: Iterable[Metric]) -> None:
+    def add(self, source_id: str, families: list[Family]) -> None:
         """Takes all that a process has counted since its start."""
         source = self._sources[source_id]
-        source.heard_at, source.gauges = self._clock(), []
-        before = source.counted
-        source.counted = {
-            key: value for key, value in before.items() if "caller" not in dict(key[1])
-        }
-        for family in families:
-            if family.type == "gauge":
-                source.gauges.append(family)
-                continue
-            _, totals = self._totals.setdefault(family.name, (family, defaultdict(float)))
-            for sample in family.samples:
-                if not sample.name.endswith("_created"):
-                    series = sample.name, tuple(sample.labels.items())
-                    totals[series] += max(0, sample.value - before.get(series, 0))
-                    source.counted[series] = max(sample.value, before.get(series, 0))
+        source.heard_at = self._clock()
+        source.gauges = [each for each in families if each.type == "gauge"]
+        for family in (each for each in families if each.type != "gauge"):
+            totals = self._totals.setdefault(family.name, family._replace(values={})).values
+            counted = source.counted.setdefault(family.name, {})
+            for series, value in family.values.items():
+                if (before := counted.get(series)) is None or value > before:
+                    totals[series] = totals.get(series, 0) + value - (before or 0)
+                    counted[series] = value
+            if len(counted) > len(family.values):
+                self._forget(family.name, counted, counted.keys() - family.values.keys())
 
     def drop_stale(self) -> None:
         for source_id, source in list(self._sources.items()):
             if self._clock() - source.heard_at > _MEMORY_SECONDS:
                 del self._sources[source_id]
-        # Policies and keys come and go, so their series last only while some ingress has them.
-        for _, totals in self._totals.values():
-            for series in [each for each in totals if "caller" in dict(each[1])]:
-                if not any(series in source.counted for source in self._sources.values()):
-                    del totals[series]
+                for name, counted in source.counted.items():
+                    self._forget(name, counted, list(counted))
 
     def families(self, replicas: Collection[str]) -> list[Metric]:
+        found: list[tuple[Family, dict[str, str]]] = [(each, {}) for each in self._totals.values()]
+        found += [
+            (family, {"replica": replica})
+            for replica in sorted(self._sources.keys() & replicas)
+            for family in self._sources[replica].gauges
+        ]
         merged: dict[str, Metric] = {}
-        for name, (family, totals) in self._totals.items():
-            merged[name] = _empty(family)
-            for (sample_name, labels), value in totals.items():
-                merged[name].add_sample(sample_name, dict(labels), value)
-        for replica in sorted(self._sources.keys() & replicas):
-            for family in self._sources[replica].gauges:
-                into = merged.setdefault(family.name, _empty(family))
-                for sample in family.samples:
-                    into.add_sample(sample.name, sample.labels | {"replica": replica}, sample.value)
+        for family, more in found:
+            into = merged.setdefault(family.name, Metric(*family[:3]))
+            for (name, labels), value in family.values.items():
+                into.add_sample(name, dict(labels) | more, value)
         return list(merged.values())
+
+    def _forget(self, name: str, counted: dict[_Series, float], gone: Iterable[_Series]) -> None:
+        """Policies and keys come and go, so their series last only while some ingress has them."""
+        for series in (each for each in gone if "caller" in dict(each[1])):
+            del counted[series]
+            if not any(series in each.counted.get(name, ()) for each in self._sources.values()):
+                del self._totals[name].values[series]
 
 
 class PushMetrics:
@@ -98,7 +120,3 @@ class PushMetrics:
 
     def note_failed(self, error: RollserveError) -> None:
         self._pushes.labels("refused" if error.status < 500 else "failed").inc()
-
-
-def _empty(family: Metric) -> Metric:
-    return Metric(family.name, family.documentation, family.type)

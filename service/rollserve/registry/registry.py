@@ -40,7 +40,7 @@ from rollserve.registry.admin import Admin
 from rollserve.registry.episodes import Episodes
 from rollserve.registry.leases import Leases
 from rollserve.registry.members import Members
-from rollserve.registry.metrics import FleetMetrics
+from rollserve.registry.metrics import Family, FleetMetrics, flatten
 from rollserve.registry.objects import Objects
 from rollserve.registry.publisher import Publisher
 from rollserve.registry.retention import Retention
@@ -132,7 +132,7 @@ class Registry:
         return status
 
     async def metrics(self) -> tuple[Status, list[VersionId], list[Metric]]:
-        self._metrics.add("registry", self.publisher.meters.registry.collect())
+        self._metrics.add("registry", flatten(self.publisher.meters.registry.collect()))
         families = self._metrics.families(self._members.replicas)
         return await self.status(), self.catalog.newest_versions(), families
 
@@ -210,7 +210,7 @@ class Registry:
     async def report(
         self,
         report: ReplicaStatus,
-        metrics: list[Metric] | None = None,
+        metrics: list[Family] | None = None,
         state: WeightState | None = None,
         port: Access | None = None,
     ) -> int:
@@ -227,7 +227,7 @@ class Registry:
             self._metrics.add(report.id, metrics)
         return len(self._members.replicas) // _METRICS_PER_SECOND
 
-    async def retire(self, replica: str, metrics: list[Metric]) -> None:
+    async def retire(self, replica: str, metrics: list[Family]) -> None:
         self._metrics.add(replica, metrics)
         self._members.remove(replica)
 

@@ -12,7 +12,6 @@ from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nu
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import Metric
 
 from rollserve import logs
 from rollserve.core.columns import Columns
@@ -32,6 +31,7 @@ from rollserve.core.status import ReplicaStatus
 from rollserve.core.tasks import spawn
 from rollserve.core.updates import WeightState
 from rollserve.errors import EngineDiedError, ReplicaLostError
+from rollserve.registry.metrics import Family, flatten
 from rollserve.replica.activity import Activity
 from rollserve.replica.backend import Backend
 from rollserve.replica.cache_room import CacheRoom, Turn
@@ -116,9 +116,9 @@ class GroupRunner:
     def running_samples(self) -> int:
         return sum(len(group.unfinished) for group in self._groups)
 
-    def metrics(self) -> list[Metric]:
+    def metrics(self) -> list[Family]:
         self._activity.note_engine(of_engine := self.backend.metrics())
-        return [*self._meters.collect(), *of_engine]
+        return flatten([*self._meters.collect(), *of_engine])
 
     def describe(self, status: ReplicaStatus) -> None:
         status.running_samples = self.running_samples
