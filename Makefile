@@ -46,11 +46,13 @@ metadata: install
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra server --extra cpu \
 		--constraint requirements/cpu.txt --override requirements/cpu-overrides.txt > /dev/null
 
+# On tiny models a second thread only spins, and waits for a core that another test has.
+test: export OMP_NUM_THREADS = 1
 test: metadata
 	$(MAKE) --no-print-directory --keep-going --jobs 2 test-cluster test-rest test-kernels
 
 test-cluster:
-	$(BIN)/pytest tests/integration tests/kubernetes
+	$(BIN)/pytest tests/kubernetes tests/integration
 
 # These use the time in which a cluster waits.
 test-rest:

@@ -11,6 +11,7 @@ import pickle
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
+from functools import cache
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -76,6 +77,7 @@ class Arm:
         return pickle.dumps(IngressReport(claims, complete, True, PauseNotice(), 0, _metrics()))
 
 
+@cache
 def _metrics() -> list[Family]:
     metrics, group = RolloutMetrics(), Mock(prompt=[], samples=[])
     for policy in range(100):
