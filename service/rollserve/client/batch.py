@@ -70,6 +70,8 @@ class BatchRun:
         self._starting = asyncio.Lock()
         self._running = 0
         self._progress = Signal()
+        self._has_made_room = False
+        """A group has ended since the last refusal, which the registry may not have known yet."""
         self._start: RolloutStart | None = None
         self._abort_cause: str | None = None
         """What has aborted a part, and so the prompts that are not yet sent."""
@@ -165,10 +167,12 @@ class BatchRun:
                 raise
             raise UnavailableError(f"the last try has not ended yet: {error}") from error
         except OverloadedError as error:
+            # The batch's own parts may be what fills the queue.
             draining = isinstance(error, QueueDrainingError)
             if draining and self._seconds_left() == 0:
                 self._abort_cause = "deadline"
-            elif self._running or (draining and self._start):  # Its own parts may be making room.
+            elif self._running or self._has_made_room or (draining and self._start):
+                self._has_made_room = False
                 await self._progress.wait(_ROOM_SECONDS)
             else:
                 raise
@@ -235,6 +239,7 @@ class BatchRun:
 
     async def _note_group(self, group: Group) -> None:
         self._retries.renew()
+        self._has_made_room = True
         self._progress.send()
         causes = (each.stop_reason for each in group.samples if each.finish_reason == "abort")
         if self._split and self._abort_cause is None and (cause := next(causes, None)):

@@ -1,7 +1,7 @@
 """Batches that one request cannot hold."""
 
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 
 import pytest
 
@@ -153,6 +153,33 @@ async def test_a_full_queue_is_waited_out_only_while_it_moves(tmp_path):
         await ingress.abort("full")
         assert len((await waiting)[0].samples[0].token_ids) == 1
         await running
+
+
+@pytest.mark.parametrize("refusals", [1, 2])
+async def test_a_part_that_has_just_ended_gets_one_wait_to_leave_the_queue(
+    tmp_path, monkeypatch, refusals
+):
+    """The registry hears of its end from its ingress, and the next part may reach another."""
+    monkeypatch.setattr(limits, "PROMPTS", 1)
+    monkeypatch.setattr("rollserve.client.batch._ROOM_SECONDS", 0.001)
+    async with cluster(tmp_path) as (_, ingress):
+        client, transport = connect(ingress)
+        stream, ended = transport.stream, asyncio.Event()
+
+        async def refusing(body):
+            if transport.requests and transport.refusals < refusals:
+                await ended.wait()
+                transport.refusals += 1
+                raise rollserve.OverloadedError("the queue is full")
+            async for event in stream(body):
+                yield event
+            ended.set()
+
+        transport.stream = refusing
+        with pytest.raises(rollserve.OverloadedError) if refusals > 1 else nullcontext():
+            groups = await client.rollout([[1], [2]], max_tokens=1)
+            assert [len(each.samples) for each in groups] == [1, 1]
+    assert transport.refusals == refusals
 
 
 async def test_finished_groups_outlast_a_delete_of_their_policy(tmp_path, monkeypatch):
