@@ -63,22 +63,52 @@ async def check_episode(door, model, processor, images, **options):
     assert seen == row.token_ids
 
 
+async def in_one_step(fleet, door, requests):
+    """The group of each. The engine finds them all waiting, in this order."""
+    llm, running, samples = fleet.backend._llm, [], 0
+    await llm.pause_generation(mode="keep", clear_cache=False)
+    for each in requests:
+        running.append(asyncio.create_task(door.run(each)))
+        samples += each.samples
+        await until(lambda count=samples: len(llm.output_processor.request_states) == count)
+    await llm.resume_generation()
+    return [reply.groups[0] for reply in await asyncio.gather(*running)]
+
+
+async def fill_encoder_cache(fleet, door):
+    """Gives the image that the next new one evicts."""
+    first, card = picture(100), fleet.record.card
+    (group,) = (await door.run(request([[asking([first])]], max_tokens=1))).groups
+    room = fleet.backend._llm.vllm_config.scheduler_config.encoder_cache_size
+    rest = [
+        *map(picture, range(101, 100 + room // group.prompt_token_ids.count(card.image_token_id)))
+    ]
+    prompts = [[asking(rest[at : at + 4])] for at in range(0, len(rest), 4)]
+    assert all(each.samples for each in (await door.run(request(prompts, max_tokens=1))).groups)
+    return first
+
+
 @pytest.mark.parametrize(
-    "name",
+    ("name", "ranks"),
     [
-        "Qwen2.5-VL",
-        *(pytest.param(each, marks=pytest.mark.long) for each in ("Gemma 3", "Qwen3-VL")),
+        ("Qwen2.5-VL", 1),
+        *(
+            pytest.param(*each, marks=pytest.mark.long)
+            for each in [("Qwen2.5-VL", 2), ("Gemma 3", 1), ("Qwen3-VL", 1)]
+        ),
         pytest.param(
             "HuggingFaceTB/SmolVLM-256M-Instruct",
+            1,
             marks=[pytest.mark.long, pytest.mark.timeout(1800)],
         ),
     ],
 )
-async def test_images_are_exact(name, tmp_path):
+async def test_images_are_exact(name, ranks, tmp_path):
     base, processor = save_seeing(name, tmp_path / "model")
     one, two, small = picture(1), picture(2), picture(3, 64, 128)
-    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8}
+    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8, "max_num_batched_tokens": 512}
     settings = {"engine_args": arguments, "max_model_len": 512, "max_loras": 2, "max_lora_rank": 8}
+    settings["tensor_parallel_size"] = ranks
     async with real_cluster(tmp_path / "model", tmp_path / "store", **settings) as (
         fleet,
         door,
@@ -144,6 +174,16 @@ async def test_images_are_exact(name, tmp_path):
             )
         await check_episode(door, trained, processor, [one, small], policy="p")
 
+        # The tower skips an image that is evicted and wanted again in one step.
+        evicted = await fill_encoder_cache(fleet, door)
+        cases = [(base, None, [picture(4), evicted]), (trained, "p", [picture(5)])]
+        cases.append((base, None, [picture(6)]))
+        asked = [request([[asking(own)]], policy=policy, **SHORT) for _, policy, own in cases]
+        for (model, _, own), group in zip(
+            cases, await in_one_step(fleet, door, asked), strict=True
+        ):
+            assert seen_gap(model, processor, own, group.prompt_token_ids, group.samples[0]) < 1
+
         before = fleet.delivered
         running = asyncio.create_task(check(base, [one, two], max_tokens=300))
         await until(lambda: fleet.delivered > before)
@@ -161,15 +201,18 @@ async def test_images_are_exact(name, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["Gemma 3", "Gemma 4", "Qwen2.5-VL", "Qwen3-VL", "Qwen3.5"])
+@pytest.mark.parametrize(
+    "name",
+    ["Gemma 3", "Gemma 4", "Qwen2.5-VL", "Qwen3-VL", "Qwen3-VL-MoE", "Qwen3.5", "Qwen3.5-MoE"],
+)
 async def test_one_step_takes_many_images_with_and_without_an_adapter(name, tmp_path):
     """The start is a GPU's, which tries the tower on as many images as a step may have."""
     base, processor = save_seeing(name, tmp_path / "model")
-    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 4, "skip_mm_profiling": False}
+    arguments = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 16, "skip_mm_profiling": False}
     arguments["max_num_batched_tokens"] = 512
     arguments |= {"gpu_memory_utilization": 0.03} if ON_GPU else {}
     settings = {"engine_args": arguments, "max_model_len": 512, "max_loras": 1, "max_lora_rank": 8}
-    settings["dtype"] = "bfloat16" if (rough := ON_GPU or name == "Qwen3.5") else "float32"
+    settings["dtype"] = "bfloat16" if (rough := ON_GPU or "3.5" in name) else "float32"
     # Gemma 4 makes few tokens of a narrow one, and pads it for the tower.
     images = [picture(1), *(picture(seed, 288, 16) for seed in range(2, 6))]
     async with real_cluster(tmp_path / "model", tmp_path / "store", **settings) as (fleet, door):
@@ -177,10 +220,9 @@ async def test_one_step_takes_many_images_with_and_without_an_adapter(name, tmp_
         offered = [each for each, _ in base.named_modules() if each in fleet.record.modules]
         tower = [each for each in offered if each.startswith(tuple(fleet.record.tower))]
         await fleet.push_model(trained := with_adapter(base, 1, 0.3, target_modules=tower))
-        asked = (request([[asking(images)]], policy=each, n=8, **SHORT) for each in (None, "p"))
-        replies = await asyncio.gather(*map(door.run, asked))
-    for reply, models in zip(replies, [(base, trained), (trained, base)], strict=True):
-        (group,) = reply.groups
+        asked = [request([[asking(images)]], policy=each, n=8, **SHORT) for each in (None, "p")]
+        groups = await in_one_step(fleet, door, asked)
+    for group, models in zip(groups, [(base, trained), (trained, base)], strict=True):
         seen = processor, images, group.prompt_token_ids
         found, control = (
             statistics.fmean(seen_gap(model, *seen, each) for each in group.samples)

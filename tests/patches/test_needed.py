@@ -157,41 +157,6 @@ def test_hash_a_prompt_once():
     assert run(hashes.make_hasher) == (wanted, 20)
 
 
-def test_make_room_for_images(monkeypatch):
-    from transformers import Gemma4VisionConfig
-    from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
-    from vllm.lora import model_manager
-    from vllm.model_executor.models.gemma4_mm import Gemma4ForConditionalGeneration as Gemma
-
-    class Model:
-        config = SimpleNamespace(vision_config=Gemma4VisionConfig(default_output_length=280))
-        supports_tower_connector_lora = True
-        get_mm_lora_token_counts = Gemma.get_mm_lora_token_counts
-
-        def get_mm_mapping(self):
-            return SimpleNamespace(language_model=["text"], tower_model=["tower"], connector=[])
-
-    images = {"image": 1}
-    budget = mock.Mock(mm_max_items_per_prompt=images, mm_max_toks_per_item=images)
-    budget.get_encoder_budget.return_value = 8192
-    monkeypatch.setattr(model_manager, "MultiModalBudget", lambda *_: budget)
-    monkeypatch.setattr(model_manager, "get_punica_wrapper", lambda tokens, **_: tokens)
-
-    def room_for_images():
-        own = mock.Mock(model=Model(), max_num_seqs=1, punica_wrapper_mapping={})
-        config = SimpleNamespace(model_config=SimpleNamespace(multimodal_config=None))
-        kind._maybe_init_mm(own, config, 8192)
-        assert not vars(own.model)
-        return own.punica_wrapper_mapping["tower"] // (280 * 9)
-
-    kind = model_manager.LoRAModelManager
-    assert room_for_images() == 1
-    monkeypatch.setattr(kind, "_maybe_init_mm", kind._maybe_init_mm)
-    patches._call("lora:make_room_for_images")
-    sizes = (get_aspect_ratio_preserving_size(9, each, 1, 280 * 9, 3) for each in range(1, 3000))
-    assert room_for_images() >= 8192 // min(height * width // 9 for height, width in sizes)
-
-
 def test_shard_as_the_base():
     from vllm.lora.layers import ColumnParallelLinearWithLoRA
 

@@ -73,7 +73,7 @@ def save_seeing(name, folder):
             "patch_size": 16 if newer else 14,
             "size": {"shortest_edge": 3136, "longest_edge": 20_000},
         }
-        if family.model_type != "qwen3_5":
+        if not family.model_type.startswith("qwen3_5"):
             tower = tower | {"deepstack_visual_indexes" if newer else "fullatt_block_indexes": [0]}
         kind = transformers.Qwen3VLProcessor if newer else transformers.Qwen2_5_VLProcessor
         video = transformers.Qwen3VLVideoProcessor if newer else transformers.Qwen2VLVideoProcessor

@@ -217,17 +217,19 @@ def _fit_to_model(arguments: Any, settings: Settings) -> None:
         arguments.enable_chunked_prefill = False
     if not arguments.enable_lora:
         return
+    has_stock_gpu_kernels = current_platform.is_cuda() and not (settings.tuned and _has_kernels())
     if not supports_lora(kind := get_model_cls(model)):
         _log.warning("vLLM has no LoRA for %s, so only the base is served", settings.model)
         arguments.enable_lora = False
-    elif model.dtype == torch.float32 and current_platform.is_cuda():
-        # vLLM's own LoRA kernels take only 16 bits, and ours do not run in a tower.
-        if not (settings.tuned and _has_kernels()):
-            raise StartError(
-                "on a GPU, adapters in float32 need the tuned path and a Hopper card. Choose "
-                "another dtype, or a max_loras of 0."
-            )
-    elif not (arguments.language_model_only or model.is_moe):
+    elif model.dtype == torch.float32 and has_stock_gpu_kernels:  # Those take only 16 bits.
+        raise StartError(
+            "on a GPU, adapters in float32 need the tuned path and a Hopper card. Choose another "
+            "dtype, or a max_loras of 0."
+        )
+    # A tower that is compiled, or in CUDA graphs, would keep the adapter that it first ran with.
+    elif not (
+        arguments.language_model_only or "mm_encoder" in repr(given.get("compilation_config"))
+    ):
         adapts = getattr(kind, "supports_tower_connector_lora", False)
         arguments.enable_tower_connector_lora = given.get("enable_tower_connector_lora", adapts)
 

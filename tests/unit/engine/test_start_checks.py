@@ -17,6 +17,7 @@ from rollserve.engine.runner import reload
 from rollserve.errors import StartError
 from rollserve.settings import Settings
 from tests.support.models import save_model
+from tests.support.seeing import save_seeing
 
 
 @pytest.fixture
@@ -60,6 +61,13 @@ def test_adapters_in_float32_on_a_gpu_need_our_kernels(configured, monkeypatch):
     assert configured(dtype="float32").lora_config
     with pytest.raises(StartError, match="adapters in float32 need the tuned path"):
         configured(dtype="float32", tuned=False)
+
+
+@pytest.mark.parametrize("option", [None, "compile_mm_encoder", "cudagraph_mm_encoder"])
+def test_a_compiled_tower_takes_no_adapters(configured, tmp_path, option):
+    save_seeing("Qwen2.5-VL", tmp_path)
+    found = configured(engine_args={"compilation_config": {option: True}} if option else {})
+    assert found.lora_config.enable_tower_connector_lora == (option is None)
 
 
 def test_sharded_adapters_on_experts_in_mxfp4_are_refused():

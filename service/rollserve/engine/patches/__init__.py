@@ -39,7 +39,6 @@ PATCHES = {
     "cpu_kernels:replace_slow_kernels": Patch(Place.WORKER, only_on_cpu=True),
     "grammars:take_added_tokens_for_text": Patch(Place.CORE),
     "hashes:hash_a_prompt_once": Patch(Place.CORE),
-    "lora:make_room_for_images": Patch(Place.WORKER),
     "lora:reach_aliases": Patch(Place.WORKER),
     "lora:shard_as_the_base": Patch(Place.WORKER),
     "lora:split_packed_adapters": Patch(Place.WORKER),

@@ -6,26 +6,6 @@ import torch
 from vllm.lora import model_manager
 from vllm.lora.layers import ColumnParallelLinearWithLoRA, MergedColumnParallelLinearWithLoRA
 
-# For each token that images become. Gemma 4's narrowest take 18, and Gemma 3's all take 16.
-_TOWER_TOKENS = 32
-
-
-def make_room_for_images() -> None:
-    """vLLM routes a tower's tokens in buffers that leave out padding, and for Gemma 4 hold only one
-    image. It then fails at the start on a GPU, and otherwise at the first step with too many.
-    """
-    stock = model_manager.LoRAModelManager._maybe_init_mm
-
-    def with_room(self: Any, *args: Any) -> None:
-        count = self.model.get_mm_lora_token_counts
-        self.model.get_mm_lora_token_counts = lambda **given: [
-            each and max(each, _TOWER_TOKENS * given["num_mm_embeds"]) for each in count(**given)
-        ]
-        stock(self, *args)
-        del self.model.get_mm_lora_token_counts
-
-    model_manager.LoRAModelManager._maybe_init_mm = with_room
-
 
 def reach_aliases() -> None:
     """vLLM adapts a layer under one name, and Qwen's shared expert calls its gate by another."""

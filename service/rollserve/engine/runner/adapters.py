@@ -18,12 +18,14 @@ from rollserve.engine.messages import Options
 from rollserve.engine.runner import lora
 from rollserve.engine.runner.ends import Ends
 from rollserve.engine.runner.tools import replace_modules, to_device
+from rollserve.engine.runner.tower import Tower
 from rollserve.weights.experts import part_name, parts_of
 
 
 class Adapters(LRUCacheLoRAModelManager):
     def __init__(self, *args: Any, vllm_config: Any, **kwargs: Any) -> None:
         self._options = options = Options.of(vllm_config)
+        self.tower = Tower()
         super().__init__(*args, vllm_config=vllm_config, **kwargs)
         mapper = getattr(self.model, "hf_to_vllm_mapper", None)
         self.name_mapper = mapper and mapper.get_rename_mapper()
@@ -34,7 +36,7 @@ class Adapters(LRUCacheLoRAModelManager):
         self.token_slots, self._tail_slots = self._slots
         # On the host, so that a graph which is captured without adapters has no kernel for them.
         self._any_adapter = torch.zeros(1, dtype=torch.bool, device="cpu")
-        stock = [each for each in self.modules.values() if self._reads_text(each)]
+        stock = [each for each in self.modules.values() if each.punica_wrapper is not self.tower]
         fits = self.lora_config.lora_dtype == vllm_config.model_config.dtype
         self.with_kernels = self._take_over(stock) if options.kernels and fits else []
         self.needs_stock_routing = len(self.with_kernels) < len(stock)
@@ -76,9 +78,12 @@ class Adapters(LRUCacheLoRAModelManager):
         supported = name.rpartition(".")[2] in self.supported_lora_modules
         return supported and bool(super()._match_target_modules(name))
 
-    def _reads_text(self, layer: Any) -> bool:
-        """vLLM routes a tower's tokens apart, and its first wrapper is the language model's."""
-        return layer.punica_wrapper is next(iter(self.punica_wrapper_mapping.values()))
+    def _maybe_init_mm(self, *args: Any) -> None:
+        """The first of vLLM's wrappers is the language model's. We route for all the others."""
+        super()._maybe_init_mm(*args)
+        _, *others = self.punica_wrapper_mapping
+        self.punica_wrapper_mapping.update(dict.fromkeys(others, self.tower))
+        self.supports_tower_connector_lora = False
 
     def _take_over(self, stock: list[Any]) -> list[Any]:
         tails = [each for each in self.model.modules() if type(each) is Gemma4CrossDecoderLayers]

@@ -58,6 +58,8 @@ class ModelRunner(_Stock):
         if self.speculative_config is None:  # A draft model is verified with vLLM's own sampler.
             self.sampler: Any = Sampler(self, self.options.kernels)
         self.sampler.logits_processors[0] = LongLists(self.vllm_config, self.req_states)
+        if self.adapters is not None:
+            self.adapters.tower.take_over_encoding(self)
         # Recurrent state cannot take a draft back.
         has_state = self.model_config.is_hybrid or self.model_config.is_attention_free
         if self.options.bursts and self.options.kernels and not has_state:
