@@ -213,3 +213,19 @@ async def test_a_prefill_that_skips_layers_sees_images(tmp_path, monkeypatch):
         assert seen_gap(trained, processor, [own], *drawn) < 1
         assert seen_gap(trained, processor, [other], *drawn) > 2
         assert seen_gap(base, processor, [own], *drawn) > 2
+
+
+@pytest.mark.long
+async def test_drafts_after_an_image_have_their_own_positions(tmp_path):
+    """With Qwen's RoPE, an image takes fewer positions than it has tokens."""
+    base, processor = save_seeing("Qwen2.5-VL", tmp_path / "model")
+    settings, images = options() | {"max_model_len": 128}, [picture(1, 128, 128)]
+    async with real_cluster(tmp_path / "model", tmp_path / "store", **settings) as (fleet, door):
+        trained = models.with_adapter(base, 1, 0.3, target_modules=["qkv", "q_proj", "up_proj"])
+        await fleet.push_model(trained)
+        asked = request([[asking(images)]], policy="p", max_tokens=24, seed=1, ignore_eos=True)
+        (first,), (drafted,) = [(await door.run(asked)).groups for _ in range(2)]
+        await until(lambda: accepted(fleet.backend))
+    assert drafted.samples[0].token_ids == first.samples[0].token_ids
+    drawn = processor, images, drafted.prompt_token_ids, drafted.samples[0]
+    assert seen_gap(trained, *drawn) < 1 < seen_gap(base, *drawn)
