@@ -77,12 +77,11 @@ async def in_one_step(fleet, door, requests):
 
 async def fill_encoder_cache(fleet, door):
     """Gives the image that the next new one evicts."""
-    first, card = picture(100), fleet.record.card
+    first = picture(100)
     (group,) = (await door.run(request([[asking([first])]], max_tokens=1))).groups
-    room = fleet.backend._llm.vllm_config.scheduler_config.encoder_cache_size
-    rest = [
-        *map(picture, range(101, 100 + room // group.prompt_token_ids.count(card.image_token_id)))
-    ]
+    tokens = group.prompt_token_ids.count(fleet.record.card.image_token_id)
+    room = fleet.backend._llm.vllm_config.scheduler_config.encoder_cache_size // tokens
+    rest = [picture(100 + at) for at in range(1, room)]
     prompts = [[asking(rest[at : at + 4])] for at in range(0, len(rest), 4)]
     assert all(each.samples for each in (await door.run(request(prompts, max_tokens=1))).groups)
     return first
@@ -179,9 +178,8 @@ async def test_images_are_exact(name, ranks, tmp_path):
         cases = [(base, None, [picture(4), evicted]), (trained, "p", [picture(5)])]
         cases.append((base, None, [picture(6)]))
         asked = [request([[asking(own)]], policy=policy, **SHORT) for _, policy, own in cases]
-        for (model, _, own), group in zip(
-            cases, await in_one_step(fleet, door, asked), strict=True
-        ):
+        groups = await in_one_step(fleet, door, asked)
+        for (model, _, own), group in zip(cases, groups, strict=True):
             assert seen_gap(model, processor, own, group.prompt_token_ids, group.samples[0]) < 1
 
         before = fleet.delivered

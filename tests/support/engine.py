@@ -1,5 +1,6 @@
 """The real engine without Ray."""
 
+import os
 import uuid
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -64,6 +65,7 @@ SHELF = Shelf()
 
 
 async def _start(settings, fetch, slow):
+    os.environ.pop("VLLM_CPU_OMP_THREADS_BIND", None)  # The last engine's, which had other ranks.
     scheduler = f"tests.support.steady_bursts.{'Slow' * slow}Scheduler"
     with mock.patch.object(config, "SCHEDULER", scheduler):
         return await Engine.start(settings, locate(settings, None), 0, fetch, SHELF, print)

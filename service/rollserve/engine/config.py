@@ -226,11 +226,10 @@ def _fit_to_model(arguments: Any, settings: Settings) -> None:
             "on a GPU, adapters in float32 need the tuned path and a Hopper card. Choose another "
             "dtype, or a max_loras of 0."
         )
-    # A tower that is compiled, or in CUDA graphs, would keep the adapter that it first ran with.
-    elif not (
-        arguments.language_model_only or "mm_encoder" in repr(given.get("compilation_config"))
-    ):
-        adapts = getattr(kind, "supports_tower_connector_lora", False)
+    elif not arguments.language_model_only:
+        # A tower that is compiled, or in CUDA graphs, would keep the adapter it first ran with.
+        compiled = "mm_encoder" in repr(given.get("compilation_config"))
+        adapts = getattr(kind, "supports_tower_connector_lora", False) and not compiled
         arguments.enable_tower_connector_lora = given.get("enable_tower_connector_lora", adapts)
 
 
