@@ -5,6 +5,7 @@ A reply is plain data in which long lists are lazy: `Runs`, or a generator of it
 
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from types import GeneratorType
 from typing import Any
 
@@ -37,7 +38,7 @@ class Runs:
 def per_token(read: Callable[[Columns], list[Any]], *columns: Columns) -> Runs | list[Any]:
     """The list that `read` would give for all of the columns at once."""
     if sum(each.nbytes for each in columns) <= _RUN_BYTES:
-        return [item for each in columns for item in read(each)]
+        return list(chain.from_iterable(map(read, columns)))
 
     def parts() -> Iterator[list[Any]]:
         for each in filter(None, columns):

@@ -5,7 +5,8 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
+from operator import attrgetter
 from typing import Any, Self
 
 Top = tuple[list[int], list[float]]
@@ -46,7 +47,7 @@ class Columns:
 
     def __getitem__(self, tokens: slice) -> "Columns":
         start, stop, _ = tokens.indices(count := len(self))
-        widths = ((each, len(each) // max(1, count)) for each in self._arrays())
+        widths = ((each, len(each) // max(1, count)) for each in _arrays(self))
         cut = Columns(*(each[start * width : stop * width] for each, width in widths))
         if self.mask_sizes:
             first = sum(self.mask_sizes[:start])
@@ -57,7 +58,7 @@ class Columns:
         return unpack, self.pack()
 
     def pack(self) -> tuple[bytes, ...]:
-        return tuple(each.tobytes() for each in self._arrays())
+        return tuple(each.tobytes() for each in _arrays(self))
 
     def named(self) -> dict[str, bytes]:
         """For the store, so no column may change its name or its type."""
@@ -65,10 +66,10 @@ class Columns:
 
     @property
     def nbytes(self) -> int:
-        return sum(len(each) * each.itemsize for each in self._arrays())
+        return sum(len(each) * each.itemsize for each in _arrays(self))
 
     def extend(self, later: "Columns") -> None:
-        for own, more in zip(self._arrays(), later._arrays(), strict=True):
+        for own, more in zip(_arrays(self), _arrays(later), strict=True):
             own.extend(more)
 
     def logprob_list(self) -> list[float | None]:
@@ -92,11 +93,10 @@ class Columns:
         ends = pairwise(accumulate(self.mask_sizes, initial=0))
         return [self.mask_ids[start:end].tolist() for start, end in ends]
 
-    def _arrays(self) -> "list[array[Any]]":
-        return [getattr(self, name) for name in _NAMES]
-
 
 _NAMES = [column.name for column in fields(Columns)]
+_arrays = attrgetter(*_NAMES)
+_TYPES = [each.typecode for each in _arrays(Columns())]
 
 
 def from_named(named: dict[str, bytes]) -> Columns:
@@ -104,7 +104,4 @@ def from_named(named: dict[str, bytes]) -> Columns:
 
 
 def unpack(*packed: bytes) -> Columns:
-    columns = Columns()
-    for column, data in zip(columns._arrays(), packed, strict=True):
-        column.frombytes(data)
-    return columns
+    return Columns(*starmap(array, zip(_TYPES, packed, strict=True)))

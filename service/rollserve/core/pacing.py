@@ -14,7 +14,7 @@ T = TypeVar("T")
 _SLICE_SECONDS = 0.01
 _WOKEN_AT_ONCE = 32
 # Sizes are in bytes, characters or tokens, which all take about a microsecond at worst.
-INLINE_SIZE = 2_048
+INLINE_SIZE = 8_192
 LARGE_SIZE = 65_536
 
 # Small work never waits behind large.

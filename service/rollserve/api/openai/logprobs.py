@@ -25,18 +25,20 @@ def for_completion(runs: list[Columns], name: TokenText, count: int, offset: int
         *starts, offset = accumulate(map(len, names(run)), initial=offset)
         return starts
 
-    def top(token: int, logprob: float | None, top: Top) -> Json | None:
-        named = {name(token): logprob}
-        likeliest = list(zip(map(name, top[0][:count]), top[1], strict=False))
-        named.update(likeliest)
-        named.update(reversed(likeliest))  # Of tokens with one text, the likeliest stands.
-        return None if logprob is None else named
+    def tops(run: Columns) -> list[Json | None]:
+        own = zip(names(run), run.logprob_list(), strict=True)
+        found = [None if logprob is None else {text: logprob} for text, logprob in own]
+        for named, (ids, logprobs) in zip(found, run.tops() if count else (), strict=False):
+            if named is not None:
+                named.update(likeliest := list(zip(map(name, ids[:count]), logprobs, strict=False)))
+                named.update(reversed(likeliest))  # Of tokens with one text, the likeliest stands.
+        return found
 
     return {
         "text_offset": per_token(offsets, *runs),
         "token_logprobs": per_token(Columns.logprob_list, *runs),
         "tokens": per_token(names, *runs),
-        "top_logprobs": per_token(lambda run: [top(*each) for each in _positions(run)], *runs),
+        "top_logprobs": per_token(tops, *runs),
     }
 
 
