@@ -159,10 +159,10 @@ class ModelRunner(_Stock):
             batch = self.execute_model_state.input_batch
             names, first = batch.req_ids, super().sample_tokens(grammars)
         if plan.kind is not StepKind.SINGLE:
+            idle_from = self._ended if first is None else Mark(self.device)
             slots = [self.req_states.req_id_to_index[name] for name in names]
             burst = bursts.Burst(self, plan, self.sampler.layout(slots))
             began = Mark(self.device)
-            idle_from = began if first is not None else self._ended
             result = BurstResult(list(plan.ends), *burst.run(), idle_from, began)
         extras = [self._masks.deliver, *([self.routes.end_step(batch)] if self.routes else [])]
         self._ended = Mark(self.device)
