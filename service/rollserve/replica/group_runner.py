@@ -39,8 +39,9 @@ from rollserve.replica.queue_order import QueueOrder
 from rollserve.replica.slots import Slots
 from rollserve.replica.stopwatch import Stopwatch
 
-# A message to the ingress costs about as much as a hundred tokens do.
-_SEND_SECONDS = 0.25
+# A message to the ingress costs about as much as a hundred tokens do. Very many groups send less
+# often, or their news would keep the ingress from taking requests.
+_SEND_SECONDS, _SLOWEST_SEND_SECONDS, _MESSAGES_PER_SECOND = 0.25, 0.5, 200
 # Live groups send this often, until together they would send more than Serve can pass on.
 _LIVE_SECONDS, _LIVE_MESSAGES_PER_SECOND = 0.02, 800
 
@@ -159,7 +160,7 @@ class GroupRunner:
         told, began = None, time.monotonic()
         self._live_groups += job.terms.live
         try:
-            while not (await asyncio.wait([running], timeout=self._send_seconds(job)))[0]:
+            while not (await asyncio.wait([running], timeout=self._send_seconds(group)))[0]:
                 waits = group.waiting and time.monotonic() - began >= _SEND_SECONDS
                 if (awaits := group.awaits if waits else None) != told or group.outbox:
                     told = awaits
@@ -176,9 +177,12 @@ class GroupRunner:
             self._live_groups -= job.terms.live
             running.cancel()
 
-    def _send_seconds(self, job: GroupJob) -> float:
-        live = max(_LIVE_SECONDS, self._live_groups / _LIVE_MESSAGES_PER_SECOND)
-        return min(live, _SEND_SECONDS) if job.terms.live else _SEND_SECONDS
+    def _send_seconds(self, group: RunningGroup) -> float:
+        if group.job.terms.live:
+            wanted = self._live_groups / _LIVE_MESSAGES_PER_SECOND
+            return min(max(_LIVE_SECONDS, wanted), _SEND_SECONDS)
+        wanted = 0 if group.waiting or group.unstarted else len(self._groups) / _MESSAGES_PER_SECOND
+        return min(max(_SEND_SECONDS, wanted), _SLOWEST_SEND_SECONDS)
 
     def _follow(self, desired: DesiredState) -> None:
         """Loads new versions ahead of need. Samples yield to one only once it is loaded."""

@@ -13,27 +13,10 @@ from rollserve.core.inputs import ModelInput
 from rollserve.core.jobs import Flow, GroupJob, SampleJob, Terms
 from rollserve.core.requests import Sampling
 from rollserve.replica.cache_room import CacheRoom
+from tests.support.jumping_loop import JumpingLoop
 
 CACHE, START, NEW, TOOL = 40_000, 500, 50, 400
 PREFILL_TOKENS_PER_SECOND = 20_000
-
-
-class JumpingLoop(asyncio.SelectorEventLoop):
-    """Its clock jumps over every wait."""
-
-    def __init__(self):
-        self.now = 0.0
-        super().__init__()
-        select = self._selector.select
-
-        def jump(seconds):
-            self.now += seconds
-            return select(0)
-
-        self._selector.select = jump
-
-    def time(self):
-        return self.now
 
 
 class Engine:
