@@ -104,4 +104,5 @@ def from_named(named: dict[str, bytes]) -> Columns:
 
 
 def unpack(*packed: bytes) -> Columns:
-    return Columns(*starmap(array, zip(_TYPES, packed, strict=True)))
+    columns: list[array[Any]] = list(starmap(array, zip(_TYPES, packed, strict=True)))
+    return Columns(*columns)
