@@ -79,6 +79,7 @@ ARMS = {
     "rust": Arm("vllm serve with its Rust front end"),
     "tier": Arm("vllm serve with KV in host memory"),
     "graphs": Arm("vllm serve with CUDA graphs up to 2,048 tokens"),
+    "tier-graphs": Arm("vllm serve with KV in host memory and CUDA graphs up to 2,048 tokens"),
     "ngram": Arm("vllm serve with ngram"),
     "ngram_gpu": Arm("vllm serve with ngram_gpu"),
     "undrafted": Arm("rollserve without drafts"),
@@ -216,6 +217,7 @@ def main(
             ARMS["python"].server: (Stock, best, {}),
             ARMS["tier"].server: (Stock, best, _HOST_TIER),
             ARMS["graphs"].server: (Stock, best, _LARGE_GRAPHS),
+            ARMS["tier-graphs"].server: (Stock, best, _HOST_TIER | _LARGE_GRAPHS),
             PEER: (Stock, settings, {}),
         }
         for arm, variables in _PEER_VARIABLES.items():
