@@ -13,6 +13,7 @@ from rollserve.api.rest import create_app
 from rollserve.api.service import Service
 from rollserve.core.tasks import collect_rarely, spawn
 from rollserve.fleet import registry
+from rollserve.fleet.bodies import take_first_pieces
 from rollserve.fleet.leaving import leave_with_node
 from rollserve.fleet.replica_link import ReplicaLink
 from rollserve.settings import Settings
@@ -33,6 +34,7 @@ class Ingress(GrpcMethods):
         _constructed.append(self.service)
         spawn(self.service.keep_up())
         spawn(leave_with_node(lambda: None, lambda: self.service.ingress.busy))
+        take_first_pieces()
         collect_rarely()
         logs.tell("ready")
 

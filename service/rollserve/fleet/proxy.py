@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollserve.api.backlog import BoundedHttp
 from rollserve.core import addresses
+from rollserve.fleet.bodies import SendFirstPiece
 
 HOST_VARIABLE = "_ROLLSERVE_GRPC_HOST"
 """Without it, Serve binds gRPC to every address, whatever its `host` is."""
@@ -52,4 +53,4 @@ def http_middleware() -> list[Middleware]:
         default_impl.add_grpc_address = lambda server, address: bind(
             server, addresses.join(host, int(address.rpartition(":")[2]))
         )
-    return [Middleware(_ShortConnections), Middleware(BoundedHttp)]
+    return [Middleware(_ShortConnections), Middleware(SendFirstPiece), Middleware(BoundedHttp)]

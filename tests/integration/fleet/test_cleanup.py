@@ -38,6 +38,11 @@ def send_raw(service, start, content_type, body, length=None):
     return connection
 
 
+def test_headers_that_no_body_follows_are_answered(service):
+    with send_raw(service, "POST /v1/rollouts", "application/json", b"", 2**30) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
 def test_an_abort_gives_the_caller_its_partial_samples(service, each_client, base, pool):
     before = service.generated()
     running = pool.submit(each_client.rollout, ["The quick"], n=2, request_id="run:1", **ENDLESS)
