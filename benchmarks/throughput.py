@@ -9,6 +9,7 @@ Without a GPU, tiny workloads check that the benchmark runs.
 """
 
 import asyncio
+import gc
 import itertools
 import tempfile
 import time
@@ -31,7 +32,7 @@ _AGENT = Workload(32, 4096, 8, 256)
 ROWS: dict[str, Any] = {
     "episodes": Episodes(),
     "episodes-32": Episodes(at_once=32),
-    "long-episodes": Episodes(4, 4, 8192, 12, tool_seconds=5, tool_tokens=2048),
+    "long-episodes": Episodes(8, 4, 8192, 7, tool_seconds=5, tool_tokens=4096),
     "steady": Workload(96, 512, 8, 190, longest=768, in_flight=256),
     "reason": Workload(8, 256, 8, 3400),
     "batch": _BATCH,
@@ -234,6 +235,7 @@ def main(
             server.wait_until_ready()
             if rank and isinstance(server, Ours):
                 asyncio.run(server.push(*adapters[0]))
+        gc.freeze()  # Going through torch's objects would hold this client up in some rounds.
         for row, workload in workloads.items():
             if row in _WITH_PLAIN_PEER:
                 pair = [servers[OURS], servers[PEER]]

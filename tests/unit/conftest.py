@@ -28,6 +28,7 @@ def short_waits(monkeypatch):
         (full_weight_runner, "_RETRY_SECONDS", 0.3),
         (registry, "_GLANCE_SECONDS", 0.01),
         (group_runner, "_SEND_SECONDS", 0.005),
+        (group_runner, "_SLOWEST_SEND_SECONDS", 0.01),
         (registry_client, "_PAUSED_REPORT_SECONDS", 0.01),
         (registry_client, "_REPORT_SECONDS", 0.02),
         (registry, "_POLL_SECONDS", 0.05),
