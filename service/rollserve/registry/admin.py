@@ -120,7 +120,7 @@ class Admin:
         )
         await self.holds.put(pin.pin_id, pin)
         try:  # Retention may have come while the pin was being written.
-            await self.retention.protect(version)
+            await self.retention.confirm(version, trust_pins=False)
         except ExpiredError:
             await self.holds.remove(holds.Pin, pin.pin_id)
             raise

@@ -59,11 +59,16 @@ class Retention:
         self._leases.touch(version)
         self._catalog.find(*version)
         known = self._holds.declares(version) and version not in self._confirming
-        if known or self._catalog.find(version.policy, None).id == version:
-            return
+        if not known and self._catalog.find(version.policy, None).id != version:
+            await self.confirm(version, trust_pins=True)
+
+    async def confirm(self, version: VersionId, trust_pins: bool) -> None:
+        """Asks the store. A new pin is not trusted, since a sweep may have just missed it."""
         self._confirming.add(version)
         await self._declare(version)
-        if version in self._holds.expiring_elsewhere() or not await self._catalog.confirm(version):
+        pinned = trust_pins and version in self._holds.pinned()
+        doomed = version in self._holds.expiring_elsewhere() and not pinned
+        if doomed or not await self._catalog.confirm(version):
             raise ExpiredError(f"{version} has expired")
         self._confirming.discard(version)
 

@@ -73,10 +73,12 @@ class Holds:
         held = (hold for _, hold in sorted(self._held.items()) if hold.expires_at > now)
         return [hold for hold in held if isinstance(hold, kind)]
 
+    def pinned(self) -> set[VersionId]:
+        return {VersionId(pin.policy, pin.version) for pin in self.current(Pin)}
+
     def spared(self) -> set[VersionId]:
         """Pinned, or in use in another cluster."""
-        used = {version for use in self._others_uses() for version in use.versions}
-        return used | {VersionId(pin.policy, pin.version) for pin in self.current(Pin)}
+        return self.pinned() | {version for use in self._others_uses() for version in use.versions}
 
     def expiring_elsewhere(self) -> set[VersionId]:
         return {version for use in self._others_uses() for version in use.expiring}
@@ -143,6 +145,7 @@ class Holds:
                 fresh = now < self._declared_at + _USE_SECONDS / 2
                 if (used, expiring) == self._declared and fresh and covers:
                     return
+                self._declared[0].intersection_update(used)  # The store drops them at any moment.
                 if used or expiring:
                     until = now + hold_seconds + _USE_SECONDS
                     use = Use(versions=sorted(used), expiring=sorted(expiring), expires_at=until)

@@ -31,6 +31,7 @@ from rollserve.registry import leases
 from rollserve.settings import Settings
 from rollserve.store import catalog
 from rollserve.store.bucket import Bucket
+from rollserve.store.holds import Holds
 from rollserve.store.layout import Store
 from rollserve.weights.checkpoint import locate
 from tests.support import programs
@@ -191,6 +192,44 @@ async def test_retention_spares_what_another_cluster_has_used_lately(store):
             assert await kept(fleet) == [1, 3]
 
 
+async def announce_expiry(store, version):
+    """As another cluster does, which may have read the holds a moment before."""
+    await Holds(Store(store)).declare_use(lambda: (set(), {VersionId("p", version)}), 0)
+
+
+@pytest.mark.parametrize("version", [1, 2], ids=["in use", "last known to be the newest"])
+async def test_a_pin_is_refused_if_expiry_began_before_it_was_written(store, version, monkeypatch):
+    async def put_late(*arguments, put=Holds.put):
+        await announce_expiry(store, version)
+        await put(*arguments)
+
+    monkeypatch.setattr(Holds, "put", put_late)
+    async with cluster(store) as (fleet, _):
+        await fleet.publish(1)
+        await fleet.publish(2)
+        with pytest.raises(ExpiredError):
+            await fleet.call("AddPin", policy=f"p@{version}")
+        assert (await fleet.call("ListPins")).pins == []
+
+
+async def test_a_pinned_version_serves_while_a_later_expiry_is_announced(store):
+    async with cluster(store, keep_idle_seconds=0) as (fleet, ingress):
+        await fleet.publish(1)
+        await fleet.publish(2)
+        await fleet.call("AddPin", policy="p@1")
+        await until(lambda: not fleet.registry._holds.declares(VersionId("p", 1)))
+        await announce_expiry(store, 1)
+        assert_scripted((await ingress.run(request(policy="p@1"))).groups[0], fleet.marks)
+
+
+async def test_a_use_is_no_longer_declared_once_its_removal_has_begun(tmp_path, monkeypatch):
+    holds, version, seen = Holds(Store(str(tmp_path))), VersionId("p", 1), []
+    await holds.declare_use(lambda: ({version}, set()), 0)
+    monkeypatch.setattr(Bucket, "delete", lambda *_: seen.append(holds.declares(version)))
+    await holds.declare_use(lambda: (set(), set()), 0)
+    assert seen == [False]
+
+
 async def test_a_pin_either_holds_or_is_refused_whenever_another_cluster_expires(store):
     async with (
         cluster(store, **QUICK_RETENTION) as (fleet, _),
@@ -207,7 +246,8 @@ async def test_a_pin_either_holds_or_is_refused_whenever_another_cluster_expires
             await asyncio.sleep(version * 0.004)
             with suppress(ExpiredError):
                 pinned.add((await other.call("AddPin", policy=f"p@{version}")).version)
-        await until(lambda: len(stored_weights(store)) == len(pinned) + 1)
+        await until(lambda: len(stored_weights(store)) <= len(pinned) + 1)
+        assert len(stored_weights(store)) == len(pinned) + 1
         assert {pin.version for pin in (await other.call("ListPins")).pins} == pinned
         for version in pinned:
             result = await ingress.run(request(policy=f"p@{version}"))
