@@ -131,7 +131,7 @@ bench: install
 	$(BIN)/python -m benchmarks.timing
 	$(BIN)/python -m benchmarks.episodes
 ifeq ($(DEVICE),gpu)
-	$(THROUGHPUT) episodes+tier --shape qwen3-4b
+	$(THROUGHPUT) episodes+tier-graphs --shape qwen3-4b
 	$(THROUGHPUT) batch agent steady+graphs truncated+masks load pushes --kv-cache-gib 12
 	$(THROUGHPUT) few+dual reason+dual --kv-cache-gib 12
 	$(THROUGHPUT) episodes-32 half-batch few-agents+python+dual few+dual --shape qwen3.5-4b
