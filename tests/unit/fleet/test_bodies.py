@@ -59,7 +59,7 @@ async def test_a_whole_body_costs_no_call_until_a_stream_listens_for_the_end(fin
 
 
 @pytest.mark.parametrize("early", [0, 1, 2])
-async def test_any_other_body_leaves_the_proxy_unasked_and_in_order(find_proxy, early):
+async def test_any_other_body_is_fetched_at_once_and_in_order(find_proxy, early):
     messages = [PART, WHOLE, GONE]
     receive, fetching = await arrive(find_proxy, messages[:early], messages[early:])
     find_proxy.assert_called_once()
