@@ -77,7 +77,7 @@ def test_three_pushes_to_a_tied_model_with_a_draft(tmp_path, capsys):
     draft, config = full_models.save_draft(tmp_path / "draft")
     flags = ["--full-weights", "--speculative-config", json.dumps(config)]
     with (
-        Service(tmp_path / "model", tmp_path / "store", *flags) as service,
+        Service(tmp_path / "model", tmp_path / "store", *flags, altered="slowable") as service,
         service.wait_until_ready().client() as client,
         service.client("grpc") as other,
         ThreadPoolExecutor(2) as pool,
@@ -87,10 +87,11 @@ def test_three_pushes_to_a_tied_model_with_a_draft(tmp_path, capsys):
         assert_exact(models[1], draw(client), 1)
 
         before = service.wait_until_idle().replicas[0].generated_tokens
-        finishing = pool.submit(draw, client, max_tokens=200)
-        switching = pool.submit(draw, client, max_tokens=600, on_update="switch")
-        wait_for(lambda: service.generated() > before + 2)
-        other.push("p", tmp_path / "shards")
+        with service.slowed():
+            finishing = pool.submit(draw, client, max_tokens=200)
+            switching = pool.submit(draw, client, max_tokens=600, on_update="switch")
+            wait_for(lambda: service.generated() > before + 2)
+            other.push("p", tmp_path / "shards")
         assert_exact(models[2], draw(other), 2)
         assert_exact(models[1], finishing.result(), 1)
         (group,) = switching.result()

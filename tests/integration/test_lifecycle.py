@@ -185,14 +185,15 @@ def test_a_port_in_use_is_named(tmp_path):
 def test_a_hung_engine_is_ended_and_its_samples_go_on(base, model_folder, tmp_path):
     flags = ["--hang-timeout-seconds", 24, "--max-loras", 0]
     with (
-        Service(model_folder, tmp_path / "store", *flags) as service,
+        Service(model_folder, tmp_path / "store", *flags, altered="slowable") as service,
         ThreadPoolExecutor(1) as pool,
     ):
         client = service.wait_until_ready().client()
         engine = [each for each in service.processes() if "VLLM::" in each.info["name"]]
-        running = pool.submit(client.rollout, [[5]], n=8, max_tokens=1000, ignore_eos=True)
-        wait_for(service.generated)
-        engine[0].suspend()
+        with service.slowed():
+            running = pool.submit(client.rollout, [[5]], n=8, max_tokens=1000, ignore_eos=True)
+            wait_for(service.generated)
+            engine[0].suspend()
         assert_exact(base, running.result(START_SECONDS), 0)
         assert "replica lost" in service.log()
         assert not set(engine) & set(service.processes())

@@ -1,6 +1,7 @@
 """A real `rollserve serve`, started as a user would."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -54,6 +55,7 @@ class Service:
         self.grpc_address = addresses.join(self.host, self.grpc_port)
         self._mark = uuid.uuid4().hex
         self._generated = {}
+        self._altered = altered
         self._output = self.store.with_name(f"output-{self._mark}")
         own = [
             "--host",
@@ -136,6 +138,22 @@ class Service:
         """A dead replica leaves the status after ten seconds, but its tokens stay counted here."""
         self._generated |= {each.id: each.generated_tokens for each in self.status().replicas}
         return sum(self._generated.values())
+
+    def first_tokens(self):
+        """How many rollouts have had a token at their ingress, where an abort finds it."""
+        with self.http() as http:
+            found = re.search(r"first_token_seconds_count\S* (\S+)", http.get("/metrics").text)
+        return float(found[1])
+
+    @contextmanager
+    def slowed(self):
+        """For acting on running samples. A tiny model may end them between two status reports."""
+        assert self._altered == "slowable"
+        (self.folder / "slow").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "slow").unlink()
 
     def openai(self):
         return openai_client(self.url, keys.find("api_key"))

@@ -12,7 +12,8 @@ def service(base, model_folder, tmp_path_factory):
     flags = ["--replicas", 2, "--max-lora-rank", 12, "--max-loras", 2]
     flags += ["--keep-versions", 3, "--keep-idle-seconds", 1]
     flags += ["--ingress-replicas", 2, "--tool-call-parser", "hermes", "--max-queued-samples", 4096]
-    with Service(model_folder, tmp_path_factory.mktemp("fleet") / "store", *flags) as started:
+    store = tmp_path_factory.mktemp("fleet") / "store"
+    with Service(model_folder, store, *flags, altered="slowable") as started:
         yield started.wait_until_ready()
 
 
@@ -40,6 +41,12 @@ def each_client(service, request):
 def http(service):
     with service.http() as opened:
         yield opened
+
+
+@pytest.fixture
+def slowed(service):
+    with service.slowed():
+        yield
 
 
 @pytest.fixture

@@ -43,10 +43,11 @@ def test_headers_that_no_body_follows_are_answered(service):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+@pytest.mark.usefixtures("slowed")
 def test_an_abort_gives_the_caller_its_partial_samples(service, each_client, base, pool):
-    before = service.generated()
+    before, begun = service.generated(), service.first_tokens()
     running = pool.submit(each_client.rollout, ["The quick"], n=2, request_id="run:1", **ENDLESS)
-    wait_for(lambda: service.generated() > before + 20)
+    wait_for(lambda: service.generated() > before + 20 and service.first_tokens() > begun)
     with pytest.raises(rollserve.ConflictError):
         each_client.rollout([[5]], request_id="run:1")
     assert each_client.abort("run:1")
@@ -61,6 +62,7 @@ def test_an_abort_gives_the_caller_its_partial_samples(service, each_client, bas
     assert each_client.rollout([[5]], request_id="run:1", max_tokens=1).request_id == "run:1"
 
 
+@pytest.mark.usefixtures("slowed")
 def test_a_rollout_that_waits_for_a_slot_can_be_aborted(service, client, base, name, pool):
     running = []
     for index in range(2):
@@ -80,6 +82,7 @@ def test_a_rollout_that_waits_for_a_slot_can_be_aborted(service, client, base, n
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.usefixtures("slowed")
 def test_dropped_connections_abort_their_rollouts(service, client, base, name, stream):
     client.push(name, with_adapter(base, seed=1))
     body = {
@@ -98,6 +101,7 @@ def test_dropped_connections_abort_their_rollouts(service, client, base, name, s
         wait_for(lambda: sum(each.running_samples for each in service.status().replicas) >= 100)
 
 
+@pytest.mark.usefixtures("slowed")
 def test_closing_a_stream_aborts_the_rest(service, each_client):
     quick = {"token_ids": [5], "sampling": {"max_tokens": 1}}
     groups = each_client.stream([[6]] * 30 + [quick], n=4, **ENDLESS)
@@ -109,10 +113,13 @@ def test_closing_a_stream_aborts_the_rest(service, each_client):
 def test_a_deleted_policy_lets_its_rollouts_finish(service, client, base, name, pool):
     model = with_adapter(base, seed=1)
     client.push(name, model)
-    running = pool.submit(client.rollout, [[5]] * 4, policy=name, max_tokens=400, ignore_eos=True)
-    wait_for(lambda: service.status().running_rollouts)
-    client.delete_policy(name)
-    assert not running.done()
+    with service.slowed():
+        running = pool.submit(
+            client.rollout, [[5]] * 4, policy=name, max_tokens=400, ignore_eos=True
+        )
+        wait_for(lambda: service.status().running_rollouts)
+        client.delete_policy(name)
+        assert not running.done()
     assert_exact(model, running.result(), 1)
 
 
@@ -164,7 +171,8 @@ def test_a_caller_that_leaves_during_a_load_harms_nobody(service, client, base, 
                     async with asyncio.timeout(0.01 + turn * 0.004):
                         await leaving.rollout([[5]] * 4, policy=f"{name}-{turn % 3}", **ENDLESS)
 
-    asyncio.run(leave_early())
+    with service.slowed():
+        asyncio.run(leave_early())
     for index, model in enumerate(trained):
         assert_exact(model, client.rollout([[5]] * 4, policy=f"{name}-{index}", max_tokens=3), 1)
 

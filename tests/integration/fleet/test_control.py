@@ -41,8 +41,9 @@ def test_32_samples_switch_versions_with_true_spans(service, client, base, name,
     models = {1: with_adapter(base, seed=1), 2: with_adapter(base, seed=2)}
     client.push(name, models[1], metadata={"step": 1})
     options = {"policy": name, "n": 8, "on_update": "switch"} | ENDLESS
-    running = begin(service, pool, client, [[5 + index] for index in range(4)], **options)
-    client.push(name, models[2], metadata={"step": 2})
+    with service.slowed():
+        running = begin(service, pool, client, [[5 + index] for index in range(4)], **options)
+        client.push(name, models[2], metadata={"step": 2})
     groups = running.result()
     assert groups.metadata == {1: {"step": 1}, 2: {"step": 2}}
     for group in groups:
@@ -52,6 +53,7 @@ def test_32_samples_switch_versions_with_true_spans(service, client, base, name,
             assert len(sample.token_ids) == ENDLESS["max_tokens"]
 
 
+@pytest.mark.usefixtures("slowed")
 def test_a_new_version_can_abort(service, each_client, base, name, pool):
     each_client.push(name, model := with_adapter(base, seed=1))
     running = begin(service, pool, each_client, [[5]], policy=name, on_update="abort", **ENDLESS)
@@ -65,6 +67,7 @@ def test_a_new_version_can_abort(service, each_client, base, name, pool):
     assert_exact(model, each_client.rollout([[5]], policy=name, max_tokens=3), 2)
 
 
+@pytest.mark.usefixtures("slowed")
 def test_a_pause_keeps_samples_and_takes_pushes(service, each_client, base, name, pool):
     models = {1: with_adapter(base, seed=1), 2: with_adapter(base, seed=2)}
     each_client.push(name, models[1])
@@ -140,6 +143,7 @@ def test_overload_is_a_429_and_a_deadline_ends_the_wait(service, client, pool):
     client.resume()
 
 
+@pytest.mark.usefixtures("slowed")
 def test_any_ingress_aborts(service, client, pool):
     """Each call goes to one of the two at random, so some of these cross over."""
     names = [f"cross-{index}" for index in range(8)]

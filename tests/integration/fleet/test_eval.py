@@ -86,10 +86,12 @@ def test_continuations_are_scored(base, tokenizer, command, tmp_path):
         assert each["logprob"] == sum(each["logprobs"])
 
 
-def test_rows_that_a_pause_aborts_are_drawn_again(client, base, command, tmp_path):
+def test_rows_that_a_pause_aborts_are_drawn_again(service, client, command, tmp_path):
     write(tmp_path, [{"question": [5] * 400, "answer": index} for index in range(8)])
     flags = ["--column", "question", "--strict", "--max-tokens", "200"]
-    with subprocess.Popen([*command, *flags, "--sampling", '{"ignore_eos": true}']) as run:
+    flags += ["--sampling", '{"ignore_eos": true}']
+    service.wait_until_idle()
+    with subprocess.Popen([*command, *flags]) as run, service.slowed():
         wait_for(lambda: any(each.running_samples for each in client.status().replicas))
         client.pause("abort")
         client.resume()

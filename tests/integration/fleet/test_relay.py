@@ -102,13 +102,14 @@ def test_prime_rl_reuses_one_name(trainer, load):
     assert ('"model":"r8-a16"' in streamed, streamed.endswith("data: [DONE]\n\n")) == (True, True)
 
 
+@pytest.mark.usefixtures("slowed")
 def test_areal_aborts_and_keeps_a_name_that_retention_would_take(
     service, trainer, load, base, pool
 ):
     service.wait_until_idle()
-    first, before = with_adapter(base, seed=0), service.generated()
+    first, before = with_adapter(base, seed=0), service.first_tokens()
     running = pool.submit(complete, trainer, "run-v0", max_tokens=1000)
-    wait_for(lambda: service.generated() > before + 1)
+    wait_for(lambda: service.first_tokens() > before)
     assert trainer.post("/areal_pause_generation").json()["success"]
     tokens, logprobs, reason = running.result()
     assert reason == "abort"
@@ -148,9 +149,11 @@ def test_it_passes_on_no_admin_call_and_no_browsers(trainer):
         assert trainer.get("/v1/models", headers=headers).status_code == 403
 
 
-def test_a_pause_can_wait_for_running_requests(trainer, client, model_folder, pool):
-    running = pool.submit(complete, trainer, model_folder.name, max_tokens=300, ignore_eos=True)
-    wait_for(client.rollouts)
+def test_a_pause_can_wait_for_running_requests(service, trainer, client, model_folder, pool):
+    service.wait_until_idle()
+    with service.slowed():
+        running = pool.submit(complete, trainer, model_folder.name, max_tokens=300, ignore_eos=True)
+        wait_for(client.rollouts)
     assert trainer.post("/pause", params={"wait_for_inflight_requests": "true"}).is_success
     assert trainer.post("/resume").is_success
     assert len(running.result()[0]) == 300

@@ -19,6 +19,7 @@ def on_replicas(service):
     return [replica.running_samples for replica in service.status().replicas]
 
 
+@pytest.mark.usefixtures("slowed")
 def test_a_small_request_overtakes_a_batch_inside_vllms_queue(service, client, base, name, pool):
     """Every seat is taken, and as many samples again wait in each engine, before it comes."""
     seats = json.loads((service.store / "model.json").read_text())["card"]["max_sequences"]
@@ -105,6 +106,7 @@ def test_a_full_queue_that_moves_is_waited_out(service, pool):
         full.result()
 
 
+@pytest.mark.usefixtures("slowed")
 def test_groups_move_to_the_replica_that_has_finished(service, client, http, base, pool, name):
     def moves():
         return re.search(r'continuations_total.*"balanced".*', http.get("/metrics").text)[0]

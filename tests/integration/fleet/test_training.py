@@ -63,6 +63,7 @@ def test_trl_pushes_once_for_each_step(example, client, ranks):
     assert own.versions[0].digest != own.versions[1].digest
 
 
+@pytest.mark.usefixtures("slowed")
 def test_leaving_a_stream_ends_its_rollout(each_client):
     prompts = [{"id": 7, "token_ids": [5], "sampling": {"max_tokens": 1}}, *[[6]] * 8]
     for group in each_client.stream(prompts, **LONG):
@@ -80,6 +81,7 @@ def test_leaving_a_stream_ends_its_rollout(each_client):
     asyncio.run(leave())
 
 
+@pytest.mark.usefixtures("slowed")
 def test_an_abort_that_races_its_request_wins(each_client, name):
     async def race(turns):
         async with rollserve.AsyncClient(**each_client.__getstate__()) as client:

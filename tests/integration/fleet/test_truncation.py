@@ -48,10 +48,11 @@ def test_the_on_policy_ratio_is_one(each_client, base, name, cut):
 
 def test_they_hold_across_a_pause_that_keeps(service, client, base, pool):
     before = service.generated()
-    running = pool.submit(client.rollout, [[5]], n=2, max_tokens=600, top_k=9, **BOTH)
-    wait_for(lambda: service.generated() > before)
-    client.pause("keep")
-    client.resume()
+    with service.slowed():
+        running = pool.submit(client.rollout, [[5]], n=2, max_tokens=600, top_k=9, **BOTH)
+        wait_for(lambda: service.generated() > before)
+        client.pause("keep")
+        client.resume()
     for sample in running.result()[0].samples:
         assert (ratios(base, [5], dict(sample), 1) - 1).abs().max() < TOLERANCE
 

@@ -37,11 +37,11 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
         (now,) = [each for each in service.status().replicas if each.id == victim.id]
         return (now.generated_tokens - victim.generated_tokens) / max(1, now.running_samples)
 
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, service.slowed():
         running = pool.submit(client.rollout, prompts, policy=name, max_tokens=200, ignore_eos=True)
         assert wait_for(lambda: (drawn := drawn_per_sample()) > 8 and drawn) < stops_at / 2
         psutil.Process(victim.pid).kill()
-        groups = running.result()
+    groups = running.result()
 
     for group in groups[:12]:
         assert (group.samples[0].token_ids, group.samples[0].stop_reason) == (
@@ -55,12 +55,13 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
     # Now the other one's engine dies, and leaves its samples to the first one's replacement.
     (core,) = [each for each in psutil.Process(survivor.pid).children() if "Core" in each.name()]
     episode = client.episode(policy=name, max_tokens=150, ignore_eos=True)
-    with ThreadPoolExecutor(1) as pool:
+    service.wait_until_idle()
+    with ThreadPoolExecutor(1) as pool, service.slowed():
         messages, before = [{"role": "user", "content": "The"}], service.generated()
         running = pool.submit(say_more, episode, messages)
         wait_for(lambda: service.generated() > before)
         core.kill()
-        running.result(START_SECONDS)
+    running.result()
     wait_for(lambda: not psutil.pid_exists(survivor.pid))
     wait_for(
         lambda: len({each.id for each in service.status().replicas} - {victim.id, survivor.id}) == 2
@@ -69,13 +70,14 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
 
     # The episode also outlives an ingress that dies in its next turn, and the registry.
     logged = [json.loads(line) for line in service.log().splitlines()]
-    with ThreadPoolExecutor(1) as pool:
+    service.wait_until_idle()
+    with ThreadPoolExecutor(1) as pool, service.slowed():
         before = service.generated()
         running = pool.submit(say_more, episode, messages)
         wait_for(lambda: service.generated() > before)
         for pid in {each["pid"] for each in logged if each["part"] in ("ingress", "registry")}:
             psutil.Process(pid).kill()
-        running.result(START_SECONDS)
+    running.result()
     with service.client(retry_seconds=START_SECONDS) as patient:
         (row,) = patient.get_episode(episode.id).trajectories
     assert sum(row.loss_mask) == 300

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -27,6 +28,18 @@ def die_half_way(module):
     module._Source.read = read_or_die
 
 
+def slow_on_request(module):
+    """While the file `slow` is in the service's folder, a token takes at least 50 ms."""
+    update = module.Scheduler.update_from_output
+
+    def update_slowly(self, step, output):
+        if Path("slow").exists():
+            time.sleep(max(map(len, output.sampled_token_ids), default=0) / 20)
+        return update(self, step, output)
+
+    module.Scheduler.update_from_output = update_slowly
+
+
 def script_engine(module):
     async def start_backend(self, settings, rank):
         from tests.support.scripted import ScriptedBackend
@@ -39,6 +52,7 @@ def script_engine(module):
 CHANGES = {
     "scripted": {"rollserve.fleet.replica": script_engine},
     "dying": {"rollserve.engine.runner.reload": die_half_way},
+    "slowable": {"rollserve.engine.scheduler.scheduler": slow_on_request},
     "ignoring": {"vllm.lora.punica_wrapper.punica_cpu": ignore_adapters},
 }[os.environ["ALTER_VLLM"]]
 
