@@ -1,8 +1,9 @@
 """Answers the calls of `core/calls.py`, each in the method of its name, as far as a key may."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic.alias_generators import to_snake
@@ -10,13 +11,14 @@ from pydantic.alias_generators import to_snake
 from rollserve.core import calls, holds, limits, policies
 from rollserve.core.caller import Caller
 from rollserve.core.episodes import EpisodeInfo, EpisodeList
+from rollserve.core.holds import Pin
 from rollserve.core.messages import as_given
 from rollserve.core.model import ModelRecord
 from rollserve.core.policies import split_reference
 from rollserve.core.schema import Output
 from rollserve.core.status import RolloutList, Status
 from rollserve.core.tasks import uninterrupted
-from rollserve.errors import BadRequestError, ExpiredError, ForbiddenError
+from rollserve.errors import BadRequestError, ForbiddenError
 from rollserve.registry.episodes import Episodes
 from rollserve.registry.leases import Leases
 from rollserve.registry.publisher import Publisher
@@ -42,6 +44,8 @@ class Admin:
     model: Callable[[], ModelRecord]
     status: Callable[[], Awaitable[Status]]
     set_pause: Callable[[calls.PauseFleet | None], Awaitable[Any]]
+    _pinning: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
+    """A pin is written before it is granted, and a second call must not build on it until then."""
 
     async def answer(self, call: calls.Call[R], caller: Caller) -> R:
         """A caller that leaves cuts no write to the store short."""
@@ -112,35 +116,32 @@ class Admin:
     async def _add_pin(self, call: calls.AddPin, caller: Caller) -> Output:
         name, number = split_reference(call.policy)
         caller.check_pushes(name)
-        await self._check_owns_pin(call.pin_id, caller)
-        version = (await self.retention.keep(name, number)).id
-        expires_at = time.time() + call.seconds
-        pin = holds.Pin(
-            pin_id=call.pin_id, **version._asdict(), expires_at=expires_at, caller=caller.name
-        )
-        await self.holds.put(pin.pin_id, pin)
-        try:  # Retention may have come while the pin was being written.
-            await self.retention.confirm(version, trust_pins=False)
-        except ExpiredError:
-            await self.holds.remove(holds.Pin, pin.pin_id)
-            raise
+        async with self._pinning:
+            earlier = await self._find_own_pin(call.pin_id, caller)
+            version = (await self.retention.keep(name, number)).id
+            expires_at = time.time() + call.seconds
+            pin = Pin(
+                pin_id=call.pin_id, **version._asdict(), expires_at=expires_at, caller=caller.name
+            )
+            await self.retention.pin(pin, earlier)
         return pin
 
     async def _list_pins(self, _: calls.ListPins, caller: Caller) -> Output:
         await self.holds.refresh()
-        pins = self.holds.current(holds.Pin)
+        pins = self.holds.current(Pin)
         return holds.PinList(pins=[each for each in pins if caller.may_push(each.policy)])
 
     async def _delete_pin(self, call: calls.DeletePin, caller: Caller) -> Output:
-        await self._check_owns_pin(call.pin_id, caller)
-        return await self.holds.remove(holds.Pin, call.pin_id)
+        async with self._pinning:
+            await self._find_own_pin(call.pin_id, caller)
+            return await self.holds.remove(Pin, call.pin_id)
 
-    async def _check_owns_pin(self, pin_id: str, caller: Caller) -> None:
-        if caller.role != "admin":
-            await self.holds.refresh()
-        for pin in self.holds.current(holds.Pin):
-            if pin.pin_id == pin_id and not caller.may_push(pin.policy):
-                raise ForbiddenError("that pin is another key's")
+    async def _find_own_pin(self, pin_id: str, caller: Caller) -> Pin | None:
+        await self.holds.refresh()
+        pin = next((each for each in self.holds.current(Pin) if each.pin_id == pin_id), None)
+        if pin is not None and not caller.may_push(pin.policy):
+            raise ForbiddenError("that pin is another key's")
+        return pin
 
     async def _add_reservation(self, call: calls.AddReservation, _: Caller) -> Output:
         made = holds.Reservation(**dict(call), expires_at=time.time() + call.seconds)

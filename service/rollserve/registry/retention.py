@@ -5,7 +5,9 @@ an older version says so, and then reads what they are about to remove. So one s
 """
 
 import asyncio
+import time
 
+from rollserve.core.holds import Pin
 from rollserve.core.policies import VersionId
 from rollserve.errors import ExpiredError
 from rollserve.registry.episodes import Episodes
@@ -60,9 +62,24 @@ class Retention:
         self._catalog.find(*version)
         known = self._holds.declares(version) and version not in self._confirming
         if not known and self._catalog.find(version.policy, None).id != version:
-            await self.confirm(version, trust_pins=True)
+            await self._confirm(version, trust_pins=True)
 
-    async def confirm(self, version: VersionId, trust_pins: bool) -> None:
+    async def pin(self, pin: Pin, earlier: Pin | None) -> None:
+        """Writes a pin over any earlier one of its id. If it comes too late, that one stays."""
+        await self._holds.put(pin.pin_id, pin)
+        version, held = VersionId(pin.policy, pin.version), None
+        if earlier is not None and earlier.expires_at > time.time():
+            held = VersionId(earlier.policy, earlier.version)
+        try:  # Retention may have come while the pin was being written.
+            await self._confirm(version, trust_pins=held == version)
+        except ExpiredError:
+            if earlier is None:
+                await self._holds.remove(Pin, pin.pin_id)
+            else:
+                await self._holds.put(pin.pin_id, earlier)
+            raise
+
+    async def _confirm(self, version: VersionId, trust_pins: bool) -> None:
         """Asks the store. A new pin is not trusted, since a sweep may have just missed it."""
         self._confirming.add(version)
         await self._declare(version)

@@ -197,19 +197,39 @@ async def announce_expiry(store, version):
     await Holds(Store(store)).declare_use(lambda: (set(), {VersionId("p", version)}), 0)
 
 
-@pytest.mark.parametrize("version", [1, 2], ids=["in use", "last known to be the newest"])
-async def test_a_pin_is_refused_if_expiry_began_before_it_was_written(store, version, monkeypatch):
+def announce_expiry_before_pins(store, version, monkeypatch):
     async def put_late(*arguments, put=Holds.put):
         await announce_expiry(store, version)
         await put(*arguments)
 
     monkeypatch.setattr(Holds, "put", put_late)
+
+
+@pytest.mark.parametrize("version", [1, 2], ids=["in use", "last known to be the newest"])
+async def test_a_pin_is_refused_if_expiry_began_before_it_was_written(store, version, monkeypatch):
+    announce_expiry_before_pins(store, version, monkeypatch)
     async with cluster(store) as (fleet, _):
         await fleet.publish(1)
         await fleet.publish(2)
-        with pytest.raises(ExpiredError):
-            await fleet.call("AddPin", policy=f"p@{version}")
+        tries = [fleet.call("AddPin", policy=f"p@{version}", pin_id="a") for _ in range(3)]
+        outcomes = await asyncio.gather(*tries, return_exceptions=True)
+        assert list(map(type, outcomes)) == [ExpiredError] * 3
         assert (await fleet.call("ListPins")).pins == []
+
+
+async def test_a_pin_that_cannot_move_stays_and_can_be_renewed(store, monkeypatch):
+    async with cluster(store) as (fleet, _):
+        await fleet.publish(1)
+        await fleet.publish(2)
+        first = await fleet.call("AddPin", policy="p@1", pin_id="a", seconds=1000)
+        await announce_expiry(store, 1)
+        announce_expiry_before_pins(store, 2, monkeypatch)
+        with pytest.raises(ExpiredError):
+            await fleet.call("AddPin", policy="p@2", pin_id="a")
+        assert (await fleet.call("ListPins")).pins == [first]
+        renewed = await fleet.call("AddPin", policy="p@1", pin_id="a", seconds=2000)
+        assert renewed.expires_at > first.expires_at
+        assert (await fleet.call("ListPins")).pins == [renewed]
 
 
 async def test_a_pinned_version_serves_while_a_later_expiry_is_announced(store):
