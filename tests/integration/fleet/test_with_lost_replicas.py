@@ -1,7 +1,6 @@
 """This runs last, and leaves the service one replica short."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -18,7 +17,7 @@ def say_more(episode, messages):
 
 
 def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
-    service, client, base, tokenizer, name
+    service, client, base, tokenizer, name, pool
 ):
     model = with_adapter(base, seed=1)
     client.push(name, model)
@@ -37,7 +36,7 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
         (now,) = [each for each in service.status().replicas if each.id == victim.id]
         return (now.generated_tokens - victim.generated_tokens) / max(1, now.running_samples)
 
-    with ThreadPoolExecutor(1) as pool, service.slowed():
+    with service.slowed():
         running = pool.submit(client.rollout, prompts, policy=name, max_tokens=200, ignore_eos=True)
         assert wait_for(lambda: (drawn := drawn_per_sample()) > 8 and drawn) < stops_at / 2
         psutil.Process(victim.pid).kill()
@@ -56,12 +55,12 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
     (core,) = [each for each in psutil.Process(survivor.pid).children() if "Core" in each.name()]
     episode = client.episode(policy=name, max_tokens=150, ignore_eos=True)
     service.wait_until_idle()
-    with ThreadPoolExecutor(1) as pool, service.slowed():
+    with service.slowed():
         messages, before = [{"role": "user", "content": "The"}], service.generated()
         running = pool.submit(say_more, episode, messages)
         wait_for(lambda: service.generated() > before)
         core.kill()
-    running.result()
+    running.result(START_SECONDS)
     wait_for(lambda: not psutil.pid_exists(survivor.pid))
     wait_for(
         lambda: len({each.id for each in service.status().replicas} - {victim.id, survivor.id}) == 2
@@ -71,13 +70,13 @@ def test_samples_go_on_elsewhere_and_the_replacement_reads_the_push(
     # The episode also outlives an ingress that dies in its next turn, and the registry.
     logged = [json.loads(line) for line in service.log().splitlines()]
     service.wait_until_idle()
-    with ThreadPoolExecutor(1) as pool, service.slowed():
+    with service.slowed():
         before = service.generated()
         running = pool.submit(say_more, episode, messages)
         wait_for(lambda: service.generated() > before)
         for pid in {each["pid"] for each in logged if each["part"] in ("ingress", "registry")}:
             psutil.Process(pid).kill()
-    running.result()
+    running.result(START_SECONDS)
     with service.client(retry_seconds=START_SECONDS) as patient:
         (row,) = patient.get_episode(episode.id).trajectories
     assert sum(row.loss_mask) == 300
