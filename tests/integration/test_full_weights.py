@@ -51,8 +51,7 @@ def assert_each_is_exact(service, client, model, version, count):
 
 def settled_metrics(service):
     service.wait_until_idle()
-    with service.http() as http:
-        return http.get("/metrics").text
+    return service.metrics()
 
 
 def assert_exact_under_speculation(client, model):

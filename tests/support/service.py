@@ -1,18 +1,19 @@
 """A real `rollserve serve`, started as a user would."""
 
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 import uuid
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 import rollserve
 from rollserve import keys
@@ -139,11 +140,23 @@ class Service:
         self._generated |= {each.id: each.generated_tokens for each in self.status().replicas}
         return sum(self._generated.values())
 
+    def metrics(self):
+        with self.http("api_key") as http:
+            return http.get("/metrics").text
+
+    def series(self):
+        families = text_string_to_metric_families(self.metrics())
+        return [each for family in families for each in family.samples]
+
+    def totals(self):
+        found = Counter()
+        for each in self.series():
+            found[each.name] += each.value
+        return found
+
     def first_tokens(self):
         """How many rollouts have had a token at their ingress, where an abort finds it."""
-        with self.http() as http:
-            found = re.search(r"first_token_seconds_count\S* (\S+)", http.get("/metrics").text)
-        return float(found[1])
+        return self.totals()["rollserve_first_token_seconds_count"]
 
     @contextmanager
     def slowed(self):

@@ -3,33 +3,15 @@
 import json
 import re
 import subprocess
-from collections import Counter
 from importlib import metadata
 
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from rollserve import keys
 from rollserve.core.addresses import is_loopback
 from tests.support import chart, programs
 from tests.support.models import with_adapter
 from tests.support.service import COMMAND, wait_for
-
-
-def scrape(service):
-    with service.http("api_key") as http:
-        return http.get("/metrics").text
-
-
-def samples(text):
-    return [each for family in text_string_to_metric_families(text) for each in family.samples]
-
-
-def totals(service):
-    found = Counter()
-    for sample in samples(scrape(service)):
-        found[sample.name] += sample.value
-    return found
 
 
 def promtool(*arguments, text):
@@ -39,7 +21,7 @@ def promtool(*arguments, text):
 
 def test_every_ingress_counts_for_the_whole_fleet(service, client, base, name, model_folder):
     service.wait_until_idle()
-    before = totals(service)
+    before = service.totals()
     client.push(name, with_adapter(base, seed=1))
     for _ in range(6):
         client.rollout([list(range(3, 303))], policy=name, max_tokens=5, ignore_eos=True)
@@ -56,11 +38,11 @@ def test_every_ingress_counts_for_the_whole_fleet(service, client, base, name, m
         "vllm:prefix_cache_hits_total": 5 * 256,
     }
     for _ in range(6):
-        after = totals(service)
+        after = service.totals()
         assert {key: after[key] - before[key] for key in expected} == expected
     assert (after["rollserve_ready_replicas"], after["vllm:num_requests_running"]) == (2, 0)
 
-    found = samples(scrape(service))
+    found = service.series()
     named = (each.labels.get("model") or each.labels.get("model_name") for each in found)
     assert set(filter(None, named)) == {model_folder.name}
     replicas = {each.id for each in service.status().replicas}
@@ -70,7 +52,7 @@ def test_every_ingress_counts_for_the_whole_fleet(service, client, base, name, m
 
 def test_promtool_accepts_the_metrics_and_the_rules(service):
     """It has one objection, to the colon in the names that vLLM chose."""
-    done = promtool("check", "metrics", text=scrape(service).replace("vllm:", "vllm_"))
+    done = promtool("check", "metrics", text=service.metrics().replace("vllm:", "vllm_"))
     assert (done.returncode, done.stderr) == (0, "")
     rules = chart.render(monitoring={"podMonitor": True, "rules": True})[
         "PrometheusRule", "rollserve"
@@ -94,7 +76,7 @@ def test_every_metric_that_the_dashboard_and_the_rules_name_exists(service, clie
     text = " ".join(queries) + (chart.CHART / "files/rules.yaml").read_text()
     named = set(re.findall(r"(?:rollserve_|vllm:)\w+", text))
     assert len(named) > 20
-    assert named <= {sample.name for sample in samples(scrape(service))}
+    assert named <= {sample.name for sample in service.series()}
 
 
 def test_the_log_is_json_with_request_ids_and_without_keys_or_prompts(service, client):
