@@ -30,6 +30,8 @@ class Retention:
         self._expiring: set[VersionId] = set()
         self._confirming: set[VersionId] = set()
         """Declared to be in use, but not yet known to be there."""
+        self._ungranted: list[Pin] = []
+        """Perhaps in the store, but not confirmed, so that a retry is no renewal."""
 
     async def sweep(self) -> None:
         """Also hears what other clusters did. A version goes in the second sweep that finds it."""
@@ -66,18 +68,25 @@ class Retention:
 
     async def pin(self, pin: Pin, earlier: Pin | None) -> None:
         """Writes a pin over any earlier one of its id. If it comes too late, that one stays."""
+        version = VersionId(pin.policy, pin.version)
+        self._ungranted = [each for each in self._ungranted if each.expires_at > time.time()]
+        earlier = None if earlier in self._ungranted else earlier
+        if not _keeps(earlier, version):
+            self._ungranted.append(pin)
         await self._holds.put(pin.pin_id, pin)
-        version, held = VersionId(pin.policy, pin.version), None
-        if earlier is not None and earlier.expires_at > time.time():
-            held = VersionId(earlier.policy, earlier.version)
         try:  # Retention may have come while the pin was being written.
-            await self._confirm(version, trust_pins=held == version)
+            await self._confirm(version, trust_pins=_keeps(earlier, version))
         except ExpiredError:
             if earlier is None:
                 await self._holds.remove(Pin, pin.pin_id)
             else:
                 await self._holds.put(pin.pin_id, earlier)
+            self._settle(pin)
             raise
+        self._settle(pin)
+
+    def _settle(self, pin: Pin) -> None:
+        self._ungranted = [each for each in self._ungranted if each.pin_id != pin.pin_id]
 
     async def _confirm(self, version: VersionId, trust_pins: bool) -> None:
         """Asks the store. A new pin is not trusted, since a sweep may have just missed it."""
@@ -97,3 +106,7 @@ class Retention:
         await self._holds.declare_use(lambda: (used(), self._expiring), self._leases.longest_hold())
         await self._holds.refresh()
         return used()
+
+
+def _keeps(pin: Pin | None, version: VersionId) -> bool:
+    return pin is not None and (pin.policy, pin.version) == version and pin.expires_at > time.time()

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -215,6 +215,31 @@ async def test_a_pin_is_refused_if_expiry_began_before_it_was_written(store, ver
         outcomes = await asyncio.gather(*tries, return_exceptions=True)
         assert list(map(type, outcomes)) == [ExpiredError] * 3
         assert (await fleet.call("ListPins")).pins == []
+
+
+@pytest.mark.parametrize("granted", [False, True])
+async def test_a_retry_after_the_store_failed_renews_only_a_pin_that_was_granted(
+    store, granted, monkeypatch
+):
+    put = Holds.put
+
+    async def put_and_fail(*arguments):
+        await put(*arguments)
+        raise UnavailableError("the store is down")
+
+    async with cluster(store) as (fleet, _):
+        await fleet.publish(1)
+        await fleet.publish(2)
+        if granted:
+            await fleet.call("AddPin", policy="p@1", pin_id="a")
+        monkeypatch.setattr(Holds, "put", put_and_fail)
+        with pytest.raises(UnavailableError):
+            await fleet.call("AddPin", policy="p@1", pin_id="a")
+        monkeypatch.setattr(Holds, "put", put)
+        announce_expiry_before_pins(store, 1, monkeypatch)
+        with nullcontext() if granted else pytest.raises(ExpiredError):
+            await fleet.call("AddPin", policy="p@1", pin_id="a")
+        assert len((await fleet.call("ListPins")).pins) == granted
 
 
 async def test_a_pin_that_cannot_move_stays_and_can_be_renewed(store, monkeypatch):
