@@ -134,9 +134,11 @@ ifeq ($(DEVICE),gpu)
 	$(THROUGHPUT) episodes+tier-graphs --shape qwen3-4b
 	$(THROUGHPUT) batch agent steady+graphs truncated+masks load pushes --kv-cache-gib 12
 	$(THROUGHPUT) few+dual reason+dual --kv-cache-gib 12
-	$(THROUGHPUT) episodes-32 half-batch few-agents+python+dual few+dual --shape qwen3.5-4b
+	$(THROUGHPUT) episodes-32+graphs long-episodes+graphs --shape qwen3.5-4b
+	$(THROUGHPUT) half-batch few-agents+python+dual few+dual --shape qwen3.5-4b
 	$(THROUGHPUT) batch few-agents+python+dual --shape gemma4-e4b --kv-cache-gib 11
-	$(THROUGHPUT) few-agents batch+routes --shape 35b-a3b --kv-cache-gib 10
+	$(THROUGHPUT) few-agents+dual --shape 35b-a3b --kv-cache-gib 8
+	$(THROUGHPUT) batch+routes --shape 35b-a3b --kv-cache-gib 10
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.reloading
