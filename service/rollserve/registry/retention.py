@@ -9,7 +9,7 @@ import time
 
 from rollserve.core.holds import Pin
 from rollserve.core.policies import VersionId
-from rollserve.errors import ExpiredError
+from rollserve.errors import ExpiredError, UnavailableError
 from rollserve.registry.episodes import Episodes
 from rollserve.registry.leases import Leases
 from rollserve.settings import Settings
@@ -71,8 +71,14 @@ class Retention:
         version = VersionId(pin.policy, pin.version)
         self._ungranted = [each for each in self._ungranted if each.expires_at > time.time()]
         earlier = None if earlier in self._ungranted else earlier
-        if not _keeps(earlier, version):
-            self._ungranted.append(pin)
+        try:
+            await self._write_pin(pin, version, earlier)
+        except UnavailableError:
+            if not _keeps(earlier, version):
+                self._ungranted.append(pin)
+            raise
+
+    async def _write_pin(self, pin: Pin, version: VersionId, earlier: Pin | None) -> None:
         await self._holds.put(pin.pin_id, pin)
         try:  # Retention may have come while the pin was being written.
             await self._confirm(version, trust_pins=_keeps(earlier, version))
@@ -81,12 +87,7 @@ class Retention:
                 await self._holds.remove(Pin, pin.pin_id)
             else:
                 await self._holds.put(pin.pin_id, earlier)
-            self._settle(pin)
             raise
-        self._settle(pin)
-
-    def _settle(self, pin: Pin) -> None:
-        self._ungranted = [each for each in self._ungranted if each.pin_id != pin.pin_id]
 
     async def _confirm(self, version: VersionId, trust_pins: bool) -> None:
         """Asks the store. A new pin is not trusted, since a sweep may have just missed it."""
